@@ -1,0 +1,48 @@
+"""Keras 3 layers for the factorization-machine family.
+
+One notation holds throughout. A row has `slots`, each an id (a row of the table) and a value
+x; padding has the value 0. Each slot belongs to one of F `fields`. A feature's vector v has
+k = `dim` numbers, its embedding is e = x v, and E_f is the sum of the embeddings in field f.
+"""
+
+from fm_layers.deepxfm import DeepXFM
+from fm_layers.embedding import FeatureTable
+from fm_layers.head import Head
+from fm_layers.interactions.afm import AFM
+from fm_layers.interactions.base import Interaction, QuadraticInteraction
+from fm_layers.interactions.ffm import FFM
+from fm_layers.interactions.fm import FM
+from fm_layers.interactions.fmfm import FmFM
+from fm_layers.interactions.fvfm import FvFM
+from fm_layers.interactions.fwfm import FwFM
+from fm_layers.interactions.hofm import HigherOrderFM
+from fm_layers.interactions.nfm import NFM
+from fm_layers.interactions.signed import SignedFM
+from fm_layers.keras2 import as_keras2
+from fm_layers.linear import LinearTerm
+from fm_layers.losses.ranking import LambdaLoss, PairwiseLoss
+from fm_layers.losses.robust import robust_margin
+from fm_layers.tower import Tower
+
+__all__ = [
+    "AFM",
+    "FFM",
+    "FM",
+    "NFM",
+    "DeepXFM",
+    "FeatureTable",
+    "FmFM",
+    "FvFM",
+    "FwFM",
+    "Head",
+    "HigherOrderFM",
+    "Interaction",
+    "LambdaLoss",
+    "LinearTerm",
+    "PairwiseLoss",
+    "QuadraticInteraction",
+    "SignedFM",
+    "Tower",
+    "as_keras2",
+    "robust_margin",
+]

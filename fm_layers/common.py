@@ -1,0 +1,28 @@
+"""What every layer shares: registration, and moving between slots and fields."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+Tensor = Any
+Shape = tuple[Any, ...]
+
+serializable = keras.saving.register_keras_serializable(package="fm_layers")
+
+
+def pool(embeddings: Tensor, fields: Sequence[int], field_count: int) -> Tensor:
+    """Sum each field's slots: (batch, slots, width) -> (batch, field_count, width)."""
+    if list(fields) == list(range(field_count)):
+        return embeddings
+    membership = np.eye(field_count, dtype="float32")[list(fields)]
+    return ops.einsum("bsk,sf->bfk", embeddings, membership)
+
+
+def spread(pooled: Tensor, fields: Sequence[int]) -> Tensor:
+    """Give each slot its field's entry: (batch, field_count, width) -> (batch, slots, width)."""
+    if list(fields) == list(range(pooled.shape[1])):
+        return pooled
+    return ops.take(pooled, np.array(fields), axis=1)

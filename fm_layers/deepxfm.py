@@ -1,0 +1,80 @@
+"""The complete Keras model."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import keras
+from keras import ops
+
+from fm_layers.common import Tensor, serializable
+from fm_layers.embedding import FeatureTable
+from fm_layers.head import Head, with_layers
+from fm_layers.tower import Tower
+
+
+@serializable
+class DeepXFM(keras.Model):
+    """A linear term, any interaction and an optional deep tower over shared embeddings.
+
+        s = activation(w0 + linear + interaction(e) + tower(E_1, ..., E_F))
+
+    Takes integer `ids`, or a pair `(ids, values)`, shaped `(batch, slots)`; returns
+    `(batch, 1)`. Lists for a ranking loss, `(lists, size, slots)`, give `(lists, size)`. With no
+    `activation` the result is a logit. Guo et al. 2017, "DeepFM", with the FM made a choice.
+
+    Args:
+        rows: the size of the table; every id is below it.
+        fields: the number of fields, or the field of each slot, as in `[0, 1, 2, 2, 2]`.
+        dim: the length of a feature's vector.
+        interaction: such as `FM()`; None leaves a linear model, or Wide & Deep with a tower.
+        tower: a `Tower`, or None.
+        linear: the form of the `LinearTerm`.
+        init_scale: the standard deviation of new vectors.
+    """
+
+    def __init__(
+        self,
+        rows: int,
+        fields: int | Sequence[int],
+        dim: int,
+        interaction: keras.layers.Layer | None,
+        tower: Tower | None = None,
+        linear: str = "weight",
+        init_scale: float = 0.05,
+        activation: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.activation = activation
+        slots = range(fields) if isinstance(fields, int) else fields
+        self.head = Head(slots, dim, interaction, tower, linear)
+        self.linear_table = FeatureTable(rows, self.head.linear_width, init_scale=0.0)
+        self.factor_table = FeatureTable(rows, self.head.factor_width, init_scale)
+
+    def build(self, input_shape: Any = None) -> None:
+        for layer in (self.linear_table, self.factor_table, self.head):
+            if not layer.built:
+                layer.build(None)
+
+    def call(self, inputs: Tensor | tuple[Tensor, Tensor], training: bool = False) -> Tensor:
+        ids, values = inputs if isinstance(inputs, tuple | list) else (inputs, None)
+        slots = len(self.head.fields)
+        if ids.shape[-1] != slots:
+            raise ValueError(f"expected {slots} slots per row, but ids has the shape {ids.shape}")
+        flat = ops.reshape(ids, (-1, slots))
+        if values is not None:
+            values = ops.reshape(ops.cast(values, self.compute_dtype), (-1, slots))
+        scores = self.head(
+            self.linear_table(flat), self.factor_table(flat), values, training=training
+        )
+        scores = ops.reshape(scores, (-1, 1) if len(ids.shape) == 2 else ops.shape(ids)[:-1])
+        return keras.activations.get(self.activation)(scores)
+
+    def get_config(self) -> dict[str, Any]:
+        table = self.factor_table
+        own = {"rows": table.rows, "init_scale": table.init_scale, "activation": self.activation}
+        return self.head.get_config() | own | {"name": self.name, "trainable": self.trainable}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**with_layers(config))

@@ -1,0 +1,40 @@
+"""The table that all fields share."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from fm_layers.common import Shape, Tensor, serializable
+
+
+@serializable
+class FeatureTable(keras.layers.Layer):
+    """Looks up one vector per id: v = table[id].
+
+    Integer ids of any shape `(...)` give `(..., width)`. There are `rows * width` parameters,
+    drawn from N(0, init_scale^2). Float ids are refused: float32 cannot tell 16,777,217 from
+    its neighbour.
+    """
+
+    def __init__(self, rows: int, width: int, init_scale: float = 0.01, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.rows, self.width, self.init_scale = rows, width, init_scale
+
+    def build(self, input_shape: Shape | None = None) -> None:
+        random = keras.initializers.RandomNormal(stddev=self.init_scale)
+        self.table = self.add_weight(
+            name="table",
+            shape=(self.rows, self.width),
+            initializer=random if self.init_scale else "zeros",
+        )
+
+    def call(self, ids: Tensor) -> Tensor:
+        dtype = keras.backend.standardize_dtype(ids.dtype)
+        if "int" not in dtype:
+            raise TypeError(f"ids must be integers, but they are {dtype}")
+        return ops.take(self.table, ids, axis=0)
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"rows": self.rows, "width": self.width, "init_scale": self.init_scale}
+        return super().get_config() | own

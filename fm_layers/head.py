@@ -1,0 +1,128 @@
+"""The whole model except its tables."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import keras
+from keras import ops
+
+from fm_layers.common import Shape, Tensor, pool, serializable
+from fm_layers.interactions.base import Interaction
+from fm_layers.linear import LinearTerm
+from fm_layers.tower import Tower
+
+
+class Gathered(NamedTuple):
+    """A batch's rows of the two tables, and its values (None when all are 1)."""
+
+    weights: Tensor  # (batch, slots, linear_width)
+    factors: Tensor  # (batch, slots, factor_width)
+    values: Tensor | None = None  # (batch, slots)
+
+    @property
+    def embeddings(self) -> Tensor:
+        return self.factors if self.values is None else self.factors * self.values[..., None]
+
+
+@serializable
+class Head(keras.layers.Layer):
+    """Scores rows whose vectors have already been gathered.
+
+        s = scale * (w0 + linear + interaction(e) + tower(E_1, ..., E_F)) + offset
+
+    Takes the three parts of `Gathered`; returns `(batch,)`. It never sees a table, so stock
+    `fit`, a step that updates single rows and a serving graph can all run this one equation.
+    `calibration` holds (scale, offset), which gradient descent leaves alone.
+
+    `interaction` is None, an `Interaction`, or any layer from `(batch, slots, dim)` to one
+    number per row. `fields` gives the field of each slot.
+    """
+
+    def __init__(
+        self,
+        fields: Sequence[int],
+        dim: int,
+        interaction: keras.layers.Layer | None,
+        tower: Tower | None = None,
+        linear: str = "weight",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.fields, self.field_count, self.dim = tuple(fields), max(fields) + 1, dim
+        self.interaction, self.tower = interaction, tower
+        self.linear = LinearTerm(fields, dim, linear)
+        self.linear_width = self.linear.width
+        self.factor_width = 0 if (interaction, tower, linear) == (None, None, "weight") else dim
+        if isinstance(interaction, Interaction):
+            interaction.fields = self.fields
+            self.factor_width *= interaction.vectors_per_feature()
+
+    def build(self, weights_shape: Shape | None = None) -> None:
+        self.bias = self.add_weight(name="bias", shape=(), initializer="zeros")
+        self.calibration = self.add_weight(
+            name="calibration",
+            shape=(2,),
+            initializer=keras.initializers.Constant([1.0, 0.0]),
+            trainable=False,
+        )
+        self.linear.build()
+        if self.interaction is not None:  # a call also builds the sublayers of a user's layer
+            self.interaction(ops.zeros((1, len(self.fields), self.factor_width)))
+        if self.tower is not None:
+            self.tower.build((None, self.field_count * self.dim))
+
+    def call(
+        self, weights: Tensor, factors: Tensor, values: Tensor | None = None, training: bool = False
+    ) -> Tensor:
+        rows = Gathered(weights, factors, values)
+        embeddings = rows.embeddings
+        total = ops.sum(self.linear_shares(rows, self.fields), axis=1)
+        if self.interaction is not None:
+            total += self.interact(embeddings, training)
+        if self.tower is not None:
+            total += self.tower(self.tower_input(embeddings, self.fields), training=training)
+        return self.calibrate(total)
+
+    def calibrate(self, total: Tensor) -> Tensor:
+        return (total + self.bias) * self.calibration[0] + self.calibration[1]
+
+    def interact(self, embeddings: Tensor, training: bool = False) -> Tensor:
+        assert self.interaction is not None
+        return ops.reshape(self.interaction(embeddings, training=training), (-1,))
+
+    def linear_shares(self, rows: Gathered, fields: Sequence[int]) -> Tensor:
+        vectors = self._one_vector(rows.embeddings)
+        return self.linear.shares(rows.weights, vectors, rows.values, fields)
+
+    def tower_input(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
+        """E_f of each of `fields` in rising order, side by side."""
+        present = sorted(set(fields))
+        ranks = [present.index(field) for field in fields]
+        pooled = pool(self._one_vector(embeddings), ranks, len(present))
+        return ops.reshape(pooled, (-1, len(present) * self.dim))
+
+    def _one_vector(self, embeddings: Tensor) -> Tensor:
+        """Where a feature has several vectors (FFM, higher-order FM), their mean."""
+        if self.factor_width <= self.dim:
+            return embeddings
+        shape = (-1, embeddings.shape[1], self.factor_width // self.dim, self.dim)
+        return ops.mean(ops.reshape(embeddings, shape), axis=2)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {
+            "fields": self.fields,
+            "dim": self.dim,
+            "interaction": keras.saving.serialize_keras_object(self.interaction),
+            "tower": keras.saving.serialize_keras_object(self.tower),
+            "linear": self.linear.kind,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        return cls(**with_layers(config))
+
+
+def with_layers(config: dict[str, Any]) -> dict[str, Any]:
+    """`config` with its interaction and tower turned back into layers."""
+    names = ("interaction", "tower")
+    return config | {name: keras.saving.deserialize_keras_object(config[name]) for name in names}

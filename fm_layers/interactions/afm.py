@@ -1,0 +1,64 @@
+"""The attentional factorization machine."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from fm_layers.common import Tensor, serializable
+from fm_layers.interactions.base import Interaction
+
+MASKED = -1e9  # finite, so that a row with no pair gives 0 and not NaN
+
+
+@serializable
+class AFM(Interaction):
+    """FM whose pairs are weighted by a small attention network.
+
+        z_ij = e_i * e_j;   a = softmax_ij <h, relu(z_ij W + b)>;   s = P <p, sum_{i<j} a_ij z_ij>
+
+    `(batch, slots, dim)` -> `(batch,)`. kA + 2A + k parameters, with A = `attention`; cost
+    O(m^2 k A). Pairs with a zero embedding, such as padding, are masked before the softmax.
+    The factor P, the row's number of pairs, is not in the paper: with it, even attention is
+    exactly FM, so a trained FM is a good start. `dropout` acts on the pooled vector.
+    Xiao et al. 2017, "Attentional Factorization Machines".
+    """
+
+    def __init__(self, attention: int = 16, dropout: float = 0.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.attention, self.dropout = attention, keras.layers.Dropout(dropout)
+
+    def create_weights(self) -> None:
+        size, add = self.attention, self.add_weight
+        self.kernel = add(name="kernel", shape=(self.dim, size), initializer="glorot_uniform")
+        self.bias = add(name="bias", shape=(size,), initializer="zeros")
+        self.query = add(name="query", shape=(size, 1), initializer="glorot_uniform")
+        self.projection = add(name="projection", shape=(self.dim,), initializer="ones")
+
+    def call(self, embeddings: Tensor, training: bool = False) -> Tensor:
+        products, weights = self._attend(embeddings)
+        pooled = self.dropout(ops.einsum("bp,bpk->bk", weights, products), training=training)
+        return ops.sum(pooled * self.projection, axis=-1)
+
+    def field_pair_shares(self, embeddings: Tensor) -> Tensor:
+        products, weights = self._attend(embeddings)
+        terms = weights * ops.sum(products * self.projection, axis=-1)
+        membership = np.eye(self.field_count, dtype="float32")[list(self.fields)]
+        first, second = (membership[slots] for slots in np.triu_indices(len(self.fields), 1))
+        shares = ops.einsum("bpf,ph->bfh", terms[..., None] * first, second)
+        return (shares + ops.transpose(shares, (0, 2, 1))) / 2
+
+    def _attend(self, embeddings: Tensor) -> tuple[Tensor, Tensor]:
+        """z `(batch, pairs, dim)` and P a `(batch, pairs)`."""
+        first, second = np.triu_indices(len(self.fields), 1)
+        products = ops.take(embeddings, first, axis=1) * ops.take(embeddings, second, axis=1)
+        active = ops.cast(ops.any(ops.not_equal(embeddings, 0), axis=-1), embeddings.dtype)
+        valid = ops.take(active, first, axis=1) * ops.take(active, second, axis=1)
+        hidden = ops.relu(ops.matmul(products, self.kernel) + self.bias)
+        logits = ops.squeeze(ops.matmul(hidden, self.query), -1)
+        weights = ops.softmax(logits + (1 - valid) * MASKED, axis=1)
+        return products, weights * ops.sum(valid, axis=1, keepdims=True)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"attention": self.attention, "dropout": self.dropout.rate}

@@ -1,0 +1,80 @@
+"""What an interaction is."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from fm_layers.common import Shape, Tensor
+
+
+class Interaction(keras.layers.Layer):
+    """Turns embeddings `(batch, slots, width)` into one number per row, `(batch,)`.
+
+    A padded slot's embedding is zero. `fields` gives the field of each slot; by default every
+    slot is a field, and a `Head` fills it in.
+    """
+
+    def __init__(self, fields: Sequence[int] | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.fields: Sequence[int] = tuple(fields or ())
+
+    @property
+    def field_count(self) -> int:
+        return max(self.fields) + 1
+
+    def vectors_per_feature(self) -> int:
+        """A feature's row of the table holds this many vectors of `dim` numbers."""
+        return 1
+
+    def build(self, input_shape: Shape) -> None:
+        _, slots, width = input_shape
+        self.fields = self.fields or tuple(range(slots))
+        vectors = self.vectors_per_feature()
+        if slots != len(self.fields) or width % vectors:
+            expected = f"(batch, {len(self.fields)}, {vectors} * dim)"
+            raise ValueError(f"{self.name} expected the shape {expected}, but got {input_shape}")
+        self.dim = width // vectors
+        self.create_weights()
+
+    def create_weights(self) -> None:
+        """Add the layer's own weights; `dim` and `field_count` are known by now."""
+
+    def from_fm(self, factors: np.ndarray) -> np.ndarray:
+        """Table rows with which this interaction starts out close to a trained FM."""
+        return np.tile(factors, self.vectors_per_feature())
+
+    def field_pair_shares(self, embeddings: Tensor) -> Tensor | None:
+        """A layer's own account of its result, `(batch, F, F)`, each pair half on either side.
+
+        None leaves it to the caller, which can measure each pair with the other fields absent.
+        """
+        return None
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"fields": tuple(self.fields)}
+
+
+class QuadraticInteraction(Interaction):
+    """An interaction of the form s = sum_i <e_i, partner(e)_i> / 2.
+
+    A subclass writes `partner`, which must be linear and symmetric in e. That one function
+    gives the score, its gradient, and the exact split into context and item vectors.
+    """
+
+    tells_fields_apart = True
+
+    def partner(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
+        """What each slot's embedding is multiplied by; `fields` may be any choice of slots."""
+        raise NotImplementedError
+
+    def pair_term(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
+        # By symmetry ds/de is the partner. Holding one side still and counting the other twice
+        # gives that gradient with no backward pass through `partner`, and the same value.
+        still = ops.stop_gradient(embeddings)
+        return ops.sum((embeddings - 0.5 * still) * self.partner(still, fields), axis=(1, 2))
+
+    def call(self, embeddings: Tensor) -> Tensor:
+        return self.pair_term(embeddings, self.fields)

@@ -1,0 +1,31 @@
+"""The field-aware factorization machine."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from keras import ops
+
+from fm_layers.common import Tensor, pool, serializable, spread
+from fm_layers.interactions.base import QuadraticInteraction
+
+
+@serializable
+class FFM(QuadraticInteraction):
+    """Each feature keeps a separate vector for every field that it may meet.
+
+        s = sum_{i<j} <e_i[f(j)], e_j[f(i)]>
+
+    `(batch, slots, F * dim)` -> `(batch,)`. The table is F times as wide as FM's; cost O(mFk).
+    Unlike libffm, rows are not scaled to unit length.
+    Juan et al. 2016, "Field-aware Factorization Machines for CTR Prediction".
+    """
+
+    def vectors_per_feature(self) -> int:
+        return self.field_count
+
+    def partner(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
+        count, dim = self.field_count, self.dim
+        pooled = ops.reshape(pool(embeddings, fields, count), (-1, count, count, dim))
+        facing = ops.reshape(ops.transpose(pooled, (0, 2, 1, 3)), (-1, count, count * dim))
+        own_field = np.eye(count, dtype="float32")[list(fields)].repeat(dim, axis=1)
+        return spread(facing, fields) - embeddings * own_field

@@ -1,0 +1,51 @@
+"""What FwFM, FvFM and FmFM share: one parameter for each unordered pair of fields."""
+
+from collections.abc import Sequence
+
+import keras
+import numpy as np
+from keras import ops
+
+from fm_layers.common import Tensor, pool, spread
+from fm_layers.interactions.base import QuadraticInteraction
+
+
+class FieldPairInteraction(QuadraticInteraction):
+    """s = sum_{i<j} <e_i K_f(i)f(j), e_j>, where a subclass says what the kernel K is.
+
+    The pair (f, f) has a kernel too, so two values of one multi-valued field interact.
+    """
+
+    across: str  # einsum of (batch, field, dim) with all kernels
+    within: str  # einsum of (batch, slot, dim) with each slot's own kernel
+
+    def identity(self) -> np.ndarray:
+        """The kernel that gives plain FM, from which training starts."""
+        raise NotImplementedError
+
+    def create_weights(self) -> None:
+        pairs = self.field_count * (self.field_count + 1) // 2
+        start = np.stack([self.identity()] * pairs)
+        self.pair_weights = self.add_weight(
+            name="pair_weights", shape=start.shape, initializer=keras.initializers.Constant(start)
+        )
+
+    def kernels(self) -> Tensor:
+        """The kernel of every ordered pair: `(F, F, ...)`."""
+        first, second = np.triu_indices(self.field_count)
+        place = np.empty((self.field_count, self.field_count), "int32")
+        place[first, second] = place[second, first] = np.arange(len(first))
+        return ops.take(self.pair_weights, place, axis=0)
+
+    def partner(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
+        count, kernels = self.field_count, self.kernels()
+        pooled = pool(embeddings, fields, count)
+        others = (1 - np.eye(count, dtype="float32")).reshape(
+            count, count, *[1] * (len(kernels.shape) - 2)
+        )
+        partners = spread(ops.einsum(self.across, pooled, kernels * others), fields)
+        if len(set(fields)) == len(fields):
+            return partners
+        flat = ops.reshape(kernels, (count * count, *kernels.shape[2:]))
+        own = ops.take(flat, np.array(fields) * (count + 1), axis=0)
+        return partners + ops.einsum(self.within, spread(pooled, fields) - embeddings, own)

@@ -1,0 +1,30 @@
+"""The field-matrixed factorization machine."""
+
+import numpy as np
+from keras import ops
+
+from fm_layers.common import Tensor, serializable
+from fm_layers.interactions.field_pairs import FieldPairInteraction
+
+
+@serializable
+class FmFM(FieldPairInteraction):
+    """FM with one learned matrix for each pair of fields.
+
+        s = sum_{i<j} <e_i M_f(i)f(j), e_j>,   with M_hf the transpose of M_fh
+
+    `(batch, slots, dim)` -> `(batch,)`. k^2 F(F+1)/2 parameters; cost O(F^2 k^2). All fields
+    have the same k. Sun et al. 2021, "FM2: Field-matrixed Factorization Machines".
+    """
+
+    across, within = "bfk,fhkl->bhl", "bsk,skl->bsl"
+
+    def identity(self) -> np.ndarray:
+        return np.eye(self.dim, dtype="float32")
+
+    def kernels(self) -> Tensor:
+        stored = super().kernels()
+        # 1 above the diagonal, 0 below it, and 1/2 on it, which makes M_ff symmetric.
+        upright = np.triu(np.ones((self.field_count,) * 2)) - np.eye(self.field_count) / 2
+        upright = upright.astype("float32")[..., None, None]
+        return stored * upright + ops.transpose(stored, (0, 1, 3, 2)) * (1 - upright)

@@ -1,0 +1,22 @@
+"""The field-vectorized factorization machine."""
+
+import numpy as np
+
+from fm_layers.common import serializable
+from fm_layers.interactions.field_pairs import FieldPairInteraction
+
+
+@serializable
+class FvFM(FieldPairInteraction):
+    """FM with one learned vector of strengths for each pair of fields.
+
+        s = sum_{i<j} <e_i * d_f(i)f(j), e_j>
+
+    `(batch, slots, dim)` -> `(batch,)`. kF(F+1)/2 parameters; cost O(F^2 k).
+    Sun et al. 2021, "FM2: Field-matrixed Factorization Machines".
+    """
+
+    across, within = "bfk,fhk->bhk", "bsk,sk->bsk"
+
+    def identity(self) -> np.ndarray:
+        return np.ones(self.dim, "float32")

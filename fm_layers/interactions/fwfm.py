@@ -1,0 +1,22 @@
+"""The field-weighted factorization machine."""
+
+import numpy as np
+
+from fm_layers.common import serializable
+from fm_layers.interactions.field_pairs import FieldPairInteraction
+
+
+@serializable
+class FwFM(FieldPairInteraction):
+    """FM with one learned strength for each pair of fields.
+
+        s = sum_{i<j} r_f(i)f(j) <e_i, e_j>
+
+    `(batch, slots, dim)` -> `(batch,)`. F(F+1)/2 parameters; cost O(F^2 k).
+    Pan et al. 2018, "Field-weighted Factorization Machines".
+    """
+
+    across, within = "bfk,fh->bhk", "bsk,s->bsk"
+
+    def identity(self) -> np.ndarray:
+        return np.ones((), "float32")

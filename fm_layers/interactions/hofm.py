@@ -1,0 +1,54 @@
+"""The higher-order factorization machine."""
+
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from fm_layers.common import Tensor, serializable
+from fm_layers.interactions.base import Interaction
+
+
+@serializable
+class HigherOrderFM(Interaction):
+    """Pairs, triples and so on up to `order`, each order with vectors of its own.
+
+        s = sum_{d=2..order} sum_{i_1<...<i_d} <e_i1[d], ..., e_id[d]>
+
+    `(batch, slots, (order - 1) * dim)` -> `(batch,)`. No parameters of its own; cost O(mkd) for
+    order d. Blondel et al. 2016, "Higher-Order Factorization Machines".
+    """
+
+    def __init__(self, order: int = 3, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if order < 2:
+            raise ValueError(f"order must be at least 2, but it is {order}")
+        self.order = order
+
+    def vectors_per_feature(self) -> int:
+        return self.order - 1
+
+    def from_fm(self, factors: np.ndarray) -> np.ndarray:
+        # The higher orders start small, but not at zero, where they would have no gradient.
+        return np.concatenate([factors, *[factors / 10] * (self.order - 2)], axis=1)
+
+    def call(self, embeddings: Tensor) -> Tensor:
+        blocks = ops.split(embeddings, self.order - 1, axis=-1)
+        terms = [_subset_products(block, size) for size, block in enumerate(blocks, start=2)]
+        return ops.sum(sum(terms), axis=-1)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"order": self.order}
+
+
+def _subset_products(embeddings: Tensor, size: int) -> Tensor:
+    """The sum of products over all subsets of slots, by Newton's identities: `(batch, dim)`."""
+    power: Tensor = 1.0
+    power_sums: list[Tensor] = []
+    subsets: list[Tensor] = [1.0]
+    for degree in range(1, size + 1):
+        power = power * embeddings
+        power_sums.append(ops.sum(power, axis=1))
+        terms = ((-1) ** r * power_sums[r] * subsets[degree - 1 - r] for r in range(degree))
+        subsets.append(sum(terms) / degree)
+    return subsets[size]

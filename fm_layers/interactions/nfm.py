@@ -1,0 +1,55 @@
+"""The neural factorization machine."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from fm_layers.common import Tensor, serializable
+from fm_layers.interactions.base import Interaction
+from fm_layers.tower import Tower
+
+
+@serializable
+class NFM(Interaction):
+    """A network over the element-wise sum of all pairs.
+
+        z = sum_{i<j} e_i * e_j;   s = tower(dropout(batch_norm(z)))
+
+    `(batch, slots, dim)` -> `(batch,)`. Cost O(mk) plus the network's, whose parameters do not
+    depend on the number of fields. He and Chua 2017, "Neural Factorization Machines for Sparse
+    Predictive Analytics".
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[int] = (64,),
+        dropout: float = 0.0,
+        pair_dropout: float = 0.0,
+        batch_norm: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.norm = keras.layers.BatchNormalization(momentum=0.9) if batch_norm else None
+        self.pair_dropout = keras.layers.Dropout(pair_dropout)
+        self.network = Tower(layers, dropout, batch_norm)
+
+    def create_weights(self) -> None:
+        for layer in filter(None, (self.norm, self.network)):
+            layer.build((None, self.dim))
+
+    def call(self, embeddings: Tensor, training: bool = False) -> Tensor:
+        total, squares = ops.sum(embeddings, axis=1), ops.sum(ops.square(embeddings), axis=1)
+        pairs = (ops.square(total) - squares) / 2
+        if self.norm is not None:
+            pairs = self.norm(pairs, training=training)
+        return self.network(self.pair_dropout(pairs, training=training), training=training)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {
+            "layers": self.network.widths,
+            "dropout": self.network.dropout,
+            "pair_dropout": self.pair_dropout.rate,
+            "batch_norm": self.network.batch_norm,
+        }

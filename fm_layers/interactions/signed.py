@@ -1,0 +1,29 @@
+"""The model that Sketched FTRL learns."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from keras import ops
+
+from fm_layers.common import Tensor, serializable
+from fm_layers.interactions.base import QuadraticInteraction
+
+
+@serializable
+class SignedFM(QuadraticInteraction):
+    """A quadratic form that may be indefinite, with its diagonal included.
+
+        s = |sum_i p_i|^2 - |sum_i n_i|^2,   where e_i = (p_i, n_i)
+
+    `(batch, slots, 2 * dim)` -> `(batch,)`. No parameters of its own; cost O(mk).
+    Luo et al. 2018, "Sketched Follow-The-Regularized-Leader for Online Factorization Machine".
+    """
+
+    tells_fields_apart = False
+
+    def vectors_per_feature(self) -> int:
+        return 2
+
+    def partner(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
+        signs = np.repeat(np.array([2, -2], "float32"), self.dim)
+        return ops.sum(embeddings, axis=1, keepdims=True) * signs + ops.zeros_like(embeddings)

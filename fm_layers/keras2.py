@@ -1,0 +1,22 @@
+"""A bridge to Keras 2, on which TensorFlow Recommenders is built."""
+
+from typing import Any
+
+import keras
+
+
+def as_keras2(layer: keras.layers.Layer) -> Any:
+    """Wrap a Keras 3 layer so that a Keras 2 model, such as a `tfrs.Model`, trains it.
+
+    Keras 2 runs a Keras 3 layer without complaint, but does not see its weights.
+    """
+    import tf_keras
+
+    class Keras3Layer(tf_keras.layers.Layer):
+        def call(self, inputs: Any, training: bool = False) -> Any:
+            outputs = layer(inputs, training=training)
+            if not self.weights:  # they exist only after the first call
+                self.shared = [variable.value for variable in layer.variables]
+            return outputs
+
+    return Keras3Layer(name=layer.name, trainable=layer.trainable)

@@ -1,0 +1,70 @@
+"""Losses over the pairs of a list."""
+
+import keras
+from keras import ops
+
+from fm_layers.common import Tensor, serializable
+
+
+@serializable
+class PairwiseLoss(keras.losses.Loss):
+    """RankNet: the logistic loss of every pair in a list whose labels differ.
+
+        L = sum_{y_a > y_b} softplus(s_b - s_a)
+
+    Labels and scores are `(lists, size)`; a negative label marks padding. Cost O(size^2).
+    Burges et al. 2005, "Learning to Rank using Gradient Descent".
+    """
+
+    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        if len(y_pred.shape) != 2 or y_pred.shape[1] == 1:
+            raise ValueError(f"expected scores shaped (lists, size), but got {y_pred.shape}")
+        real = y_true >= 0
+        together = ops.logical_and(real[:, :, None], real[:, None, :])
+        return ops.sum(self.row_losses(y_true, y_pred, together), axis=-1)
+
+    def row_losses(self, labels: Tensor, scores: Tensor, together: Tensor) -> Tensor:
+        """The loss of the pairs that each row should win.
+
+        `together[..., a, b]` says whether two rows share a list, so that several lists can be
+        packed into one with no padding between them.
+        """
+        should_win = ops.logical_and(together, _differences(labels) > 0)
+        weights = ops.stop_gradient(self.pair_weights(labels, scores, together))
+        losses = weights * ops.softplus(-_differences(scores))
+        return ops.sum(ops.where(should_win, losses, 0.0), axis=-1)
+
+    def pair_weights(self, labels: Tensor, scores: Tensor, together: Tensor) -> Tensor:
+        return ops.ones((), scores.dtype)
+
+
+@serializable
+class LambdaLoss(PairwiseLoss):
+    """LambdaRank: each pair counts by the change in NDCG on swapping its two rows.
+
+        L = sum_{y_a > y_b} |G_a - G_b| |D_a - D_b| / IDCG * softplus(s_b - s_a)
+
+    with G = 2^y - 1 and D = 1 / log2(1 + position). Positions follow the current scores, ties in
+    input order, with no cut-off. Shapes and cost are those of `PairwiseLoss`.
+    Burges et al. 2006, "Learning to Rank with Nonsmooth Cost Functions".
+    """
+
+    def pair_weights(self, labels: Tensor, scores: Tensor, together: Tensor) -> Tensor:
+        gains = ops.power(2.0, ops.maximum(labels, 0)) - 1
+        ideal = gains * _discounts(labels, together)
+        ideal = ops.sum(ops.where(together, ideal[..., None, :], 0.0), axis=-1, keepdims=True)
+        change = ops.abs(_differences(gains) * _differences(_discounts(scores, together)))
+        return ops.divide_no_nan(change, ideal)
+
+
+def _differences(values: Tensor) -> Tensor:
+    return values[..., :, None] - values[..., None, :]
+
+
+def _discounts(values: Tensor, together: Tensor) -> Tensor:
+    """D of each row, when its list is sorted by falling `values`."""
+    gaps = _differences(values)
+    earlier = _differences(ops.arange(ops.shape(values)[-1])) > 0
+    ahead = ops.logical_or(gaps < 0, ops.logical_and(gaps == 0, earlier))
+    passed_by = ops.sum(ops.cast(ops.logical_and(ahead, together), values.dtype), axis=-1)
+    return 1 / ops.log2(2 + passed_by)

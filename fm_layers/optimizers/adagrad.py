@@ -1,0 +1,56 @@
+"""AdaGrad with one accumulator per row."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fm_layers.optimizers.base import RowOptimizer, kernel
+
+
+@dataclass
+class AdaGrad(RowOptimizer):
+    """g += l2 * count * t;   G += mean(g^2);   t -= rate * g / sqrt(start + G)
+
+    One accumulator per row, not per number, nearly halves the memory. `start` damps the first
+    steps of a rare feature. Duchi et al. 2011, "Adaptive Subgradient Methods".
+    """
+
+    rate: float
+    l2: float = 0.0
+    start: float = 1.0
+
+    def state_width(self, width: int) -> int:
+        return 1
+
+    def apply(
+        self,
+        table: np.ndarray,
+        state: np.ndarray,
+        rows: np.ndarray,
+        gradients: np.ndarray,
+        counts: np.ndarray,
+    ) -> None:
+        _update(table, state, rows, gradients, counts, self.rate, self.l2, self.start)
+
+
+@kernel
+def _update(
+    table: np.ndarray,
+    state: np.ndarray,
+    rows: np.ndarray,
+    gradients: np.ndarray,
+    counts: np.ndarray,
+    rate: float,
+    l2: float,
+    start: float,
+) -> None:
+    width = table.shape[1]
+    for index, row in enumerate(rows):
+        values, gradient = table[row], gradients[index]
+        decay, squares = np.float32(l2) * counts[index], np.float32(0)
+        for k in range(width):
+            squares += (gradient[k] + decay * values[k]) ** 2
+        state[row, 0] += squares / np.float32(width)
+        step = np.float32(rate) / np.sqrt(np.float32(start) + state[row, 0])
+        for k in range(width):
+            values[k] -= step * (gradient[k] + decay * values[k])

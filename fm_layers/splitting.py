@@ -1,0 +1,120 @@
+"""Scoring many items for one context, with the context's share computed once.
+
+A row's slots are divided into context slots c and item slots t. Everything here rearranges
+the head's own layers, and none of it restates a model's equation.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from keras import ops
+
+from fm_layers.common import Tensor, pool
+from fm_layers.head import Gathered, Head
+from fm_layers.interactions.base import QuadraticInteraction
+
+
+class Split:
+    """A head whose fields are divided between context and item.
+
+    A quadratic interaction Q splits exactly: Q(c + t) = Q(c) + Q(t) + <partner(c), t>. So does
+    the tower's first product. Other interactions see the whole row of every candidate.
+    """
+
+    def __init__(self, head: Head, item_fields: Sequence[int]) -> None:
+        self.head = head
+        is_item = np.isin(head.fields, item_fields)
+        self.item_slots, self.context_slots = np.flatnonzero(is_item), np.flatnonzero(~is_item)
+        self.item_fields = [head.fields[slot] for slot in self.item_slots]
+        self.context_fields = [head.fields[slot] for slot in self.context_slots]
+        self.slot_order = np.argsort(np.concatenate([self.context_slots, self.item_slots]))
+        layer = head.interaction
+        self.quadratic = layer if isinstance(layer, QuadraticInteraction) else None
+
+    @property
+    def is_dot_product(self) -> bool:
+        return self.head.tower is None and self.head.interaction is self.quadratic
+
+    def sides(self, rows: Gathered) -> tuple[Gathered, Gathered]:
+        """The context slots and the item slots of whole rows."""
+        context, items = (
+            Gathered(*(part if part is None else ops.take(part, slots, axis=1) for part in rows))
+            for slots in (self.context_slots, self.item_slots)
+        )
+        return context, items
+
+    def candidates(self, context: Gathered, items: Gathered, count: Tensor) -> Tensor:
+        """Score `batch` contexts with `count` items each, given in a row: `(batch, count)`."""
+        head, batch = self.head, ops.shape(context.factors)[0]
+        total = self._alone(context, self.context_fields)[:, None]
+        total += ops.reshape(self._alone(items, self.item_fields), (batch, count))
+        if self.quadratic is not None:
+            pull, vectors = self._pull(context), self._item_embedding(items)
+            vectors = ops.reshape(vectors, (batch, count, vectors.shape[-1]))
+            total += ops.squeeze(ops.matmul(vectors, pull[..., None]), -1)
+        elif head.interaction is not None:
+            whole = self._join(ops.repeat(context.embeddings, count, axis=0), items.embeddings)
+            total += ops.reshape(head.interact(whole), (batch, count))
+        if head.tower is not None:
+            shared = self._project(context, self.context_fields)
+            width = shared.shape[-1]
+            own = ops.reshape(self._project(items, self.item_fields), (batch, count, width))
+            deep = head.tower.finish(ops.reshape(own + shared[:, None], (-1, width)))
+            total += ops.reshape(deep, (batch, count))
+        return head.calibrate(total)
+
+    def context_vectors(self, context: Gathered) -> Tensor:
+        """Vectors with score = <context vector, item vector> + `context_offset`."""
+        self._require_dot_product()
+        parts = [] if self.quadratic is None else [self._pull(context)]
+        ones = ops.ones((ops.shape(context.factors)[0], 1))
+        return ops.concatenate([*parts, ones], axis=1) * self.head.calibration[0]
+
+    def context_offset(self, context: Gathered) -> Tensor:
+        """The part of the score that is the same for every item."""
+        return self.head.calibrate(self._alone(context, self.context_fields))
+
+    def item_vectors(self, items: Gathered) -> Tensor:
+        self._require_dot_product()
+        parts = [] if self.quadratic is None else [self._item_embedding(items)]
+        return ops.concatenate([*parts, self._alone(items, self.item_fields)[:, None]], axis=1)
+
+    def _require_dot_product(self) -> None:
+        if not self.is_dot_product:
+            raise ValueError("only a quadratic interaction with no tower splits into two vectors")
+
+    def _alone(self, rows: Gathered, fields: list[int]) -> Tensor:
+        total = ops.sum(self.head.linear_shares(rows, fields), axis=1)
+        if self.quadratic is not None:
+            total += self.quadratic.pair_term(rows.embeddings, fields)
+        return total
+
+    def _join(self, context: Tensor, items: Tensor) -> Tensor:
+        return ops.take(ops.concatenate([context, items], axis=1), self.slot_order, axis=1)
+
+    def _item_groups(self) -> tuple[np.ndarray, np.ndarray]:
+        """Item slots with equal partners can be summed: each group's first slot, and groups."""
+        assert self.quadratic is not None
+        kinds = np.array(self.item_fields) * self.quadratic.tells_fields_apart
+        _, first, groups = np.unique(kinds, return_index=True, return_inverse=True)
+        return self.item_slots[first], groups
+
+    def _pull(self, context: Gathered) -> Tensor:
+        """partner(c) at the item slots, flattened."""
+        assert self.quadratic is not None
+        slots, _ = self._item_groups()
+        padded = ops.pad(context.embeddings, [(0, 0), (0, len(slots)), (0, 0)])
+        fields = self.context_fields + [self.head.fields[slot] for slot in slots]
+        partners = self.quadratic.partner(padded, fields)[:, -len(slots) :]
+        return ops.reshape(partners, (-1, len(slots) * self.head.factor_width))
+
+    def _item_embedding(self, items: Gathered) -> Tensor:
+        slots, groups = self._item_groups()
+        pooled = pool(items.embeddings, groups.tolist(), len(slots))
+        return ops.reshape(pooled, (-1, len(slots) * self.head.factor_width))
+
+    def _project(self, rows: Gathered, fields: list[int]) -> Tensor:
+        head = self.head
+        assert head.tower is not None
+        columns = (np.unique(fields)[:, None] * head.dim + np.arange(head.dim)).ravel()
+        return head.tower.project(head.tower_input(rows.embeddings, fields), columns)
