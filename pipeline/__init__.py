@@ -1,0 +1,1 @@
+"""From raw logs to a served model. The stages are in `pipeline.api`."""

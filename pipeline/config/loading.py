@@ -1,0 +1,139 @@
+"""From YAML files and `--set` to a `Config`."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from pipeline.config.root import Config, field_name_for
+from pipeline.errors import UserError, suggest
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.2's scalars, so that `1e-3` is a number and `no` is text; no key twice."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    None, None, f"{key.value!r} is given twice", key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
+    "merge": r"<<",
+}.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
+
+
+def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Read and check a config. Each override is `dotted.key=value`, with a YAML value."""
+    path = Path(path)
+    settings = _read(path, ())
+    settings.setdefault(
+        "name",
+        path.stem if re.fullmatch(r"[\w.-]+", path.stem, re.ASCII) else field_name_for(path.stem),
+    )
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals or not key:
+            raise UserError(f"--set {override!r}: expected dotted.key=value")
+        _assign(settings, key, _parse(value, f"--set {key}"))
+    return validate(settings, str(path))
+
+
+def changed(config: Config, changes: Mapping[str, Any]) -> Config:
+    """`config` with the value of each dotted key replaced, checked again."""
+    settings = config.model_dump()
+    for key, value in changes.items():
+        _assign(settings, key, value)
+    return validate(settings, config.name)
+
+
+def to_yaml(config: Config, everything: bool = True) -> str:
+    settings = config.model_dump(exclude_defaults=not everything)
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True, default_flow_style=None)
+
+
+def validate(settings: dict[str, Any], source: str) -> Config:
+    try:
+        return Config.model_validate(settings)
+    except ValidationError as error:
+        problems = [_describe(problem) for problem in error.errors()]
+        indent = " " if len(problems) == 1 else "\n  "
+        raise UserError(indent.join([f"{source}:", *problems[:10]])) from None
+
+
+def _describe(problem: Any) -> str:
+    place, given = ".".join(map(str, problem["loc"])), problem["input"]
+    if problem["type"] == "value_error":
+        message = str(problem["ctx"]["error"])
+    elif problem["type"] == "missing":
+        message = "is needed"
+    elif problem["type"] == "literal_error":
+        choices = re.findall(r"'(.*?)'", problem["ctx"]["expected"])
+        message = f"{given!r} is not a choice. {suggest(given, choices)}"
+    elif problem["type"] == "model_type":
+        message = f"expected keys and values, as in {{key: value}}, but got {given!r}"
+    elif problem["type"] == "string_pattern_mismatch":
+        message = f'expected one ASCII character, but got {given!r}. A tab is "\\t"'
+    else:
+        message = f"{problem['msg'].replace('Input should be', 'expected')}, but got {given!r:.80}"
+    return f"{place}: {message}" if place else message
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in children:
+        raise UserError(f"{path} extends itself")
+    try:
+        settings = _parse(path.read_text(encoding="utf-8-sig"), str(path))
+    except (OSError, UnicodeDecodeError) as error:
+        reason = getattr(error, "strerror", "it is not UTF-8 text")
+        raise UserError(f"cannot read the config {path}: {reason}") from None
+    if not isinstance(settings, dict):
+        raise UserError(f"{path}: expected keys such as workdir, data and fields")
+    parents = settings.pop("extends", None) or []
+    merged: dict[str, Any] = {}
+    for parent in parents if isinstance(parents, list) else [parents]:
+        merged = _merge(merged, _read(path.parent / str(parent), (*children, path.resolve())))
+    merged.pop("name", None)  # inherited, it would send two configs to one run folder
+    return _merge(merged, settings)
+
+
+def _parse(text: str, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f", line {mark.line + 1}" if mark else ""
+        raise UserError(f"{source}{place}: bad YAML: {getattr(error, 'problem', error)}") from None
+
+
+def _merge(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in top.items():
+        both = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = _merge(merged[key], value) if both else value
+    return merged
+
+
+def _assign(settings: dict[str, Any], dotted: str, value: Any) -> None:
+    *sections, last = dotted.split(".")
+    for section in sections:
+        inner = settings.get(section) or {}
+        if not isinstance(inner, dict):
+            raise UserError(f"cannot set {dotted}: {section} has no keys")
+        settings[section] = settings = dict(inner)  # a copy, since YAML aliases share objects
+    settings[last] = value

@@ -1,0 +1,57 @@
+"""The items that can be recommended, already encoded."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pipeline import files
+from pipeline.features.records import Rows
+
+
+@dataclass
+class Catalogue:
+    names: list[str]  # the cells of `data.item`
+    keys: np.ndarray  # their fingerprints, sorted
+    counts: np.ndarray  # training rows
+    rows: Rows  # ids and perhaps values of the item slots
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def index_of(self, keys: np.ndarray) -> np.ndarray:
+        """Each fingerprint's item, or -1."""
+        places = np.searchsorted(self.keys, keys).clip(max=len(self) - 1)
+        return np.where(self.keys[places] == keys, places, -1)
+
+    def paired_with(self, contexts: Rows, items: np.ndarray, item_slots: np.ndarray) -> Rows:
+        """Each row of `contexts` with each of its `items`, `(rows, count)`, in the item slots."""
+        names = {"ids", "values"} & set(contexts)
+        rows = {name: contexts[name].repeat(items.shape[1], axis=0) for name in names}
+        for name, part in self.rows.items():
+            rows[name][:, item_slots] = part[items.ravel()]
+        return rows
+
+    def save(self, folder: str) -> None:
+        columns = {
+            "name": pa.array(self.names, pa.string()),
+            "key": self.keys,
+            "count": self.counts,
+        }
+        for name, matrix in self.rows.items():
+            columns[name] = pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
+        with files.writing(f"{folder}/catalogue.parquet") as stream:
+            pq.write_table(pa.table(columns), stream)
+
+    @classmethod
+    def load(cls, folder: str) -> "Catalogue":
+        table = pq.read_table(files.open_file(f"{folder}/catalogue.parquet"))
+        rows = {
+            name: np.array(table[name].combine_chunks().flatten()).reshape(len(table), -1)
+            for name in ("ids", "values")
+            if name in table.column_names
+        }
+        return cls(
+            table["name"].to_pylist(), table["key"].to_numpy(), table["count"].to_numpy(), rows
+        )

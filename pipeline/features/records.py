@@ -1,0 +1,201 @@
+"""Encoded rows as TFRecords of `tf.train.Example`, and the manifest that indexes them."""
+
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import google_crc32c
+import numpy as np
+import tensorflow as tf
+
+from pipeline import files
+from pipeline.errors import UserError
+from pipeline.features.schema import Schema
+
+VERSION = 1
+SPLITS = ("train", "validation", "test")
+
+# `ids` and `values` are (rows, slots), the others (rows,). Only `ids` and `label` are always there.
+Rows = dict[str, np.ndarray]
+DTYPES = {
+    "ids": "<i4",
+    "values": "<f4",
+    "label": "<f4",
+    "weight": "<f4",
+    "group": "<i8",
+    "item": "<i8",
+}
+
+
+def take(rows: Rows, which: np.ndarray | slice) -> Rows:
+    return {name: column[which] for name, column in rows.items()}
+
+
+def concatenate(parts: Sequence[Rows]) -> Rows:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def block_rows(schema: Schema) -> int:
+    """Rows in a block, the unit in which training reads and shuffles: about 256 KB of ids."""
+    return int(np.clip(2 ** (16 - (len(schema.slot_fields) - 1).bit_length()), 16, 1024))
+
+
+def write(
+    path: str, blocks: Iterable[Rows], schema: Schema, layout: str
+) -> tuple[list[list[int]], int]:
+    """Write one TFRecord file. Returns each block's [offset, bytes, rows], and a checksum."""
+    index, offset, checksum = [], 0, 0
+    with files.writing(path) as stream:
+        for rows in blocks:
+            examples = [_pack(rows)] if layout == "packed" else _one_per_row(rows, schema)
+            data = b"".join(frame(e.SerializeToString(deterministic=True)) for e in examples)
+            stream.write(data)
+            index.append([offset, len(data), len(rows["label"])])
+            offset, checksum = offset + len(data), google_crc32c.extend(checksum, data)
+    return index, checksum
+
+
+@dataclass(frozen=True)
+class BlockPlace:
+    file: str
+    offset: int
+    size: int
+    rows: int
+
+
+class Records:
+    """A published records folder."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder, path = folder, f"{folder}/manifest.json"
+        if not files.exists(path):
+            raise UserError(f"there are no records in {folder}. Run `xfm preprocess` first")
+        self.manifest = files.read_json(path)
+        files.check_version(self.manifest.get("version"), VERSION, path)
+        self.id: str = self.manifest["id"]
+
+    @cached_property
+    def schema(self) -> Schema:
+        schema = Schema.load(f"{self.folder}/schema.json")
+        if files.digest(schema.model_dump()) != self.manifest["schema"]:
+            raise self._damaged("schema.json is not the schema that they were written with")
+        return schema
+
+    @cached_property
+    def report(self) -> dict:
+        return dict(files.read_json(f"{self.folder}/report.json"))
+
+    def rows(self, split: str) -> int:
+        return int(self.report["splits"][split]["rows"])
+
+    def blocks(self, split: str) -> list[BlockPlace]:
+        indexes = self.manifest["splits"][split].items()
+        return [BlockPlace(name, *block) for name, index in indexes for block in index]
+
+    def read(self, places: Sequence[BlockPlace]) -> Rows:
+        return concatenate([self._read_block(place) for place in places])
+
+    def stream(self, split: str, blocks_at_once: int = 32) -> Iterator[Rows]:
+        places = self.blocks(split)
+        for start in range(0, len(places), blocks_at_once):
+            yield self.read(places[start : start + blocks_at_once])
+
+    def _read_block(self, place: BlockPlace) -> Rows:
+        try:
+            with files.open_file(f"{self.folder}/{place.file}") as file:
+                examples = list(_unframe(file.read_at(place.size, place.offset), place.size))
+        except (OSError, ValueError, struct.error) as error:
+            raise self._damaged(f"{place.file}: {error}") from None
+        if self.manifest["layout"] == "packed":
+            return _unpack(examples[0], place.rows)
+        return _parse_rows(examples, self.schema)
+
+    def _damaged(self, reason: str) -> UserError:
+        return UserError(
+            f"the records in {self.folder} are damaged ({reason}). Delete that folder and run again"
+        )
+
+
+def _checksum(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def frame(record: bytes) -> bytes:
+    # TensorFlow's reader cannot start at an offset, nor its writer report one.
+    length = struct.pack("<Q", len(record))
+    return b"".join([length, _checksum(length), record, _checksum(record)])
+
+
+def _unframe(data: bytes, size: int) -> Iterator[bytes]:
+    at = 0
+    while at < size:
+        end = at + 12 + struct.unpack_from("<Q", data, at)[0]
+        record = data[at + 12 : end]
+        if data[end : end + 4] != _checksum(record):
+            raise ValueError("a checksum does not match")
+        yield record
+        at = end + 4
+
+
+def _pack(rows: Rows) -> tf.train.Example:
+    example = tf.train.Example()
+    for name, column in rows.items():
+        stored = np.asarray(column, DTYPES[name]).tobytes()
+        example.features.feature[name].bytes_list.value.append(stored)
+    return example
+
+
+def _unpack(record: bytes, count: int) -> Rows:
+    features = tf.train.Example.FromString(record).features.feature
+    return {
+        name: np.frombuffer(feature.bytes_list.value[0], DTYPES[name]).reshape(
+            (count, -1) if name in ("ids", "values") else count
+        )
+        for name, feature in features.items()
+    }
+
+
+def _named_features(schema: Schema) -> Iterator[tuple[str, str, slice]]:
+    """The standard layout: each feature's name, and the column and slots that it holds."""
+    start = 0
+    for field in schema.fields:
+        slots, start = slice(start, start + field.slots), start + field.slots
+        yield field.name, "ids", slots
+        if field.kind in ("scaled", "multi"):
+            yield f"{field.name}/values", "values", slots
+    for name in ("label", "weight", "group", "item"):
+        yield f"_{name}", name, slice(0, 1)
+
+
+def _one_per_row(rows: Rows, schema: Schema) -> list[tf.train.Example]:
+    examples = [tf.train.Example() for _ in rows["label"]]
+    maps = [example.features.feature for example in examples]
+    for name, column, slots in _named_features(schema):
+        if column in rows:
+            kind = "float_list" if DTYPES[column] == "<f4" else "int64_list"
+            cells = rows[column].reshape(len(examples), -1)[:, slots].tolist()
+            for features, cell in zip(maps, cells, strict=True):
+                getattr(features[name], kind).value.extend(cell)
+    return examples
+
+
+def _parse_rows(records: list[bytes], schema: Schema) -> Rows:
+    present = tf.train.Example.FromString(records[0]).features.feature
+    named = [feature for feature in _named_features(schema) if feature[0] in present]
+    specs = {
+        name: tf.io.FixedLenFeature(
+            [slots.stop - slots.start], tf.float32 if DTYPES[column] == "<f4" else tf.int64
+        )
+        for name, column, slots in named
+    }
+    parsed, rows = tf.io.parse_example(records, specs), {}
+    for name, column, slots in named:
+        if name.startswith("_"):
+            rows[column] = parsed[name].numpy()[:, 0]
+            continue
+        if column not in rows:
+            rows[column] = np.ones((len(records), len(schema.slot_fields)), DTYPES[column])
+        rows[column][:, slots] = parsed[name]
+    return rows

@@ -1,0 +1,47 @@
+"""The catalogue: each item of the training rows, with the fields of its last row."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.features.catalogue import Catalogue
+from pipeline.features.encoder import MISSING
+from pipeline.features.schema import Schema
+from pipeline.preprocess import shards
+from pipeline.preprocess.job import Job
+from pipeline.preprocess.write import encode_table, split_shard
+
+
+def shard_items(shard: shards.Shard, job: Job, cutoffs: shards.Cutoffs | None) -> list[pa.Table]:
+    wanted = {"_row", "_item"} | {
+        name for name, field in job.fields.items() if field.side == "item"
+    }
+    found = []
+    for split, table in split_shard(shard, job, cutoffs):
+        if split == "train":
+            table = table.select(
+                [name for name in table.column_names if name.split("/")[0] in wanted]
+            )
+            table = table.filter(table["_item"].to_numpy() != MISSING)
+            found.append(
+                merge_items([table.append_column("_count", [np.ones(len(table), np.int64)])])
+            )
+    return found
+
+
+def merge_items(tables: Iterable[pa.Table | None]) -> pa.Table | None:
+    """One row per item, sorted by its fingerprint."""
+    known = [table for table in tables if table is not None]
+    if not known:
+        return None
+    table = pa.concat_tables(known).sort_by([("_item", "ascending"), ("_row", "descending")])
+    _, firsts = np.unique(table["_item"].to_numpy(), return_index=True)
+    counts = np.add.reduceat(table["_count"].to_numpy(), firsts)
+    return table.take(firsts).drop_columns("_count").append_column("_count", [counts])
+
+
+def save_catalogue(table: pa.Table, job: Job, schema: Schema) -> None:
+    keys, counts = table["_item"].to_numpy(), table["_count"].to_numpy()
+    rows = encode_table(table, schema.side("item"))
+    Catalogue(table["_item/text"].to_pylist(), keys, counts, rows).save(job.staging)

@@ -1,0 +1,35 @@
+"""What every step of preprocessing needs to know."""
+
+from dataclasses import dataclass
+
+from pipeline.config import DataConfig, FieldConfig
+from pipeline.features.schema import Schema, columns_of
+from pipeline.reading import Column
+
+
+@dataclass(frozen=True)
+class Job:
+    data: DataConfig
+    fields: dict[str, FieldConfig]
+    binary: bool  # whether a label other than 0/1 makes a row bad
+    inputs: list[tuple[str, str]]  # (split, path)
+    staging: str
+    frozen: Schema | None = None
+
+    @property
+    def scratch(self) -> str:
+        return f"{self.staging}/scratch"
+
+    @property
+    def columns(self) -> list[Column]:
+        """The fields, and other columns under names that no field can have."""
+        data = self.data
+        others = [
+            Column("_label", data.label or "", "binary" if self.binary else "label"),
+            Column("_weight", data.weight or "", "weight"),
+            Column("_group", data.group or "", "text"),
+            Column("_item", data.item or "", "text"),
+            Column("_time", (data.split_by == "time" and data.time) or "", "time"),
+            Column("_split", data.split.column or "", "text"),
+        ]
+        return [column for column in others if column.source] + columns_of(self.fields)

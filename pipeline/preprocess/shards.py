@@ -1,0 +1,135 @@
+"""Numbering the rows, and giving each to a split.
+
+A row's fate depends on its number among the good rows, its own cells and the seed. It does not
+depend on the format, on how the rows are spread over files, or on the runner.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.errors import UserError
+from pipeline.features.encoder import MISSING
+from pipeline.features.records import SPLITS
+from pipeline.preprocess import spill
+from pipeline.preprocess.job import Job
+from pipeline.preprocess.parse import Part
+
+SHARD_ROWS = 1 << 16
+SAMPLE_ROWS = 50_000
+SPLITTING, SAMPLING, THINNING, NAMING, MIXING = range(5)  # independent random streams
+
+Cutoffs = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Consecutive good rows of the files of one split."""
+
+    source: str
+    number: int
+    total: int  # good rows in all of the source's files
+    spans: list[tuple[str, int, int]]  # spill file, start, stop
+
+
+def plan_shards(parts: list[Part], job: Job) -> Iterator[Shard]:
+    parts = sorted(parts, key=lambda part: (part.file, part.line))
+    for source in dict.fromkeys(split for split, _ in job.inputs):
+        own = [part for part in parts if job.inputs[part.file][0] == source]
+        _check_rows(own, source, job)
+        spans: dict[int, list[tuple[str, int, int]]] = {}
+        total = 0
+        for part in own:
+            start = 0
+            while start < part.rows:
+                count = min(part.rows - start, SHARD_ROWS - total % SHARD_ROWS)
+                spans.setdefault(total // SHARD_ROWS, []).append((part.path, start, start + count))
+                start, total = start + count, total + count
+        yield from (Shard(source, number, total, found) for number, found in spans.items())
+
+
+def _check_rows(parts: list[Part], source: str, job: Job) -> None:
+    rejected = sum(part.rejected for part in parts)
+    read = rejected + sum(part.rows + part.not_positive for part in parts)
+    if rejected > job.data.max_bad_share * read:
+        examples = [example for part in parts for example in part.examples][:3]
+        raise UserError(
+            f"{rejected:,} of {read:,} rows of data.{source} cannot be read, which is more than "
+            f"data.max_bad_share ({job.data.max_bad_share:.1%}). The first:\n  "
+            + "\n  ".join(examples)
+        )
+    if not any(part.rows for part in parts):
+        raise UserError(f"data.{source} has no {'positive ' if read else ''}rows")
+
+
+def scramble(keys: np.ndarray, stream: int, seed: int = 0) -> np.ndarray:
+    """SplitMix64: 63 random bits for each key."""
+    bits = keys.astype(np.uint64) + np.uint64((seed * 8 + stream + 1) * 0x9E3779B97F4A7C15 % 2**64)
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(multiplier)
+    return ((bits ^ bits >> np.uint64(31)) >> np.uint64(1)).astype(np.int64)
+
+
+def _chance(keys: np.ndarray, stream: int, job: Job) -> np.ndarray:
+    return scramble(keys, stream, job.data.split.seed) / 2.0**63
+
+
+def load(shard: Shard) -> pa.Table:
+    """The shard's rows, numbered in `_row`. A row with no group is a group by itself."""
+    table = pa.concat_tables(spill.read(*span) for span in shard.spans)
+    first = (SPLITS.index(shard.source) << 48) + shard.number * SHARD_ROWS
+    numbers = first + np.arange(len(table))
+    for name in {"_group", "_split"} & set(table.column_names):
+        keys = table[name].to_numpy()
+        keys = np.where(keys == MISSING, scramble(numbers, NAMING), keys)
+        table = table.set_column(table.column_names.index(name), name, [keys])
+    return table.append_column("_row", [numbers])
+
+
+def sample(table: pa.Table, total: int, job: Job) -> pa.Table:
+    """This table's part of about `SAMPLE_ROWS` rows out of `total`."""
+    return table.filter(_chance(table["_row"].to_numpy(), SAMPLING, job) < SAMPLE_ROWS / total)
+
+
+def _shares(job: Job) -> tuple[float, float]:
+    data = job.data
+    return 0 if data.validation else data.split.validation, 0 if data.test else data.split.test
+
+
+def sample_times(shard: Shard, job: Job) -> list[np.ndarray]:
+    if shard.source != "train":
+        return []
+    return [sample(load(shard).select(["_row", "_time"]), shard.total, job)["_time"].to_numpy()]
+
+
+def time_cutoffs(samples: list[np.ndarray], job: Job) -> Cutoffs:
+    """The times at which validation and test start. Equal times stay together."""
+    times = np.sort(np.concatenate(samples))
+    cutoffs, end = [], np.inf
+    for share in reversed(_shares(job)):
+        earlier = times[times < end]
+        if share and len(earlier):
+            end = earlier[max(len(earlier) - max(round(share * len(times)), 1), 0)]
+        cutoffs.append(float(end))
+    if times[0] >= end:
+        raise UserError("data.time has too few distinct values to split by. Set data.split.by: row")
+    return cutoffs[1], cutoffs[0]
+
+
+def assign(table: pa.Table, shard: Shard, job: Job, cutoffs: Cutoffs | None) -> np.ndarray:
+    """Each row's index in `SPLITS`, or -1 for a negative that is sampled out."""
+    if shard.source != "train":
+        return np.full(len(table), SPLITS.index(shard.source))
+    if cutoffs:
+        splits = np.searchsorted(cutoffs, table["_time"].to_numpy(), side="right")
+    else:
+        key = {"row": "_row", "group": "_group", "column": "_split"}[job.data.split_by]
+        validation, test = _shares(job)
+        chance = _chance(table[key].to_numpy(), SPLITTING, job)
+        splits = np.searchsorted([1 - validation - test, 1 - test], chance)
+    if job.data.keep_negatives < 1:
+        unlucky = _chance(table["_row"].to_numpy(), THINNING, job) >= job.data.keep_negatives
+        splits[(splits == 0) & (table["_label"].to_numpy() <= 0) & unlucky] = -1
+    return splits

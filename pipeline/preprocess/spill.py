@@ -1,0 +1,28 @@
+"""Arrow files that carry rows from one step to the next."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from pipeline import files
+
+BATCH_ROWS = 8192
+
+
+def write(path: str, table: pa.Table) -> None:
+    with files.writing(path) as stream, pa.ipc.new_file(stream, table.schema) as writer:
+        writer.write_table(table.combine_chunks(), max_chunksize=BATCH_ROWS)
+
+
+def read(path: str, start: int = 0, stop: int | None = None) -> pa.Table:
+    """Rows `start` to `stop`, reading only the batches that hold them."""
+    with pa.memory_map(path) if files.is_local(path) else files.open_file(path) as source:
+        reader = pa.ipc.open_file(source)
+        first = start // BATCH_ROWS
+        end = reader.num_record_batches if stop is None else -(-stop // BATCH_ROWS)
+        table = pa.Table.from_batches(map(reader.get_batch, range(first, end)), reader.schema)
+    return table.slice(start - first * BATCH_ROWS, None if stop is None else stop - start)
+
+
+def read_all(paths: Sequence[str]) -> pa.Table:
+    return pa.concat_tables(map(read, paths))

@@ -1,0 +1,121 @@
+"""The files that describe finished records: schema, manifest and data report."""
+
+from typing import Any
+
+import numpy as np
+
+from pipeline import files
+from pipeline.errors import UserError
+from pipeline.features import records
+from pipeline.features.schema import Field, Schema
+from pipeline.preprocess.job import Job
+from pipeline.preprocess.parse import Names, Part
+from pipeline.preprocess.profile import FieldProfile, Profile
+from pipeline.preprocess.write import Written
+from pipeline.reading import format_of
+
+
+def write_summary(
+    written: list[Written],
+    job: Job,
+    schema: Schema,
+    profile: Profile,
+    parts: list[Part],
+    names: Names,
+) -> None:
+    _check_keys_exist(profile, job)
+    written = sorted(written, key=lambda file: file.name)
+    by_split = {
+        split: [file for file in written if file.split == split] for split in records.SPLITS
+    }
+    splits = {split: _describe_split(own) for split, own in by_split.items()}
+    rejected = sum(part.rejected for part in parts)
+    read = rejected + sum(part.rows + part.not_positive for part in parts)
+    kept = sum(split["rows"] for split in splits.values())
+    report = {
+        "rows": {
+            "read": read,
+            "written": kept,
+            "rejected": rejected,
+            "sampled_out": read - rejected - kept,
+        },
+        "splits": splits,
+        "fields": {
+            field.name: _describe_field(field, profile[field.name], names.get(field.name))
+            for field in schema.fields
+        },
+        "table_rows": schema.table_rows,
+        "slots": len(schema.slot_fields),
+    }
+    schema_digest = files.digest(schema.model_dump())
+    manifest = {
+        "version": records.VERSION,
+        "id": files.digest(schema_digest, [(file.name, file.checksum) for file in written]),
+        "schema": schema_digest,
+        "layout": job.data.layout,
+        "splits": {
+            split: {file.name: file.index for file in own} for split, own in by_split.items()
+        },
+    }
+    schema.save(f"{job.staging}/schema.json")
+    files.write_json(f"{job.staging}/report.json", report)
+    files.write_json(f"{job.staging}/manifest.json", manifest)
+
+
+def _check_keys_exist(profile: Profile, job: Job) -> None:
+    """JSON Lines has no header, so a misspelt key shows only as a field that is always missing."""
+    if job.frozen or format_of(job.inputs[0][1], job.data.format) != "jsonl":
+        return
+    for name, field in profile.items():
+        if field.missing == field.rows:
+            raise UserError(f"no training row has a value for {job.fields[name].column or name!r}")
+
+
+def _describe_split(written: list[Written]) -> dict[str, Any]:
+    rows = sum(block[2] for file in written for block in file.index)
+    if not rows:
+        return {"rows": 0}
+    if not (weight := sum(file.weight for file in written)):
+        raise UserError(f"every {written[0].split} row has the weight 0")
+    mean = sum(file.label_sum for file in written) / weight
+    variance = sum(file.label_squares for file in written) / weight - mean**2
+    return {
+        "rows": rows,
+        "mean_weight": weight / rows,
+        "positive_share": sum(file.positive_weight for file in written) / weight,
+        "label_mean": mean,
+        "label_deviation": max(variance, 0) ** 0.5,
+        "label_min": min(file.label_range[0] for file in written),
+        "label_max": max(file.label_range[1] for file in written),
+        "binary": all(file.binary for file in written),
+    }
+
+
+def _describe_field(
+    field: Field, profile: FieldProfile, names: dict[int, str] | None
+) -> dict[str, Any]:
+    counts = dict(zip(profile.keys.tolist(), profile.counts.tolist(), strict=True)) if names else {}
+    return {
+        "type": field.settings.type,
+        "table_rows": field.rows,
+        "slots": field.slots,
+        "distinct": profile.distinct,
+        "missing_share": profile.missing / profile.rows,
+        "truncated_share": float(profile.lengths[field.slots + 1 :].sum() / profile.rows),
+        "collision_share": _collision_share(field, profile),
+        "values": sorted(
+            (text for key, text in (names or {}).items() if key in counts), key=str.lower
+        ),
+    }
+
+
+def _collision_share(field: Field, profile: FieldProfile) -> float:
+    """The share of distinct values that do not have a table row to themselves."""
+    if field.settings.type == "numeric" or not profile.distinct:
+        return 0.0
+    if field.vocabulary is not None:
+        return float(1 - np.isin(profile.keys, field.vocabulary).mean())
+    if not profile.complete:
+        return float(-np.expm1(-profile.distinct / (field.rows - 1)))
+    _, sharing = np.unique(profile.keys % (field.rows - 1), return_counts=True)
+    return float(sharing[sharing > 1].sum() / profile.distinct)

@@ -1,0 +1,123 @@
+"""The named steps of the pipeline. `Preprocess` is all of them."""
+
+from collections.abc import Iterator
+
+import apache_beam as beam
+from apache_beam.pvalue import AsList, AsSingleton, PBegin, PCollection
+
+from pipeline.preprocess import items, parse, profile, shards, sizing, summary, write
+from pipeline.preprocess.job import Job
+from pipeline.reading import Chunk, split_file
+
+
+class Step(beam.PTransform):
+    """A transform of one `Job`. Side inputs are passed by name."""
+
+    def __init__(self, job: Job, **side_inputs: PCollection) -> None:
+        super().__init__()
+        self.job = job
+        self.shared = {name: AsSingleton(found) for name, found in side_inputs.items()}
+
+
+def _numbered_chunks(file: int, job: Job) -> Iterator[tuple[int, Chunk]]:
+    for chunk in split_file(job.inputs[file][1], job.data, job.columns):
+        yield file, chunk
+
+
+class ParseFiles(Step):
+    """Nothing -> (`Part`, `Names`) for each block of input, which is now spilled."""
+
+    def expand(self, begin: PBegin) -> PCollection:
+        return (
+            begin
+            | beam.Create(range(len(self.job.inputs)))
+            | "Split" >> beam.FlatMap(_numbered_chunks, self.job)
+            | beam.Reshuffle()
+            | "Parse" >> beam.FlatMap(parse.parse_chunk, self.job)
+        )
+
+
+class NumberRows(Step):
+    """`Part`s -> `Shard`s. Fails if too many rows were bad."""
+
+    def expand(self, parts: PCollection) -> PCollection:
+        return (
+            parts
+            | beam.combiners.ToList()
+            | beam.FlatMap(shards.plan_shards, self.job)
+            | beam.Reshuffle()
+        )
+
+
+class FindCutoffs(Step):
+    """`Shard`s -> the times at which validation and test start, or None for other splits."""
+
+    def expand(self, found: PCollection) -> PCollection:
+        if self.job.data.split_by != "time":
+            return found.pipeline | beam.Create([None])
+        samples = found | beam.FlatMap(shards.sample_times, self.job) | beam.combiners.ToList()
+        return samples | beam.Map(shards.time_cutoffs, self.job)
+
+
+class ProfileTrainingRows(Step):
+    """`Shard`s, with `cutoffs` -> one `Profile`."""
+
+    def expand(self, found: PCollection) -> PCollection:
+        profiles = found | beam.FlatMap(profile.profile_shard, self.job, **self.shared)
+        return profiles | beam.CombineGlobally(profile.merge_profiles)
+
+
+class WriteRecords(Step):
+    """`Shard`s, with `cutoffs` and `schema` -> a `Written` for each record file."""
+
+    def expand(self, found: PCollection) -> PCollection:
+        if not self.job.data.group or self.job.data.implicit:
+            return found | beam.FlatMap(write.write_shard, self.job, **self.shared)
+        return (
+            found
+            | beam.FlatMap(write.scatter_groups, self.job, self.shared["cutoffs"])
+            | "GatherGroups" >> beam.GroupByKey()
+            | beam.Map(write.write_partition, self.job, self.shared["schema"])
+        )
+
+
+class WriteCatalogue(Step):
+    """`Shard`s, with `cutoffs` and `schema` -> catalogue.parquet."""
+
+    def expand(self, found: PCollection) -> PCollection:
+        return (
+            found
+            | beam.FlatMap(items.shard_items, self.job, self.shared["cutoffs"])
+            | beam.CombineGlobally(items.merge_items)
+            | beam.Map(items.save_catalogue, self.job, self.shared["schema"])
+        )
+
+
+class Preprocess(Step):
+    """Raw files -> records, schema, manifest and report in the job's staging folder."""
+
+    def expand(self, begin: PBegin) -> PCollection:
+        job = self.job
+        parsed = begin | ParseFiles(job)
+        parts = parsed | beam.Keys()
+        names = parsed | beam.Values() | beam.CombineGlobally(parse.merge_names)
+        found = parts | NumberRows(job)
+        cutoffs = found | FindCutoffs(job)
+        summed = found | ProfileTrainingRows(job, cutoffs=cutoffs)
+        schema = summed | "MakeSchema" >> beam.Map(sizing.make_schema, job)
+        if job.data.item:
+            _ = found | WriteCatalogue(job, cutoffs=cutoffs, schema=schema)
+        return (
+            found
+            | WriteRecords(job, cutoffs=cutoffs, schema=schema)
+            | beam.combiners.ToList()
+            | "Summarise"
+            >> beam.Map(
+                summary.write_summary,
+                job,
+                AsSingleton(schema),
+                AsSingleton(summed),
+                AsList(parts),
+                AsSingleton(names),
+            )
+        )

@@ -1,0 +1,65 @@
+"""What is asked of a reader, and what it gives back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.errors import UserError, suggest
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column to read: `source` is its name in the file, and `name` its name in the result."""
+
+    name: str
+    source: str
+    kind: Literal["text", "list", "number", "label", "binary", "weight", "time"]
+    separator: str = "|"
+    optional: bool = False
+
+
+@dataclass
+class Block:
+    """Consecutive rows of one file. Each is either in `table` or in `rejects`."""
+
+    table: pa.Table
+    lines: np.ndarray  # where each row of the table starts; in Parquet, its row number
+    rejects: dict[int, str] = field(default_factory=dict)  # line -> reason
+
+    def reject(self, bad: np.ndarray, reason: Callable[[int], str]) -> None:
+        """Note the rows marked `bad`. They stay in the table, and only their first fault counts."""
+        for row in np.flatnonzero(bad):
+            self.rejects.setdefault(int(self.lines[row]), reason(int(row)))
+
+    @property
+    def good(self) -> np.ndarray:
+        return ~np.isin(self.lines, list(self.rejects))
+
+
+def fold(name: str) -> str:
+    return name.strip().casefold()
+
+
+def same_name(name: str, names: Sequence[str]) -> list[int]:
+    """Where `name` is among `names`: exactly, or else whatever the letter case and spacing."""
+    exact = [place for place, other in enumerate(names) if other == name]
+    return exact or [place for place, other in enumerate(names) if fold(other) == fold(name)]
+
+
+def locate(columns: Sequence[Column], names: Sequence[str], path: str) -> dict[str, int]:
+    """The position of each column's source among a file's `names`."""
+    places = {}
+    for column in columns:
+        found = same_name(column.source, names)
+        if len(found) > 1:
+            raise UserError(f"{path} has {len(found)} columns named {column.source!r}")
+        if found:
+            places[column.source] = found[0]
+        elif not column.optional:
+            raise UserError(
+                f"{path} has no column {column.source!r}. {suggest(column.source, names)}"
+            )
+    return places

@@ -1,0 +1,133 @@
+"""From the cells of any format to text and numbers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline import limits
+from pipeline.config import DataConfig
+from pipeline.errors import UserError
+from pipeline.reading.block import Block, Column
+
+DECIMAL = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+NUMBER = rf"^(?:{DECIMAL}|[-+]?inf(?:inity)?)$"
+NO_NUMBER = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "\\n"])
+DAY_OR_MONTH_FIRST = r"\s*\d{1,2}[/.-]\d{1,2}[/.-]"
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+def typed(block: Block, columns: Sequence[Column], data: DataConfig) -> Block:
+    """`block` with a string or float64 array under each column's name, and its faults noted."""
+    result = Block(block.table, block.lines, dict(block.rejects))
+    arrays = {}
+    for column in columns:
+        if column.source in block.table.column_names:
+            cells = block.table[column.source].combine_chunks()
+            try:
+                arrays[column.name] = _convert(cells, column, data, result)
+            except pa.ArrowException as error:
+                raise UserError(
+                    f"cannot read the {cells.type} column {column.source!r} as {column.kind}: {error}"
+                ) from None
+    result.table = pa.table(arrays)
+    return result
+
+
+def _convert(cells: pa.Array, column: Column, data: DataConfig, block: Block) -> pa.Array:
+    def reject(bad: np.ndarray, fault: str) -> None:
+        block.reject(bad, lambda row: f"{column.source}: {cells[row].as_py() or ''!r:.60} {fault}")
+
+    if pa.types.is_dictionary(cells.type):
+        cells = cells.dictionary_decode()
+    if column.kind == "text":
+        return as_text(cells)
+    if column.kind == "list":
+        text = as_text(cells, column.separator)
+        if (pc.max(pc.binary_length(text)).as_py() or 0) >= limits.VALUES_PER_CELL:
+            counts = np.asarray(pc.count_substring(text, column.separator)) + 1
+            reject(counts > limits.VALUES_PER_CELL, f"has over {limits.VALUES_PER_CELL:,} values")
+        return text
+    if column.kind == "time":
+        times = _as_times(cells, data.time_format)
+        reject(
+            ~np.isfinite(times), "is not an unambiguous time (data.time_format can give its form)"
+        )
+        return pa.array(times)
+    numbers, unreadable = as_numbers(cells, data.decimal)
+    if column.kind == "number":
+        if unreadable.any():
+            commas = np.asarray(pc.match_substring_regex(as_text(cells), r"^\s*[-+]?\d+,\d+\s*$"))
+            reject(unreadable & commas, "is not a number (for a decimal comma, set data.decimal)")
+        reject(unreadable, "is not a number")
+    elif column.kind == "weight":
+        reject(~((numbers >= 0) & (numbers <= FLOAT32_MAX)), "is not a weight of 0 or more")
+    else:
+        reject(~(np.abs(numbers) <= FLOAT32_MAX), "is not a label")
+        if column.kind == "binary":
+            hint = "is not 0/1, -1/+1 or true/false (ratings need train.objective: squared)"
+            reject(~np.isin(numbers, (-1, 0, 1)), hint)
+    return pa.array(numbers)
+
+
+def as_text(cells: pa.Array, separator: str | None = None) -> pa.Array:
+    """Cells as a CSV file would spell them; a list is joined by `separator`. Missing is ""."""
+    if separator and pa.types.is_nested(cells.type):
+        lists = (
+            cells.cast(pa.list_(cells.type.value_type))
+            if hasattr(cells.type, "value_type")
+            else cells
+        )
+        lengths = pc.list_value_length(lists).fill_null(0)
+        offsets = np.append(0, np.cumsum(lengths)).astype(np.int32)
+        return pc.binary_join(
+            pa.ListArray.from_arrays(offsets, as_text(lists.flatten())), separator
+        )
+    if pa.types.is_floating(cells.type):
+        # Ids become floats when pandas meets a gap, and Arrow would spell big ones as 1e+10.
+        whole = pc.and_(pc.equal(cells, pc.floor(cells)), pc.less(pc.abs(cells), 2.0**63))
+        digits = pc.if_else(whole, cells, 0).cast(pa.int64(), safe=False).cast(pa.string())
+        cells = pc.if_else(whole, digits, pc.if_else(pc.is_nan(cells), "", cells.cast(pa.string())))
+    return cells.cast(pa.string()).fill_null("")
+
+
+def as_numbers(cells: pa.Array, decimal: str = ".") -> tuple[np.ndarray, np.ndarray]:
+    """Cells as float64 with NaN for missing, and which ones are text that is no number."""
+    unreadable = np.zeros(len(cells), bool)
+    if pa.types.is_temporal(cells.type):
+        raise pa.ArrowInvalid("a date is no number. Make the field categorical")
+    if decimal == "," and pa.types.is_string(cells.type):
+        # Beside decimal commas a point groups thousands, or is a slip: neither is guessed at.
+        cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
+    try:
+        numbers = cells.cast(pa.float64(), safe=False)
+    except pa.ArrowInvalid:
+        text = pc.utf8_lower(pc.utf8_trim_whitespace(as_text(cells)))
+        for words, digit in ((["true", "yes"], "1"), (["false", "no"], "0")):
+            text = pc.if_else(pc.is_in(text, pa.array(words)), digit, text)
+        readable = pc.match_substring_regex(text, NUMBER)
+        unreadable = ~np.asarray(pc.or_(readable, pc.is_in(text, NO_NUMBER)))
+        numbers = pc.if_else(readable, text, None).cast(pa.float64())
+    return numbers.to_numpy(zero_copy_only=False), unreadable
+
+
+def _as_times(cells: pa.Array, time_format: str | None) -> np.ndarray:
+    """Numbers as they are and dates as seconds since 1970; NaN where it is neither."""
+    import pandas as pd
+
+    distinct = pc.dictionary_encode(as_text(cells))
+    text = distinct.dictionary.to_pandas().str.strip()
+    times = np.full(len(text), np.nan)
+    if not time_format:
+        times[:] = as_numbers(distinct.dictionary)[0]
+        text = text.mask(text.str.match(DAY_OR_MONTH_FIRST) | ~text.str.contains(r"\d{4}"))
+    stamped = pa.types.is_temporal(cells.type)
+    for form in [time_format] if time_format and not stamped else ["ISO8601", "mixed"]:
+        open_ = np.isnan(times)
+        try:
+            dates = pd.to_datetime(text[open_], format=form, utc=True, errors="coerce")
+        except ValueError as error:
+            raise UserError(f"data.time_format: {error}") from None
+        times[open_] = (dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
+    return times[np.asarray(distinct.indices)]

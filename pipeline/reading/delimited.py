@@ -1,0 +1,145 @@
+"""CSV and TSV."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from pipeline import limits
+from pipeline.config import DataConfig
+from pipeline.errors import UserError, suggest
+from pipeline.reading.block import Block, Column, fold, locate
+from pipeline.reading.framing import BROKEN_QUOTE, Piece
+
+SEPARATORS = ",\t;|"
+HEADER_SEARCH_LINES = 50
+NOT_UTF8 = "the bytes are not UTF-8 text"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quoted: bool
+    names: tuple[str, ...]
+    header_line: int  # 0 when the file has no header
+
+
+def readings(start: bytes, data: DataConfig) -> list[Dialect]:
+    """Each of the first lines as a header, under each separator that the file may have."""
+    quoting = csv.QUOTE_MINIMAL if data.quoted else csv.QUOTE_NONE
+    csv.field_size_limit(2 * limits.RECORD_BYTES)
+    return [
+        Dialect(separator, data.quoted, tuple(cells), number)
+        for number, line in enumerate(start.splitlines()[:HEADER_SEARCH_LINES], start=1)
+        for separator in data.separator or SEPARATORS
+        for cells in csv.reader(
+            [line.decode(errors="replace")], delimiter=separator, quoting=quoting
+        )
+        if cells
+    ]
+
+
+def find_dialect(start: bytes, path: str, data: DataConfig, columns: Sequence[Column]) -> Dialect:
+    """Find the separator, and the header: the first line that names the most of `columns`."""
+    lines, sources = readings(start, data), {fold(column.source) for column in columns}
+
+    def named(line: Dialect) -> int:
+        return len(sources.intersection(map(fold, line.names)))
+
+    header = max(
+        lines,
+        key=lambda line: (named(line), len(line.names) > 1, -line.header_line, len(line.names)),
+    )
+    if data.columns and named(header) < sum(not column.optional for column in columns):
+        return _without_header(lines, path, data, columns)
+    if not named(header):
+        if len(header.names) > 1 and re.fullmatch(r"[-+]?[\d.]*", header.names[0]):
+            hint = (
+                "For a file with no header, give data.columns, or the label's number to `xfm init`."
+            )
+        else:
+            hint = suggest(columns[0].source, header.names)
+        raise UserError(f"{path} has no header that names {columns[0].source!r}. {hint}")
+    return header
+
+
+def _without_header(
+    lines: list[Dialect], path: str, data: DataConfig, columns: Sequence[Column]
+) -> Dialect:
+    layouts = [tuple(data.columns or ())]
+    if all(column.source != data.label for column in columns):  # rows to score need no label
+        layouts.append(tuple(name for name in layouts[0] if name != data.label))
+    fits = Counter(
+        (line.separator, names)
+        for line in lines
+        for names in layouts
+        if len(names) == len(line.names)
+    )
+    if not fits:
+        widest = max(len(line.names) for line in lines)
+        raise UserError(f"data.columns names {len(layouts[0])} columns, but {path} has {widest}")
+    separator, names = fits.most_common(1)[0][0]
+    return Dialect(separator, data.quoted, names, 0)
+
+
+def parse(piece: Piece, path: str, dialect: Dialect, columns: Sequence[Column]) -> Block:
+    places, width = locate(columns, dialect.names, path), len(dialect.names)
+    # A line of separators is a spreadsheet's empty row, unless it can be a row of missing values.
+    only_fields = len(places) == width > 1 and not any(
+        c.name[0] == "_" for c in columns if c.source in places
+    )
+    blank = piece.blank & ~(only_fields & (piece.widths == width))
+    counted = ~blank & (piece.lines > dialect.header_line) & ~_repeated_headers(piece, dialect)
+    not_utf8 = piece.not_utf8()
+    good = counted & (piece.widths == width) & ~not_utf8
+
+    def fault(record: int) -> str:
+        if not_utf8[record]:
+            return NOT_UTF8
+        if piece.widths[record] == BROKEN_QUOTE:
+            return "a quoted cell is not closed (if quotes are plain text, set data.quoted: false)"
+        return f"{piece.widths[record]} cells, where {width} were expected"
+
+    rejects = {
+        int(piece.lines[record]): fault(record) for record in np.flatnonzero(counted & ~good)
+    }
+    wanted = {source: str(place) for source, place in places.items()}
+    if not good.any():
+        return Block(
+            pa.table({name: pa.array([], pa.string()) for name in wanted}), piece.lines[:0], rejects
+        )
+    text = piece.data if good.all() else piece.data[np.repeat(good, np.diff(piece.bounds))]
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(pa.py_buffer(text)),
+        pyarrow.csv.ReadOptions(
+            column_names=[str(place) for place in range(width)],
+            use_threads=False,
+            block_size=len(text) + 1,
+        ),
+        pyarrow.csv.ParseOptions(
+            delimiter=dialect.separator, quote_char=dialect.quoted and '"', newlines_in_values=True
+        ),
+        pyarrow.csv.ConvertOptions(
+            include_columns=sorted(set(wanted.values())),
+            column_types=dict.fromkeys(wanted.values(), pa.string()),
+            null_values=[""],
+            strings_can_be_null=True,
+            check_utf8=False,
+        ),
+    )
+    return Block(
+        pa.table({name: table[place] for name, place in wanted.items()}), piece.lines[good], rejects
+    )
+
+
+def _repeated_headers(piece: Piece, dialect: Dialect) -> np.ndarray:
+    """Shards joined with `cat` have a header in the middle."""
+    cells = re.escape(dialect.separator).join(f'"?{re.escape(name)}"?' for name in dialect.names)
+    records = piece.records().view(pa.large_string())
+    return np.asarray(pc.match_substring_regex(records, f"^\ufeff?{cells}\\s*$"))

@@ -1,0 +1,129 @@
+"""Finding where the records of a text file end."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numba
+import numpy as np
+import pyarrow as pa
+
+from pipeline import files, limits
+from pipeline.errors import UserError
+
+PIECE_BYTES = 1 << 24
+NONE = -1  # as a separator or a quote: no byte is one
+BROKEN_QUOTE = -1  # as a width
+LF, CR, SPACE = 10, 13, 32
+
+
+@dataclass
+class Piece:
+    """Whole records of a text file."""
+
+    data: np.ndarray  # bytes
+    bounds: np.ndarray  # record i is data[bounds[i] : bounds[i + 1]]
+    lines: np.ndarray  # the line on which each record starts
+    widths: np.ndarray  # cells in each record
+    blank: np.ndarray  # nothing but separators and spaces
+
+    def record(self, index: int) -> bytes:
+        return self.data[self.bounds[index] : self.bounds[index + 1]].tobytes()
+
+    def records(self) -> pa.Array:
+        buffers = [None, pa.py_buffer(self.bounds), pa.py_buffer(self.data)]
+        return pa.Array.from_buffers(pa.large_binary(), len(self.lines), buffers)
+
+    def not_utf8(self) -> np.ndarray:
+        """Which records hold bytes that are not text."""
+        bad = np.zeros(len(self.lines), bool)
+        try:
+            self.records().cast(pa.large_string())
+        except pa.ArrowInvalid:
+            for index in range(len(bad)):
+                record = self.record(index)
+                bad[index] = record.decode(errors="ignore").encode() != record
+        return bad
+
+
+def pieces(
+    stream: files.Stream,
+    path: str,
+    line: int = 1,
+    separator: int = NONE,
+    quote: int = NONE,
+    size: int | None = None,
+) -> Iterator[Piece]:
+    """Cut a stream, whose first line has the number `line`, at the ends of records."""
+    rest, final = np.empty(0, np.uint8), False
+    while not final:
+        data = np.empty(len(rest) + (size or PIECE_BYTES), np.uint8)
+        data[: len(rest)] = rest
+        filled = len(rest) + stream.readinto(data[len(rest) :])
+        data, final = data[:filled], filled < len(data)
+        ends, breaks, widths, blank = _scan(data, separator, quote, final, limits.RECORD_BYTES).T
+        bounds, lines = np.append(0, ends), line + np.append(0, breaks)
+        rest, line = data[bounds[-1] :], int(lines[-1])
+        # An open quote is given up after one limit, so a rest of two limits is one long record.
+        too_long = np.diff(bounds, append=len(data) - limits.RECORD_BYTES) > limits.RECORD_BYTES
+        if too_long.any():
+            place = f"{path}, line {lines[too_long.argmax()]}"
+            raise UserError(f"{place} is longer than the limit of {limits.RECORD_BYTES:,} bytes")
+        if len(ends):
+            yield Piece(data[: bounds[-1]], bounds, lines[:-1], widths, blank.astype(bool))
+
+
+@numba.njit(cache=True, nogil=True)
+def _scan(data: np.ndarray, separator: int, quote: int, final: bool, limit: int) -> np.ndarray:
+    """For each whole record: its end, the line breaks up to there, its width, and if it is blank.
+
+    A quote counts only at the start of a cell. One that is not properly closed spoils its own
+    line and no other.
+    """
+    found = np.empty((np.count_nonzero(data <= CR) + 1, 4), np.int64)
+    count = start = breaks = 0
+    while start < len(data):
+        at, width, content, quoting, inner = start, 1, 0, quote, 0
+        while at < len(data):
+            byte = data[np.uint64(at)]
+            if byte == LF or byte == CR:  # noqa: SIM109
+                break
+            if byte == quoting and (at == start or data[at - 1] == separator):
+                close, crossed = _closing_quote(data, at, separator, limit)
+                if close >= len(data) - 1 and not final:
+                    return found[:count]
+                if 0 <= close < len(data):
+                    at, inner = close, inner + crossed
+                else:
+                    quoting = NONE
+            width += byte == separator
+            content += (byte > SPACE) & (byte != separator)
+            at += 1
+        if at >= len(data) - 1 and not final:
+            break
+        start = min(at + 1 + _is_crlf(data, at), len(data))
+        breaks += 1 + inner
+        found[count] = start, breaks, width if quoting == quote else BROKEN_QUOTE, int(content == 0)
+        count += 1
+    return found[:count]
+
+
+@numba.njit(cache=True, nogil=True)
+def _closing_quote(data: np.ndarray, start: int, separator: int, limit: int) -> tuple[int, int]:
+    """Where the cell opened at `start` closes (-1: not properly), and the line breaks in it."""
+    at, breaks = start + 1, 0
+    while at < len(data):
+        if at - start > limit:
+            return -1, 0
+        if data[at] == data[start]:
+            after = data[at + 1] if at + 1 < len(data) else LF
+            if after != data[start]:
+                return (at if after in (separator, LF, CR) else -1), breaks
+            at += 1
+        breaks += data[at] == LF or (data[at] == CR and not _is_crlf(data, at))
+        at += 1
+    return len(data), 0
+
+
+@numba.njit(cache=True, nogil=True)
+def _is_crlf(data: np.ndarray, at: int) -> bool:
+    return at + 1 < len(data) and data[at] == CR and data[at + 1] == LF

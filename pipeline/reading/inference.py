@@ -1,0 +1,30 @@
+"""Working out the fields from the data."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pipeline import limits
+from pipeline.config import FieldConfig
+from pipeline.errors import UserError
+from pipeline.reading.sources import Chunk, pieces_of
+from pipeline.reading.sparse_text import Entries
+
+DENSE_INDICES = 256
+
+
+def sparse_fields(paths: Sequence[str], file_format: str) -> dict[str, FieldConfig]:
+    """A field for each libffm field or libsvm index; one bag for libsvm with many indices."""
+    bag = FieldConfig(type="multi", separator=" ", weighted=True, pooling="sum")
+    keys: set[int] = set()
+    for path in paths:
+        for piece in pieces_of(Chunk(path, file_format)):
+            keys.update(np.unique(Entries(piece, file_format).keys).tolist())
+            if file_format == "libsvm" and len(keys) > DENSE_INDICES:
+                return {"features": bag}
+            if len(keys) > limits.FIELDS:
+                raise UserError(f"{path} has more than the limit of {limits.FIELDS} fields")
+    if not keys:
+        raise UserError(f"{paths[0]} has no rows in the {file_format} format")
+    field = bag if file_format == "libffm" else FieldConfig(type="numeric")
+    return {f"f{key}": field for key in sorted(keys)}

@@ -1,0 +1,170 @@
+"""Splitting files into chunks that workers can read independently, and reading them."""
+
+import codecs
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pipeline import files, limits
+from pipeline.config import DataConfig
+from pipeline.errors import UserError
+from pipeline.reading import cells, delimited, framing, json_lines, sparse_text
+from pipeline.reading.block import Block, Column, locate
+
+PARQUET_ROWS = 1 << 16
+COMPRESSED = re.compile(r"\.(gz|bz2|zst|lz4)$")
+EXTENSIONS = {
+    **dict.fromkeys(["csv", "tsv", "tab"], "csv"),
+    **dict.fromkeys(["parquet", "pq"], "parquet"),
+    **dict.fromkeys(["jsonl", "ndjson", "json"], "jsonl"),
+    **dict.fromkeys(["libsvm", "svm"], "libsvm"),
+    **dict.fromkeys(["libffm", "ffm"], "libffm"),
+}
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A byte range of a text file, a whole compressed file, or a Parquet row group."""
+
+    path: str
+    format: str
+    dialect: delimited.Dialect | None = None
+    start: int = 0
+    length: int | None = None
+    line: int = 1
+
+
+def format_by_extension(path: str) -> str | None:
+    return EXTENSIONS.get(COMPRESSED.sub("", path).rpartition(".")[2].lower())
+
+
+def format_of(path: str, given: str | None) -> str:
+    """With no format given and an extension such as .txt, the first lines decide."""
+    if found := given or format_by_extension(path):
+        return found
+    with _reading(path):
+        lines = start_of(path).splitlines()[:50]
+    for name, entry in sparse_text.ENTRY.items():
+        if any(re.match(rf"\S+\s+(qid:\S+\s+)?{entry}(\s|$)".encode(), line) for line in lines):
+            return name
+    return "csv"
+
+
+def whole_file(path: str, data: DataConfig, columns: Sequence[Column]) -> Chunk | None:
+    """The file as one chunk, after checking that it has the columns. None if it is empty."""
+    chunk = Chunk(path, format_of(path, data.format))
+    with _reading(path):
+        if chunk.format == "parquet":
+            locate(columns, pq.read_schema(files.open_file(path)).names, path)
+            return chunk
+        start = start_of(path)
+    if not start.strip():
+        return None
+    if b"\0" in start[:4]:
+        raise UserError(f"{path} is not UTF-8 text; it may be UTF-16. Save it as UTF-8")
+    if start.startswith((b"\x1f\x8b", b"PK\3\4", b"PAR1")):
+        raise UserError(f"{path} is not text: it is gzip, zip, Excel or Parquet under another name")
+    if chunk.format != "csv":
+        return chunk
+    dialect = delimited.find_dialect(start, path, data, columns)
+    locate(columns, dialect.names, path)
+    return replace(chunk, dialect=dialect)
+
+
+def split_file(path: str, data: DataConfig, columns: Sequence[Column]) -> Iterator[Chunk]:
+    """Chunks in the file's order. Text is scanned, so that no cut falls inside a quoted cell."""
+    if (whole := whole_file(path, data, columns)) is None:
+        return
+    with _reading(path):
+        if whole.format == "parquet":
+            metadata, line = pq.read_metadata(files.open_file(path)), 1
+            for group in range(metadata.num_row_groups):
+                yield replace(whole, start=group, line=line)
+                line += metadata.row_group(group).num_rows
+        elif COMPRESSED.search(path):
+            yield whole
+        else:
+            start = _mark_length(path)
+            for piece in pieces_of(whole):
+                yield replace(whole, start=start, length=len(piece.data), line=int(piece.lines[0]))
+                start += len(piece.data)
+
+
+def read_chunk(chunk: Chunk, data: DataConfig, columns: Sequence[Column]) -> Iterator[Block]:
+    """Blocks of bounded size, with a typed array for each of `columns`."""
+    with _reading(chunk.path):
+        for block in _raw_blocks(chunk, columns):
+            yield cells.typed(block, columns, data)
+
+
+def read_files(
+    paths: Sequence[str], data: DataConfig, columns: Sequence[Column]
+) -> Iterator[Block]:
+    for path in paths:
+        for chunk in split_file(path, data, columns):
+            yield from read_chunk(chunk, data, columns)
+
+
+def pieces_of(chunk: Chunk) -> Iterator[framing.Piece]:
+    marks = [framing.NONE, framing.NONE]
+    if chunk.dialect:
+        marks = [ord(chunk.dialect.separator), ord('"') if chunk.dialect.quoted else framing.NONE]
+    separator, quote = marks
+    if chunk.length is None:
+        with files.open_stream(chunk.path) as stream:
+            stream.read(_mark_length(chunk.path))
+            yield from framing.pieces(stream, chunk.path, chunk.line, separator, quote)
+    else:
+        with files.open_file(chunk.path) as file:
+            stream = file.get_stream(chunk.start, chunk.length)
+            yield from framing.pieces(
+                stream, chunk.path, chunk.line, separator, quote, chunk.length + 1
+            )
+
+
+def _raw_blocks(chunk: Chunk, columns: Sequence[Column]) -> Iterator[Block]:
+    if chunk.format == "parquet":
+        yield from _parquet_blocks(chunk, columns)
+        return
+    for piece in pieces_of(chunk):
+        if chunk.dialect:
+            yield delimited.parse(piece, chunk.path, chunk.dialect, columns)
+        elif chunk.format == "jsonl":
+            yield json_lines.parse(piece, columns)
+        else:
+            yield sparse_text.parse(piece, chunk.path, chunk.format, columns)
+
+
+def _parquet_blocks(chunk: Chunk, columns: Sequence[Column]) -> Iterator[Block]:
+    with files.open_file(chunk.path) as source:
+        file, line = pq.ParquetFile(source), chunk.line
+        names = file.schema_arrow.names
+        stored = {name: names[place] for name, place in locate(columns, names, chunk.path).items()}
+        wanted = sorted(set(stored.values()))
+        for batch in file.iter_batches(PARQUET_ROWS, [chunk.start], wanted, use_threads=False):
+            table = pa.table({name: batch[column] for name, column in stored.items()})
+            yield Block(table, line + np.arange(len(batch)))
+            line += len(batch)
+
+
+def start_of(path: str) -> bytes:
+    with files.open_stream(path) as stream:
+        return bytes(stream.read(limits.RECORD_BYTES)).removeprefix(codecs.BOM_UTF8)
+
+
+def _mark_length(path: str) -> int:
+    with files.open_stream(path) as stream:
+        return 3 if stream.read(3) == codecs.BOM_UTF8 else 0
+
+
+@contextmanager
+def _reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pa.ArrowInvalid) as error:
+        raise UserError(f"cannot read {path}: {error}") from None
