@@ -1,0 +1,268 @@
+"""The `xfm` command. Each subcommand reads its config before it imports anything slow."""
+
+import logging
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from pipeline.errors import Interrupted, UserError
+
+if TYPE_CHECKING:
+    from pipeline.config import Config
+
+app = typer.Typer(
+    help="Factorization machines, from raw logs to TF Serving.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML config.")]
+Sets = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a config key. Repeatable."),
+]
+BeamArgs = Annotated[
+    list[str] | None, typer.Argument(metavar="[-- BEAM_OPTIONS]", help="Beam's own options.")
+]
+Input = Annotated[str, typer.Argument(metavar="INPUT", help="A file, folder or glob of raw rows.")]
+Version = Annotated[int | None, typer.Option(min=1, help="The export to use; default: the newest.")]
+
+
+def _load(path: Path, sets: list[str] | None, beam_args: list[str] | None = None) -> "Config":
+    from pipeline.config import load_config
+
+    if beam_args and not beam_args[0].startswith("--"):
+        raise UserError(
+            f"unexpected argument {beam_args[0]!r}. Quote a glob, so that the shell leaves it"
+        )
+    return load_config(path, sets or ())
+
+
+def _show_metrics(found: dict[str, Any]) -> None:
+    from pipeline.console import console, show
+    from pipeline.evaluation.tables import metrics_table
+
+    if found.keys() & {"validation", "test"}:
+        console.print()
+        show(metrics_table(found))
+
+
+@app.command()
+def demo() -> None:
+    """Generate a synthetic ad log and a config in ./xfm-demo, and run them."""
+    from pipeline.console import console, say
+    from pipeline.demo import write_demo
+
+    config = write_demo(Path("xfm-demo"))
+    say("demo", f"a synthetic ad log and its config are in {config.parent}/")
+    run(config)
+    console.print(
+        f"\nNext: xfm predict {config} xfm-demo/next-day.csv --output scores.csv", soft_wrap=True
+    )
+
+
+@app.command()
+def init(
+    data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder or glob.")],
+    label: Annotated[
+        str, typer.Option(help="The label's column; with no header, its number from 0.")
+    ],
+) -> None:
+    """Print a config inferred from the data."""
+    from pipeline.draft import draft_config
+
+    sys.stdout.write(draft_config(data, label))
+
+
+@app.command()
+def run(path: ConfigFile, beam_args: BeamArgs = None, sets: Sets = None) -> None:
+    """Preprocess, train, evaluate and export, skipping what is up to date."""
+    config = _load(path, sets, beam_args)
+    from pipeline import api
+
+    _show_metrics(api.run(config, beam_args or ()))
+
+
+@app.command()
+def preprocess(path: ConfigFile, beam_args: BeamArgs = None, sets: Sets = None) -> None:
+    """Turn raw logs into TFRecords, and print the data report."""
+    config = _load(path, sets, beam_args)
+    from pipeline import api
+    from pipeline.console import console, say, show
+    from pipeline.evaluation.tables import fields_table, splits_table
+    from pipeline.features.records import Records
+    from pipeline.training.starting import describe_memory
+
+    report = api.preprocess(config, beam_args or ())
+    say("preprocess", describe_memory(config, Records(config.records_dir).schema))
+    for table in (splits_table(report), fields_table(report)):
+        console.print()
+        show(table)
+
+
+@app.command()
+def train(path: ConfigFile, sets: Sets = None) -> None:
+    """Train on the records, or resume."""
+    config = _load(path, sets)
+    from pipeline import api
+
+    api.train(config)
+
+
+@app.command()
+def evaluate(path: ConfigFile, sets: Sets = None) -> None:
+    """Write metrics.json and report.html."""
+    config = _load(path, sets)
+    from pipeline import api
+
+    _show_metrics(api.evaluate(config))
+
+
+@app.command()
+def export(
+    path: ConfigFile,
+    item_vectors: Annotated[
+        str | None, typer.Option(metavar="FILE.parquet", help="Also write item vectors.")
+    ] = None,
+    sets: Sets = None,
+) -> None:
+    """Check and publish the next SavedModel version."""
+    config = _load(path, sets)
+    from pipeline import api
+
+    api.export(config, item_vectors)
+
+
+@app.command()
+def update(
+    path: ConfigFile,
+    data: Annotated[list[str], typer.Argument(metavar="DATA...", help="The new logs.")],
+    sets: Sets = None,
+) -> None:
+    """Continue the run's model on new logs, and export the next version."""
+    config = _load(path, sets)
+    from pipeline import api
+
+    _show_metrics(api.update(config, data))
+
+
+@app.command()
+def predict(
+    path: ConfigFile,
+    source: Input,
+    output: Annotated[str, typer.Option(metavar="FILE.csv", help="CSV, TSV or Parquet.")],
+    beam_args: BeamArgs = None,
+    version: Version = None,
+    sets: Sets = None,
+) -> None:
+    """Score raw rows with the export, in their order."""
+    config = _load(path, sets, beam_args)
+    from pipeline.console import say
+    from pipeline.serving.batch import Scorer
+    from pipeline.serving.outputs import predict_file
+
+    rows, bad = predict_file(Scorer(config, version), source, output, beam_args or ())
+    say(
+        "predict",
+        f"{rows:,} rows in {output}" + (f"; {bad:,} have an error and no score" if bad else ""),
+    )
+
+
+@app.command()
+def explain(
+    path: ConfigFile,
+    source: Input,
+    rows: Annotated[int, typer.Option(min=1, max=1000, help="How many of the first rows.")] = 3,
+    top: Annotated[int, typer.Option(min=1, help="How many terms for each.")] = 8,
+    version: Version = None,
+    sets: Sets = None,
+) -> None:
+    """Show why rows scored as they did."""
+    config = _load(path, sets)
+    from pipeline.serving.batch import Scorer
+    from pipeline.serving.outputs import show_explanations
+
+    show_explanations(Scorer(config, version), source, rows, top)
+
+
+@app.command()
+def compare(
+    path: ConfigFile,
+    models: Annotated[str, typer.Option(help="Separated by commas.")] = "fm,fwfm,deepfm",
+    sets: Sets = None,
+) -> None:
+    """Train several models and the linear baseline, and pick by validation."""
+    from pipeline.config.variants import variant
+
+    config, names = _load(path, sets), [name.strip().lower() for name in models.split(",")]
+    for name in names:
+        variant(config, name)
+    from pipeline import api
+    from pipeline.console import console, show
+
+    table = api.compare(config, names)
+    console.print()
+    show(table)
+
+
+@app.command()
+def tune(
+    path: ConfigFile,
+    trials: Annotated[int, typer.Option(min=1, help="In all, resumed ones included.")] = 30,
+    sets: Sets = None,
+) -> None:
+    """Search the model's settings on the validation rows, and write the best config."""
+    config = _load(path, sets)
+    from pipeline import api
+
+    api.tune(config, trials)
+
+
+@app.command()
+def serve(path: ConfigFile, sets: Sets = None) -> None:
+    """Start TF Serving, from PATH or with Docker."""
+    config = _load(path, sets)
+    from pipeline.serving import server
+
+    server.serve(config)
+
+
+@app.command()
+def route(
+    path: ConfigFile, stable: int | None = None, canary: int | None = None, sets: Sets = None
+) -> None:
+    """Point the server's stable and canary labels at versions."""
+    config = _load(path, sets)
+    from pipeline.serving import server
+
+    moves = {"stable": stable, "canary": canary}
+    server.route(config, {label: number for label, number in moves.items() if number is not None})
+
+
+def quieten() -> None:
+    """Silence the libraries' start-up messages. XFM_DEBUG=1 keeps them."""
+    if not os.environ.get("XFM_DEBUG"):
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+        logging.disable(logging.ERROR)
+        warnings.simplefilter("ignore")
+    # Its ops run only in exports, where they are no faster, and it always announces itself.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+
+
+def main() -> None:
+    quieten()
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    try:
+        app()
+    except (UserError, OSError, MemoryError) as error:
+        if os.environ.get("XFM_DEBUG"):
+            raise
+        print(f"xfm: {error or 'out of memory'}", file=sys.stderr)
+        sys.exit(130 if isinstance(error, Interrupted) else 1)

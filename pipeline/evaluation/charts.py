@@ -1,0 +1,114 @@
+"""The report's pictures, each an SVG in a data address."""
+
+import base64
+import io
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from scipy.special import expit
+from sklearn.metrics import roc_curve
+
+from pipeline.evaluation.metrics import Scored
+
+GREY = "#9aa3ad"
+STYLE = {
+    "axes.prop_cycle": mpl.cycler(
+        color=[
+            "#2563eb",
+            "#ea580c",
+            "#059669",
+            "#9333ea",
+            "#db2777",
+            "#ca8a04",
+            "#0891b2",
+            "#475569",
+        ]
+    ),
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": GREY,
+    "font.size": 9,
+    "legend.frameon": False,
+    "svg.fonttype": "none",
+    "font.family": "sans-serif",
+    "text.parse_math": False,
+}
+MAX_FIELDS = 24
+
+
+def chart(height: float) -> Callable[[Callable[..., None]], Callable[..., str]]:
+    """Turns a function that draws on axes into one that returns the picture."""
+
+    def decorate(draw: Callable[..., None]) -> Callable[..., str]:
+        @wraps(draw)
+        def picture(*arguments: Any) -> str:
+            with mpl.rc_context(STYLE):
+                figure, text = Figure((4.8, height), layout="constrained"), io.BytesIO()
+                draw(figure.subplots(), *arguments)
+                figure.savefig(text, format="svg", metadata={"Date": None})
+            return "data:image/svg+xml;base64," + base64.b64encode(text.getvalue()).decode()
+
+        return picture
+
+    return decorate
+
+
+@chart(3.1)
+def curves(
+    axes: Any, lines: Mapping[str, list[float]], label: str, best: int | None = None
+) -> None:
+    for name, values in lines.items():
+        axes.plot(range(1, len(values) + 1), values, marker="o", markersize=3, label=name)
+    if best is not None:
+        axes.axvline(best + 1, color=GREY, linestyle=":", label="kept")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set(xlabel="epoch", ylabel=label)
+    axes.legend()
+
+
+@chart(3.1)
+def roc(axes: Any, models: Mapping[str, Scored]) -> None:
+    for name, scored in models.items():
+        false, true, _ = roc_curve(scored.labels > 0, scored.outputs, sample_weight=scored.weights)
+        points = np.linspace(0, len(false) - 1, 300).astype(int)
+        axes.plot(false[points], true[points], label=name)
+    axes.plot([0, 1], [0, 1], color=GREY, linestyle=":")
+    axes.set(xlabel="false positive rate", ylabel="true positive rate")
+    axes.legend(loc="lower right")
+
+
+@chart(3.1)
+def calibration(axes: Any, models: Mapping[str, Scored], logistic: bool) -> None:
+    for name, (outputs, labels, weights, _) in models.items():
+        pairs = np.stack([expit(outputs), labels > 0] if logistic else [outputs, labels])
+        bins = np.array_split(np.flatnonzero(weights)[np.argsort(outputs[weights > 0])], 12)
+        means = np.array(
+            [np.average(pairs[:, rows], 1, weights[rows]) for rows in bins if len(rows)]
+        )
+        axes.plot(*means.T, marker="o", markersize=3, label=name)
+    axes.axline((means[0, 0], means[0, 0]), slope=1, color=GREY, linestyle=":")
+    axes.set(xlabel="mean score", ylabel="mean label")
+    axes.legend()
+
+
+@chart(4.2)
+def importance(axes: Any, moved: pd.Series) -> None:
+    top = moved.iloc[:MAX_FIELDS][::-1]
+    axes.barh(range(len(top)), top.to_numpy(), tick_label=top.index.str[:24])
+    axes.set(xlabel="mean change in the logit")
+
+
+@chart(4.2)
+def heat_map(axes: Any, strength: pd.DataFrame) -> None:
+    names = strength.sum().nlargest(MAX_FIELDS).index
+    image = axes.imshow(strength.loc[names, names], cmap="Blues", vmin=0, interpolation="none")
+    axes.set_xticks(range(len(names)), names.str[:16], rotation=90)
+    axes.set_yticks(range(len(names)), names.str[:16])
+    axes.spines[:].set_visible(False)
+    axes.figure.colorbar(image, shrink=0.7).outline.set_visible(False)

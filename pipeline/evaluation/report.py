@@ -1,0 +1,122 @@
+"""`report.html`: one page that needs nothing else."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jinja2
+import pandas as pd
+
+from pipeline.checkpoints import Trained
+from pipeline.config import Config
+from pipeline.console import cell
+from pipeline.evaluation import charts, tables
+from pipeline.evaluation.metrics import Scored
+from pipeline.evaluation.scoring import evenly_spaced
+from pipeline.features.records import Records
+
+SAMPLE_ROWS = 2048
+
+
+class Panel(NamedTuple):
+    title: str
+    note: str
+    content: str | pd.DataFrame  # a picture or a table
+
+
+def describe(config: Config) -> str:
+    model, train = config.model, config.train
+    tower = f" + tower {'-'.join(map(str, model.deep.layers))}" if model.deep else ""
+    name = "linear" if model.interaction == "none" else model.interaction
+    dim = f", dim {model.dim or model.entry.dim}" if model.deep or name != "linear" else ""
+    return f"{name}{tower}{dim}, {train.objective} objective, {train.optimizer}"
+
+
+def run_report(
+    config: Config,
+    trained: Trained,
+    records: Records,
+    found: dict[str, Any],
+    scored: dict[str, Scored],
+) -> str:
+    model, history, watched = trained.model, trained.progress.history, config.train.watched
+    split = list(scored)[-1] if scored else "train"
+    sample, _ = evenly_spaced(records, split, SAMPLE_ROWS)
+    importance = tables.field_importance(model, sample)
+    lines = {"training": [entry["loss"] for entry in history]}
+    panels = []
+    if "validation" in scored:
+        validation = {"validation": [entry["validation"][watched] for entry in history]}
+        if watched == "logloss":
+            lines |= validation
+        else:
+            picture = charts.curves(validation, watched, trained.progress.best)
+            panels.append(Panel("Validation", "Early stopping keeps the best epoch.", picture))
+    picture = charts.curves(lines, "loss", trained.progress.best)
+    panels.append(
+        Panel("Learning curves", "The training loss is taken before each update.", picture)
+    )
+    panels += score_panels(config, scored, found.get(split, {}))
+    panels.append(
+        Panel(
+            "Field importance",
+            f"The effect of shuffling one field among {split} rows.",
+            charts.importance(importance),
+        )
+    )
+    if model.head.interaction is not None:
+        picture = charts.heat_map(tables.pair_strength(model, sample))
+        panels.append(
+            Panel("Field pairs", "How much each pair's share of the logit varies.", picture)
+        )
+    if scored:
+        panels.append(Panel("Metrics", "", tables.metrics_table(found)))
+    if scored and not config.data.implicit:
+        slices = tables.slices_table(config, records, split, scored[split], importance)
+        if len(slices):
+            panels.append(
+                Panel("Slices", f"The {split} rows with common values of important fields.", slices)
+            )
+    headline = {
+        f"{split} {key}": found[split][key]
+        for key in map(config.train.metric_key, config.metrics)
+        if scored and found[split][key] is not None
+    }
+    headline |= {"training rows": records.rows("train"), "parameters": model.parameters}
+    return render(config.name, describe(config), headline, panels + data_panels(records))
+
+
+def score_panels(
+    config: Config, scored: Mapping[str, Scored], measured: Mapping[str, Any]
+) -> list[Panel]:
+    panels = []
+    if measured.get("auc") is not None:
+        panels.append(
+            Panel("ROC", "How well the scores put positives above negatives.", charts.roc(scored))
+        )
+    if scored and not config.train.ranks:
+        picture = charts.calibration(scored, config.train.objective == "logistic")
+        panels.append(
+            Panel("Calibration", "Rows in twelve equal bins. The diagonal is ideal.", picture)
+        )
+    return panels
+
+
+def data_panels(records: Records) -> list[Panel]:
+    counts = ", ".join(
+        f"{count:,} {what.replace('_', ' ')}" for what, count in records.report["rows"].items()
+    )
+    note = "On the training rows. Colliding: the share of values with no table row to themselves."
+    return [
+        Panel("Data", f"Rows: {counts}.", tables.splits_table(records.report)),
+        Panel("Fields", note, tables.fields_table(records.report)),
+    ]
+
+
+def render(title: str, subtitle: str, headline: Mapping[str, Any], panels: list[Panel]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("pipeline.evaluation", "."), autoescape=True
+    )
+    environment.filters["cell"] = cell
+    return environment.get_template("report.html.j2").render(
+        title=title, subtitle=subtitle, headline=headline, panels=panels
+    )

@@ -1,0 +1,54 @@
+"""The evaluate stage."""
+
+from typing import Any
+
+from pipeline import files
+from pipeline.checkpoints import Trained
+from pipeline.config import Config
+from pipeline.evaluation.metrics import measure
+from pipeline.evaluation.report import run_report
+from pipeline.evaluation.scoring import rank_by_popularity, score_split
+from pipeline.features.records import Records
+from pipeline.serving.tables import nonzero_rows
+
+OUTPUTS = ("report.html", "metrics.json")
+
+
+def stored_metrics(config: Config, trained: Trained) -> dict[str, Any] | None:
+    """The metrics of this training, if it was evaluated before."""
+    if not all(files.exists(f"{trained.folder}/{name}") for name in OUTPUTS):
+        return None
+    for name in OUTPUTS:
+        files.write_bytes(f"{config.run_dir}/{name}", files.read_bytes(f"{trained.folder}/{name}"))
+    return dict(files.read_json(f"{trained.folder}/metrics.json"))
+
+
+def evaluate_model(config: Config, trained: Trained, records: Records) -> dict[str, Any]:
+    model, history = trained.model, trained.progress.history
+    splits = [split for split in ("validation", "test") if records.rows(split)]
+    scored = {split: score_split(model, records, split, config) for split in splits}
+    found: dict[str, Any] = {split: measure(scored[split], config) for split in splits}
+    if config.data.implicit:
+        found["popularity"] = {
+            split: measure(rank_by_popularity(records, split), config) for split in splits
+        }
+    found["train"] = {
+        "rows": records.rows("train"),
+        "epochs": len(history),
+        "best_epoch": trained.progress.best + 1,
+        "parameters": model.parameters,
+    }
+    if (
+        config.train.objective == "logistic"
+        and config.train.optimizer != "discrete"
+        and not config.train.robust
+    ):
+        # In the first epoch every row is scored before it is learned.
+        found["train"]["progressive_logloss"] = history[0]["loss"]
+    if config.train.optimizer == "ftrl":
+        found["train"]["zero_row_share"] = 1 - len(nonzero_rows(model)) / int(model.live.sum())
+    page = run_report(config, trained, records, found, scored)
+    files.write_bytes(f"{trained.folder}/report.html", page.encode())
+    files.write_json(f"{trained.folder}/metrics.json", found)
+    stored_metrics(config, trained)
+    return found

@@ -1,0 +1,113 @@
+"""Results as DataFrames, for the terminal and the report alike."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from pipeline.config import Config
+from pipeline.evaluation.metrics import Scored, measure
+from pipeline.explanation import shares
+from pipeline.features.encoder import encode
+from pipeline.features.records import Records, Rows, take
+from pipeline.model import Model
+
+SLICED_FIELDS, SLICES_PER_FIELD, MIN_SLICE_ROWS = 6, 8, 30
+PAIR_FLOATS = 1 << 22
+
+
+def metrics_table(found: dict[str, Any]) -> pd.DataFrame:
+    rows = [{"split": split} | found[split] for split in ("validation", "test") if split in found]
+    rows += [
+        {"split": f"{split}, by popularity"} | own
+        for split, own in found.get("popularity", {}).items()
+    ]
+    return pd.DataFrame(rows).dropna(axis=1, how="all")
+
+
+def splits_table(report: dict[str, Any]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {
+            "split": split,
+            "rows": own["rows"],
+            "positive share": own["positive_share"],
+            "mean label": own["label_mean"],
+        }
+        for split, own in report["splits"].items()
+        if own["rows"]
+    )
+
+
+def fields_table(report: dict[str, Any]) -> pd.DataFrame:
+    names = {
+        "type": "type",
+        "distinct": "distinct",
+        "table_rows": "table rows",
+        "slots": "slots",
+        "missing_share": "missing",
+        "truncated_share": "truncated",
+        "collision_share": "colliding",
+    }
+    frame = pd.DataFrame(report["fields"].values(), pd.Index(report["fields"], name="field"))
+    return frame[list(names)].rename(columns=names).reset_index()
+
+
+def field_importance(model: Model, rows: Rows) -> pd.Series:
+    """How far the logit moves, on average, when a field is shuffled among the rows."""
+    base, order = model.logits(rows), np.random.default_rng(0).permutation(len(rows["ids"]))
+    moved = {}
+    for index, field in enumerate(model.schema.fields):
+        own = np.equal(model.head.fields, index)
+        mixed = {
+            name: np.where(own, rows[name][order], rows[name])
+            for name in ("ids", "values")
+            if name in rows
+        }
+        moved[field.name] = float(np.abs(model.logits(mixed) - base).mean())
+    return pd.Series(moved).sort_values(ascending=False)
+
+
+def pair_strength(model: Model, rows: Rows) -> pd.DataFrame:
+    """The standard deviation of each field pair's share of the logit."""
+    head = model.update_head()
+    step = max(PAIR_FLOATS // (head.field_count * len(head.fields) * head.factor_width), 1)
+    starts = range(0, min(len(rows["ids"]), 8 * step, 512), min(step, 512))
+    batches = (model.gather(take(rows, slice(start, start + starts.step))) for start in starts)
+    tensors = (
+        batch._make(part if part is None else tf.constant(part) for part in batch)
+        for batch in batches
+    )
+    spread = np.concatenate([shares(head, batch)["pairs"] for batch in tensors]).std(axis=0)
+    names = [field.name for field in model.schema.fields]
+    return pd.DataFrame(spread + np.triu(spread, 1).T, names, names)
+
+
+def slices_table(
+    config: Config, records: Records, split: str, scored: Scored, importance: pd.Series
+) -> pd.DataFrame:
+    """Metrics for the commonest values of the most important fields that have few values."""
+    schema, described = records.schema, records.report["fields"]
+    by_name = {field.name: field for field in schema.fields}
+    fields = [by_name[name] for name in importance.index if described[name]["values"]][
+        :SLICED_FIELDS
+    ]
+    slots = [schema.slot_fields.index(schema.fields.index(field)) for field in fields]
+    ids = np.concatenate([rows["ids"][:, slots] for rows in records.stream(split)])
+    lines = []
+    for field, column in zip(fields, ids.T, strict=True):
+        texts = ["", *described[field.name]["values"]]
+        names: dict[int, list[str]] = {}
+        for text, row in zip(
+            texts, encode([field], {field.name: tf.constant(texts)})[0].numpy()[:, 0], strict=True
+        ):
+            names.setdefault(row, []).append(text or "(missing)")
+        counts = pd.Series(column).value_counts()
+        for row in counts[counts >= MIN_SLICE_ROWS].index[:SLICES_PER_FIELD]:
+            own = Scored(*(part if part is None else part[column == row] for part in scored))  # type: ignore[arg-type]
+            if own.weights.any():
+                lines.append(
+                    {"field": field.name, "value": ", ".join(names.get(row, ["(unseen)"]))}
+                    | measure(own, config)
+                )
+    return pd.DataFrame(lines).dropna(axis=1, how="all")

@@ -1,0 +1,1 @@
+"""Exports, the files that TF Serving needs, and batch scoring."""

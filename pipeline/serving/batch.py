@@ -1,0 +1,157 @@
+"""Scoring raw files and DataFrames with an export."""
+
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import tensorflow as tf
+
+from pipeline import files
+from pipeline.config import Config, DataConfig
+from pipeline.errors import UserError
+from pipeline.features.encoder import text_tensor
+from pipeline.features.schema import columns_of
+from pipeline.reading import Block, Chunk, Column, cells, read_chunk, split_file
+from pipeline.reading.block import locate
+from pipeline.reading.sources import format_by_extension
+from pipeline.serving.exports import Export
+
+EXPLAIN_ROWS = 16
+THREADS = min(os.cpu_count() or 1, 8)
+
+
+@cache
+def _load(folder: str, training: str) -> object:
+    with Export(folder).on_disk() as local:
+        return tf.saved_model.load(local)
+
+
+class Scorer:
+    """Small enough to send to a worker, which loads the export when first used."""
+
+    def __init__(self, config: Config, version: int | None = None) -> None:
+        export = (
+            Export.numbered(config.run_dir, version) if version else Export.newest(config.run_dir)
+        )
+        self.folder, self.about, self.data, self.key = (
+            export.folder,
+            export.about,
+            config.data,
+            config.data.key,
+        )
+        # The config may have renamed a column since the export.
+        self.fields = {
+            name: own.model_copy(update={"column": config.fields.get(name, own).column})
+            for name, own in export.schema.settings.items()
+        }
+        self.columns = columns_of(self.fields)
+        if self.key:
+            self.columns.append(Column("_key", self.key, "text", optional=True))
+
+    def chunks(self, pattern: str) -> Iterator[Chunk]:
+        for path in files.expand([pattern]):
+            data: DataConfig = self.data
+            if format_by_extension(path):  # new rows need not come in the training logs' format
+                data = data.model_copy(update={"format": None})
+            yield from split_file(path, data, self.columns)
+
+    def read(self, chunk: Chunk) -> Iterator[Block]:
+        for block in read_chunk(chunk, self.data, self.columns):
+            if len(block.lines) or block.rejects:
+                yield block
+
+    def read_frame(self, frame: pd.DataFrame) -> Block:
+        places = locate(self.columns, [str(name) for name in frame.columns], "the DataFrame")
+        arrays = {}
+        for source, place in places.items():
+            column = frame.iloc[:, place]
+            try:
+                arrays[source] = pa.array(column, from_pandas=True)
+            except (pa.ArrowException, OverflowError):  # mixed types, or integers beyond 64 bits
+                arrays[source] = pa.array(column.astype("string"), from_pandas=True)
+        return cells.typed(Block(pa.table(arrays), np.arange(len(frame))), self.columns, self.data)
+
+    def run(self, signature: str, table: pa.Table, step: int) -> dict[str, np.ndarray]:
+        function = _load(self.folder, self.about["training"]).signatures[signature]  # type: ignore[attr-defined]
+        inputs = {name: _tensor(table[name].combine_chunks()) for name in self.fields}
+        results = [
+            function(**{name: tensor[start : start + step] for name, tensor in inputs.items()})
+            for start in range(0, len(table), step)
+        ]
+        return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
+
+    def score(self, block: Block) -> pa.Table:
+        """A line for every row of the block: its key, and its score or why it has none."""
+        good, lines = block.good, np.union1d(block.lines, np.array(list(block.rejects), int))
+        scores = np.full(len(lines), np.nan, np.float32)
+        if good.any():
+            table = block.table if good.all() else block.table.filter(good)
+            found = self.run("serving_default", table, self.about["batch_rows"])["score"]
+            scores[np.searchsorted(lines, block.lines[good])] = found
+        errors = (
+            [block.rejects.get(line) for line in lines.tolist()]
+            if block.rejects
+            else pa.nulls(len(lines), pa.string())
+        )
+        result = {
+            "score": pa.array(scores, from_pandas=True),
+            "error": pa.array(errors, pa.string()),
+        }
+        if self.key and "_key" in block.table.column_names:
+            result = {
+                self.key: block.table["_key"].take(pc.index_in(lines, pa.array(block.lines)))
+            } | result
+        return pa.table(result)
+
+    def score_all(self, chunks: Iterable[Chunk]) -> Iterator[pa.Table]:
+        """In order, with only a few blocks in memory at a time."""
+        _load(self.folder, self.about["training"])
+        pending: deque[Future[pa.Table]] = deque()
+        with ThreadPoolExecutor(THREADS) as pool:
+            for block in (block for chunk in chunks for block in self.read(chunk)):
+                pending.append(pool.submit(self.score, block))
+                if len(pending) > THREADS:
+                    yield pending.popleft().result()
+            yield from (future.result() for future in pending)
+
+    def explain(self, block: Block, index: Sequence[object]) -> pd.DataFrame:
+        """For each row its terms, largest first. Their shares add up to its logit."""
+        for line, reason in sorted(block.rejects.items()):
+            raise UserError(f"cannot explain row {line}: {reason}")
+        if not len(block.table):
+            raise UserError("there are no rows to explain")
+        found, names = self.run("explain", block.table, EXPLAIN_ROWS), list(self.fields)
+        first, second = np.triu_indices(len(names))
+        whole = ["bias", "higher_order", "tower"]
+        terms = [
+            *whole,
+            *names,
+            *(f"{names[a]} x {names[b]}" for a, b in zip(first, second, strict=True)),
+        ]
+        shares = np.column_stack(
+            [*map(found.__getitem__, whole), found["fields"], found["pairs"][:, first, second]]
+        )
+        order = np.argsort(-np.abs(shares), axis=1, kind="stable")
+        result = pd.DataFrame(
+            {
+                "row": pd.Index(index).to_flat_index().repeat(len(terms)),
+                "score": found["score"].repeat(len(terms)),
+                "logit": found["logit"].repeat(len(terms)),
+                "term": np.array(terms)[order].ravel(),
+                "share": np.take_along_axis(shares, order, 1).ravel(),
+            }
+        )
+        return result[result["share"] != 0].reset_index(drop=True)
+
+
+def _tensor(column: pa.Array) -> tf.Tensor:
+    if not pa.types.is_string(column.type):
+        return tf.constant(column.cast(pa.float32()).to_numpy(zero_copy_only=False))
+    coded = pc.dictionary_encode(column)
+    return tf.gather(text_tensor(coded.dictionary), np.asarray(coded.indices))

@@ -1,0 +1,126 @@
+"""Writing scores to a file, from this process or from a Beam job."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from pipeline import files
+from pipeline.console import console, show
+from pipeline.errors import UserError
+from pipeline.reading import Block, Chunk
+from pipeline.reading.cells import DECIMAL
+from pipeline.serving.batch import Scorer
+
+
+def predict_file(
+    scorer: Scorer, source: str, output: str, beam_args: Sequence[str] = ()
+) -> tuple[int, int]:
+    """Returns how many rows there were, and how many could not be read."""
+    if files.absolute(output) in files.expand([source]):
+        raise UserError(f"{output} is an input. Choose another output")
+    tables = (
+        _scored_by_beam(scorer, source, output, beam_args)
+        if beam_args
+        else scorer.score_all(scorer.chunks(source))
+    )
+    counts, examples = [0, 0], []
+
+    def counted() -> Iterator[pa.Table]:
+        for table in tables:
+            errors = table["error"].drop_null()
+            counts[0], counts[1] = counts[0] + len(table), counts[1] + len(errors)
+            examples.extend(errors[: 1 - len(examples)].to_pylist())
+            yield table
+        if counts[0] == counts[1]:
+            raise UserError(
+                f"no row of {source} can be read: {examples[0]}"
+                if examples
+                else f"{source} has no rows"
+            )
+
+    write_tables(counted(), output)
+    return counts[0], counts[1]
+
+
+def write_tables(tables: Iterable[pa.Table], path: str) -> None:
+    """Parquet if the name says so, and otherwise CSV."""
+    remaining, is_parquet = iter(tables), path.endswith(".parquet")
+    first = next(remaining)
+    options = pyarrow.csv.WriteOptions(delimiter="\t" if ".tsv" in path[-8:] else ",")
+    with files.writing(path) as stream:
+        writer = (
+            pq.ParquetWriter(stream, first.schema)
+            if is_parquet
+            else pyarrow.csv.CSVWriter(stream, first.schema, write_options=options)
+        )
+        with writer:
+            for table in chain([first], remaining):
+                if table.column_names != first.column_names:
+                    raise UserError("some input files have the key column and others do not")
+                writer.write_table(table if is_parquet else _inert(table))
+
+
+def _inert(table: pa.Table) -> pa.Table:
+    """A spreadsheet would run a cell such as `=1+1`. A leading apostrophe keeps it text."""
+    for index, column in enumerate(table.columns):
+        if column.type in (pa.string(), pa.large_string()):
+            formula = pc.match_substring_regex(column, r"^[-=+@\t\r]")
+            formula = pc.and_not(formula, pc.match_substring_regex(column, f"^{DECIMAL}$"))
+            marked = pc.if_else(formula, pc.utf8_replace_slice(column, 0, 0, "'"), column)
+            table = table.set_column(index, table.column_names[index], marked)
+    return table
+
+
+def _score_chunk(numbered: tuple[int, Chunk], scorer: Scorer, folder: str) -> None:
+    number, chunk = numbered
+    for part, block in enumerate(scorer.read(chunk)):
+        write_tables([scorer.score(block)], f"{folder}/{number:09}-{part:06}.parquet")
+
+
+def _scored_by_beam(
+    scorer: Scorer, source: str, output: str, beam_args: Sequence[str]
+) -> Iterator[pa.Table]:
+    import apache_beam as beam
+
+    from pipeline.runner import run_beam
+
+    folder = files.aside(output)
+    try:
+        chunks = beam.Create(list(enumerate(scorer.chunks(source))))
+        run_beam(chunks | "Score" >> beam.Map(_score_chunk, scorer, folder), beam_args)
+        for name in files.children(folder):
+            if not name.startswith("."):
+                yield pq.read_table(files.open_file(f"{folder}/{name}"))
+    finally:
+        files.remove(folder)
+
+
+def show_explanations(scorer: Scorer, source: str, rows: int, top: int) -> None:
+    blocks = (block for chunk in scorer.chunks(source) for block in scorer.read(chunk))
+    if (block := next(blocks, None)) is None:
+        raise UserError(f"{source} has no rows")
+    lines = block.lines[:rows]
+    rejects = {
+        line: why for line, why in block.rejects.items() if not len(lines) or line <= lines[-1]
+    }
+    block = Block(block.table.slice(0, rows), lines, rejects)
+    explained = scorer.explain(block, lines.tolist()).groupby("row")
+    for cells, (line, terms) in zip(block.table.to_pylist(), explained, strict=False):
+        key = f" ({cells['_key']})" if "_key" in cells else ""
+        console.print(
+            f"\nline {line}{key}: score {terms['score'].iloc[0]:.4f}, logit {terms['logit'].iloc[0]:.4f}"
+        )
+        largest = terms[["term", "share"]].iloc[:top]
+        values = [
+            " x ".join(str(cells.get(name, ""))[:40] for name in term.split(" x "))
+            for term in largest["term"]
+        ]
+        rest = pd.DataFrame(
+            {"term": ["the rest"], "values": [""], "share": [terms["share"].iloc[top:].sum()]}
+        )
+        show(pd.concat([largest.assign(values=values), rest])[["term", "values", "share"]])

@@ -1,0 +1,88 @@
+"""Example requests for each signature. They are made from the schema and hold no user's row."""
+
+import base64
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow_serving.apis import prediction_log_pb2
+
+from pipeline.features.records import frame
+from pipeline.features.schema import Field, Schema
+
+Inputs = dict[str, np.ndarray]
+
+
+def made_up_rows(schema: Schema, count: int) -> Inputs:
+    def cells(field: Field) -> np.ndarray:
+        if field.settings.type == "numeric":
+            return np.arange(1, count + 1, dtype=np.float32)
+        separator = field.settings.separator
+        texts = (
+            f"a{row}{separator}b{row}" if field.kind == "multi" else f"a{row}"
+            for row in range(count)
+        )
+        return np.array(list(texts), object)
+
+    return {field.name: cells(field) for field in schema.fields}
+
+
+def requests_for(rows: Inputs, schema: Schema) -> dict[str, Inputs]:
+    """The inputs of every signature. In `candidates`, the first row's context meets every item."""
+    context = {field.name: rows[field.name] for field in schema.side("context")}
+    items = {field.name: rows[field.name][None] for field in schema.side("item")}
+    return {
+        "serving_default": rows,
+        "examples": {"examples": as_examples(rows)},
+        "explain": {name: cells[:4] for name, cells in rows.items()},
+        "candidates": {name: cells[:1] for name, cells in context.items()} | items,
+        "retrieve": context,
+        "context_vector": context,
+    }
+
+
+def as_examples(rows: Inputs) -> np.ndarray:
+    """Serialized `tf.train.Example`s, with missing values left out."""
+    examples = [tf.train.Example() for _ in next(iter(rows.values()))]
+    for name, cells in rows.items():
+        for example, cell in zip(examples, cells, strict=True):
+            if isinstance(cell, str) and cell:
+                example.features.feature[name].bytes_list.value.append(cell.encode())
+            elif not isinstance(cell, str) and not np.isnan(cell):
+                example.features.feature[name].float_list.value.append(cell)
+    return np.array([example.SerializeToString(deterministic=True) for example in examples], object)
+
+
+def rest_body(signature: str, inputs: Inputs) -> dict[str, Any]:
+    columns = {name: cells.tolist() for name, cells in inputs.items()}
+    if signature == "examples":
+        columns["examples"] = [
+            {"b64": base64.b64encode(cell).decode()} for cell in inputs["examples"]
+        ]
+    return {"signature_name": signature, "inputs": columns}
+
+
+def warmup_records(name: str, requests: dict[str, Inputs]) -> bytes:
+    records = []
+    for signature, inputs in requests.items():
+        log = prediction_log_pb2.PredictionLog()
+        request = log.predict_log.request
+        request.model_spec.name, request.model_spec.signature_name = name, signature
+        for key, cells in inputs.items():
+            request.inputs[key].CopyFrom(tf.make_tensor_proto(cells))
+        records.append(frame(log.SerializeToString(deterministic=True)))
+    return b"".join(records)
+
+
+def read_warmup(path: str) -> list[tuple[str, Inputs]]:
+    logs = map(
+        prediction_log_pb2.PredictionLog.FromString, tf.compat.v1.io.tf_record_iterator(path)
+    )
+    requests = (log.predict_log.request for log in logs)
+    return [
+        (
+            request.model_spec.signature_name,
+            {key: tf.make_ndarray(t) for key, t in request.inputs.items()},
+        )
+        for request in requests
+    ]

@@ -1,0 +1,134 @@
+"""The serving graph: raw values in, scores out."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from fm_layers.head import Gathered
+from pipeline.config.training import ExportConfig
+from pipeline.errors import UserError
+from pipeline.explanation import shares
+from pipeline.features.catalogue import Catalogue
+from pipeline.features.encoder import encode
+from pipeline.features.schema import Field
+from pipeline.model import Model
+from pipeline.recommenders import import_tfrs
+from pipeline.serving.tables import ServedTables
+
+Tensors = dict[str, tf.Tensor]
+
+
+def input_dtype(field: Field) -> tf.DType:
+    return tf.float32 if field.settings.type == "numeric" else tf.string
+
+
+class Signatures:
+    def __init__(self, model: Model, settings: ExportConfig, catalogue: Catalogue | None) -> None:
+        self.model, self.head, self.fields = model, model.update_head(), model.schema.fields
+        self.context, self.items = model.schema.side("context"), model.schema.side("item")
+        self.tables = ServedTables(model, settings.precision)
+        self.index = None
+        if catalogue is not None and model.split.is_dot_product:
+            items = Gathered(
+                *self.tables(tf.constant(catalogue.rows["ids"])), catalogue.rows.get("values")
+            )
+            self.index = import_tfrs().layers.factorized_top_k.BruteForce(
+                k=min(settings.top_k, len(catalogue))
+            )
+            self.index.index(model.split.item_vectors(items), tf.constant(catalogue.names))
+
+    def serving_default(self, raw: Tensors) -> Tensors:
+        return {"score": self.model.link(self.head(*self._gather(self.fields, raw)))}
+
+    def examples(self, raw: Tensors) -> Tensors:
+        specs = {field.name: _feature_spec(field) for field in self.fields}
+        parsed = tf.io.parse_example(
+            tf.raw_ops.EnsureShape(input=raw["examples"], shape=[None]), specs
+        )
+        for field in self.fields:
+            if field.kind == "multi":
+                values = tf.sparse.to_dense(parsed[field.name])
+                parsed[field.name] = tf.strings.reduce_join(
+                    values, 1, separator=field.settings.separator
+                )
+        return self.serving_default(parsed)
+
+    def candidates(self, raw: Tensors) -> Tensors:
+        context = self._gather(self.context, raw)
+        count = tf.shape(tf.raw_ops.EnsureShape(input=raw[self.items[0].name], shape=[None, None]))[
+            1
+        ]
+        items = self._gather(self.items, raw, tf.stack([tf.shape(context.factors)[0], count]))
+        return {"score": self.model.link(self.model.split.candidates(context, items, count))}
+
+    def explain(self, raw: Tensors) -> Tensors:
+        parts = shares(self.head, self._gather(self.fields, raw))
+        # One copy a row, since every output of a batched request needs the same first dimension.
+        names = tf.tile([[field.name for field in self.fields]], [tf.size(parts["logit"]), 1])
+        return parts | {"score": self.model.link(parts["logit"]), "field_names": names}
+
+    def retrieve(self, raw: Tensors) -> Tensors:
+        assert self.index is not None
+        split, context = self.model.split, self._gather(self.context, raw)
+        products, items = self.index(split.context_vectors(context))
+        return {
+            "item": items,
+            "score": self.model.link(products + split.context_offset(context)[:, None]),
+        }
+
+    def context_vector(self, raw: Tensors) -> Tensors:
+        return {"vector": self.model.split.context_vectors(self._gather(self.context, raw))}
+
+    def save(self, folder: str) -> list[str]:
+        """Write the SavedModel, and return the names of its signatures."""
+        flat = _specs(self.fields, [None])
+        traced = {
+            "serving_default": _trace(self.serving_default, flat),
+            "examples": _trace(self.examples, [tf.TensorSpec([None], tf.string, "examples")]),
+            "explain": _trace(self.explain, flat),
+        }
+        context = _specs(self.context, [None])
+        if self.context and self.items:
+            traced["candidates"] = _trace(
+                self.candidates, context + _specs(self.items, [None, None])
+            )
+        if self.index is not None:
+            traced["retrieve"] = _trace(self.retrieve, context)
+            traced["context_vector"] = _trace(self.context_vector, context)
+        # Only plain variables are tracked: a Keras 3 layer in a tf.Module fails in a Session.
+        root = tf.Module()
+        root.stored = [
+            *self.tables.variables,
+            *(variable.value for variable in self.head.weights),
+            *(self.index.variables if self.index is not None else ()),
+        ]
+        options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+        try:
+            tf.saved_model.save(root, folder, traced, options)
+        except tf.errors.OpError as error:
+            raise UserError(f"cannot write the export: {error.message}") from None
+        return list(traced)
+
+    def _gather(
+        self, fields: Sequence[Field], raw: Tensors, shape: tf.Tensor | None = None
+    ) -> Gathered:
+        ids, values = encode(fields, raw, shape)
+        return Gathered(*self.tables(ids), values)
+
+
+def _specs(fields: Sequence[Field], shape: list[None]) -> list[tf.TensorSpec]:
+    return [tf.TensorSpec(shape, input_dtype(field), field.name) for field in fields]
+
+
+def _feature_spec(field: Field) -> Any:
+    if field.kind == "multi":
+        return tf.io.VarLenFeature(tf.string)
+    dtype = input_dtype(field)
+    return tf.io.FixedLenFeature([], dtype, "" if dtype == tf.string else float("nan"))
+
+
+def _trace(function: Callable[[Tensors], Tensors], specs: list[tf.TensorSpec]) -> Any:
+    return tf.function(function, autograph=False).get_concrete_function(
+        {spec.name: spec for spec in specs}
+    )

@@ -1,0 +1,100 @@
+"""What the training loop drives, and its usual form: gradient descent."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.config import Config
+from pipeline.features.records import Records, Rows
+from pipeline.model import Model
+from pipeline.training.cluster import Cluster
+from pipeline.training.implicit import SampledPairs, Softmax
+from pipeline.training.objectives import Batch, Listwise, Logistic, Objective, Squared
+from pipeline.training.step import Stepper
+from pipeline.training.updates import Updater
+from pipeline.training.windows import plan_windows, read_ahead
+
+MIN_STEPS = 256  # in an epoch, which sets the batch size of a small data set
+MIN_THREADED_BATCH = 32
+LIST_BATCH = 256
+
+
+class Stretch(NamedTuple):
+    """Work after which a checkpoint can be taken."""
+
+    rows: int
+    loss: float  # summed, with weights that average 1
+
+
+class Learner:
+    """`row_state` has one row per table row. With `other_state` and the model, it is all there is."""
+
+    def __init__(self, model: Model, config: Config, records: Records, cluster: Cluster) -> None:
+        self.model, self.config, self.records, self.cluster = model, config, records, cluster
+        self.row_state: dict[str, np.ndarray] = {}
+        self.other_state: dict[str, np.ndarray] = {}
+        self.prepare()
+
+    def prepare(self) -> None:
+        raise NotImplementedError
+
+    def epoch(self, epoch: int, skip: int) -> Iterator[Stretch]:
+        """Train for an epoch, of which the first `skip` stretches are already done."""
+        raise NotImplementedError
+
+
+class GradientLearner(Learner):
+    def prepare(self) -> None:
+        config, cluster = self.config, self.cluster
+        size = config.train.batch_size or self._batch_size()
+        own_size = size if config.train.ranks else -(-size // cluster.size)
+        self.objective = objective_class(config)(self.model, config, self.records, own_size)
+        self.updater = Updater(self.model, config)
+        serial = self.objective.reads_model or size < MIN_THREADED_BATCH
+        threads = 1 if serial else config.train.threads
+        self.stepper = Stepper(
+            self.updater,
+            self.objective,
+            threads,
+            lambda update: cluster.combine(update, self.model.trainable),
+        )
+        for name, state in self.updater.state.items():
+            (self.row_state if name in ("weights", "factors") else self.other_state)[
+                f"{name}_state"
+            ] = state
+
+    def _batch_size(self) -> int:
+        if self.config.train.ranks:
+            return LIST_BATCH
+        wanted = 2 ** int(np.log2(max(self.records.rows("train") / MIN_STEPS, MIN_THREADED_BATCH)))
+        return int(min(wanted, self.model.batch_limit))
+
+    def epoch(self, epoch: int, skip: int) -> Iterator[Stretch]:
+        self.updater.begin(epoch)
+        cluster, seed = self.cluster, self.config.train.seed
+        windows = plan_windows(self.records, seed, epoch)[skip:]
+        own = [blocks[cluster.index :: cluster.size] for blocks in windows]
+        for number, (blocks, rows) in enumerate(
+            zip(windows, read_ahead(self.records, own), strict=True), skip
+        ):
+            loss = self._learn(rows, np.random.default_rng([seed, epoch, number, cluster.index, 1]))
+            yield Stretch(sum(block.rows for block in blocks), loss)
+
+    def _learn(self, window: Rows | None, random: np.random.Generator) -> float:
+        plan = self.objective.plan(window, random) if window else []
+        seed = int(random.integers(2**62))
+
+        def batch_at(step: int) -> Batch | None:
+            if window is None or step >= len(plan):
+                return None
+            return self.objective.batch(window, plan[step], (seed, step))
+
+        return self.stepper.run(batch_at, max(self.cluster.share(len(plan))), seed)
+
+
+def objective_class(config: Config) -> type[Objective]:
+    objective = config.train.objective
+    if config.data.implicit:
+        return Softmax if objective == "softmax" else SampledPairs
+    return {"logistic": Logistic, "squared": Squared}.get(objective, Listwise)

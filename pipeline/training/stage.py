@@ -1,0 +1,92 @@
+"""The train stage."""
+
+from pipeline import checkpoints, files
+from pipeline.checkpoints import Trained
+from pipeline.config import Config
+from pipeline.config.loading import to_yaml
+from pipeline.console import say
+from pipeline.errors import UserError
+from pipeline.features.records import Records
+from pipeline.training.cluster import Cluster
+from pipeline.training.learner import GradientLearner, Learner
+from pipeline.training.loop import Loop, OnEpoch
+from pipeline.training.solvers import DiscreteLearner, SketchLearner
+from pipeline.training.starting import inherit, new_model
+
+LEARNERS: dict[str, type[Learner]] = {"sketched_ftrl": SketchLearner, "discrete": DiscreteLearner}
+
+
+def training_of(config: Config, records: Records) -> Trained:
+    """Each config and set of records has a folder of its own, so none continues or replaces another."""
+    source = config.train.continue_from or config.train.init_from
+    elsewhere = source and files.absolute(source) != files.absolute(config.run_dir)
+    parent = Trained.current(source).id if source and elsewhere else bool(source)
+    settings = config.train.model_dump(exclude={"continue_from", "init_from"})
+    name = files.digest(
+        records.id, config.model.model_dump(), settings, parent, bool(config.train.init_from)
+    )
+    return Trained(f"{config.run_dir}/checkpoints/{name}")
+
+
+def train_model(
+    config: Config, records: Records, cluster: Cluster, on_epoch: OnEpoch | None = None
+) -> Trained:
+    """Train, resume, or find that the work is done. The caller holds the run folder's lock."""
+    trained = training_of(config, records)
+    if len(set(cluster.share(trained.id))) > 1:
+        raise UserError("the workers have different configs or records")
+    if cluster.share(trained.finished)[0]:
+        say("train", "up to date")
+    else:
+        _fit(config, records, cluster, trained, on_epoch)
+    if cluster.is_chief:
+        make_current(config, trained)
+    return trained
+
+
+def _fit(
+    config: Config, records: Records, cluster: Cluster, trained: Trained, on_epoch: OnEpoch | None
+) -> None:
+    if cluster.size > 1 and config.train.uses_solver:
+        raise UserError(f"{config.train.optimizer} is sequential, and cannot use several workers")
+    model = new_model(config, records)
+    learner = LEARNERS.get(config.train.optimizer, GradientLearner)(model, config, records, cluster)
+    loop = Loop(learner, trained.folder, on_epoch)
+    if not loop.resume():
+        inherit(learner, config)
+    if len(set(cluster.share(loop.progress.file_name))) > 1:
+        raise UserError("the workers see different checkpoints: they must share one workdir")
+    if cluster.is_chief:
+        files.remove_partial(trained.folder)
+        records.schema.save(f"{trained.folder}/schema.json")
+        files.write_bytes(f"{trained.folder}/config.yaml", to_yaml(config).encode())
+    progress = loop.run()
+    if cluster.is_chief:
+        summary = {"version": checkpoints.VERSION, "architecture": model.architecture.model_dump()}
+        files.write_json(
+            f"{trained.folder}/trained.json", summary | {"progress": progress.model_dump()}
+        )
+        trained.reusable = model
+        _ = trained.model  # be sure of the checkpoint that stays before the others go
+        loop.prune(keep_latest=0)
+    sent = (
+        f"; each worker sent {cluster.bytes_sent // max(cluster.steps, 1):,} bytes a step"
+        if cluster.size > 1
+        else ""
+    )
+    say("train", f"kept epoch {progress.best + 1} of {progress.epoch}{sent}")
+    cluster.share("done")
+
+
+def make_current(config: Config, trained: Trained) -> None:
+    run_dir = config.run_dir
+    before = Trained.current(run_dir) if files.exists(f"{run_dir}/model.json") else None
+    if before == trained:
+        return
+    for name in ("metrics.json", "report.html"):  # the earlier training keeps its own copies
+        files.remove(f"{run_dir}/{name}")
+    for name in ("schema.json", "config.yaml"):
+        files.write_bytes(f"{run_dir}/{name}", files.read_bytes(f"{trained.folder}/{name}"))
+    files.write_json(f"{run_dir}/model.json", {"version": checkpoints.VERSION, "id": trained.id})
+    if before:
+        say("train", f"the run's earlier model stays in {before.folder}")

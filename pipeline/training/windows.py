@@ -1,0 +1,42 @@
+"""Shuffling in bounded memory."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from pipeline.features.records import BlockPlace, Records, Rows
+
+WINDOW_BLOCKS = 128
+
+
+def plan_windows(records: Records, seed: int, epoch: int) -> list[list[BlockPlace]]:
+    """The blocks of each window, whose rows are then shuffled in memory.
+
+    Every window takes one block from each stretch of the log, so that each has the whole log's
+    mix even when the log is sorted by label or by time.
+    """
+    blocks, random = records.blocks("train"), np.random.default_rng([seed, epoch])
+    count = -(-len(blocks) // WINDOW_BLOCKS)
+    windows: list[list[BlockPlace]] = [[] for _ in range(count)]
+    for start in range(0, len(blocks), count):
+        for window, block in zip(
+            random.permutation(count), blocks[start : start + count], strict=False
+        ):
+            windows[window].append(block)
+    return windows
+
+
+def read_ahead(records: Records, windows: list[list[BlockPlace]]) -> Iterator[Rows | None]:
+    """Each window's rows (None if it has no block), read while the one before is in use."""
+    with ThreadPoolExecutor(1) as pool:
+        upcoming = None
+        for blocks in windows:
+            current, upcoming = (
+                upcoming,
+                pool.submit(lambda own: records.read(own) if own else None, blocks),
+            )
+            if current:
+                yield current.result()
+        if upcoming:
+            yield upcoming.result()
