@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
+
+import tensorflow as tf
 
 from pipeline import files
 from pipeline.checkpoints import Trained
@@ -22,6 +24,7 @@ from pipeline.training.stage import make_current, train_model, training_of
 @contextmanager
 def using_records(config: Config, build: bool, beam_args: Sequence[str] = ()) -> Iterator[Records]:
     """Up-to-date records, which no other process replaces meanwhile."""
+    _one_thread_per_op()
     cluster = join_cluster()
     with cluster.chief_first(), files.locked(config.workdir, wait=True):
         records = current_records(config)
@@ -37,6 +40,14 @@ def using_records(config: Config, build: bool, beam_args: Sequence[str] = ()) ->
             say("preprocess", "up to date")
     with files.locked(config.records_dir, shared=True):
         yield records
+
+
+def _one_thread_per_op() -> None:
+    """Our own threads fill the cores. TensorFlow's would only make them wait, and would make
+    sums depend on the machine. A program that has already chosen, or run an op, is left alone."""
+    if not tf.config.threading.get_intra_op_parallelism_threads():
+        with suppress(RuntimeError):
+            tf.config.threading.set_intra_op_parallelism_threads(1)
 
 
 def _preprocess(config: Config, beam_args: Sequence[str]) -> Records:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fm_layers.optimizers.base import RowOptimizer, kernel
+from fm_layers.optimizers.base import RowOptimizer
+from fm_layers.optimizers.compiled import AHEAD, blend, kernel, prefetch
 
 
 @dataclass
@@ -45,12 +46,13 @@ def _update(
     start: float,
 ) -> None:
     width = table.shape[1]
-    for index, row in enumerate(rows):
-        values, gradient = table[row], gradients[index]
+    for index in range(len(rows)):
+        row, later = np.uint32(rows[index]), rows[min(index + AHEAD, len(rows) - 1)]
+        prefetch(table, later)
+        prefetch(state, later)
         decay, squares = np.float32(l2) * counts[index], np.float32(0)
         for k in range(width):
-            squares += (gradient[k] + decay * values[k]) ** 2
+            squares += (gradients[index, k] + decay * table[row, k]) ** 2
         state[row, 0] += squares / np.float32(width)
         step = np.float32(rate) / np.sqrt(np.float32(start) + state[row, 0])
-        for k in range(width):
-            values[k] -= step * (gradient[k] + decay * values[k])
+        blend(table, row, 1 - step * decay, gradients, index, -step)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fm_layers.optimizers.base import RowOptimizer, kernel
+from fm_layers.optimizers.base import RowOptimizer
+from fm_layers.optimizers.compiled import AHEAD, kernel, prefetch
 
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-7
 
@@ -45,18 +46,19 @@ def _update(
     l2: float,
 ) -> None:
     width = table.shape[1]
-    for index, row in enumerate(rows):
-        values, gradient = table[row], gradients[index]
-        means, squares = state[row, :width], state[row, width:]
-        state[row, -1] += 1
-        steps = state[row, -1]
+    for index in range(len(rows)):
+        row, later = np.uint32(rows[index]), rows[min(index + AHEAD, len(rows) - 1)]
+        prefetch(table, later)
+        prefetch(state, later)
+        steps = state[row, 2 * width] = state[row, 2 * width] + 1
         step = np.float32(rate * np.sqrt(1 - BETA_2**steps) / (1 - BETA_1**steps))
         decay = np.float32(l2) * counts[index]
         for k in range(width):
-            g = gradient[k] + decay * values[k]
-            mean = means[k] + np.float32(1 - BETA_1) * (g - means[k])
-            square = squares[k] + np.float32(1 - BETA_2) * (g * g - squares[k])
+            second = np.uint64(width + k)
+            g = gradients[index, k] + decay * table[row, k]
+            mean = state[row, k] + np.float32(1 - BETA_1) * (g - state[row, k])
+            square = state[row, second] + np.float32(1 - BETA_2) * (g * g - state[row, second])
             # A dead unit's moments would decay into denormal numbers, which are very slow.
-            means[k] = np.float32(0) if abs(mean) < np.float32(1e-20) else mean
-            squares[k] = np.float32(0) if square < np.float32(1e-30) else square
-            values[k] -= step * mean / (np.sqrt(square) + np.float32(EPSILON))
+            state[row, k] = np.float32(0) if abs(mean) < np.float32(1e-20) else mean
+            state[row, second] = np.float32(0) if square < np.float32(1e-30) else square
+            table[row, k] -= step * mean / (np.sqrt(square) + np.float32(EPSILON))

@@ -2,11 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-import numba
 import numpy as np
-
-# Reordering sums lets loops vectorise; NaN and infinity keep their meaning.
-kernel = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 
 
 class RowOptimizer(ABC):

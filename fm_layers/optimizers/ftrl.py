@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fm_layers.optimizers.base import RowOptimizer, kernel
+from fm_layers.optimizers.base import RowOptimizer
+from fm_layers.optimizers.compiled import AHEAD, kernel, prefetch
 
 
 @dataclass
@@ -54,12 +55,14 @@ def _update(
 ) -> None:
     alpha, beta, l1, l2 = settings
     width = table.shape[1]
-    for index, row in enumerate(rows):
-        values, gradient, z, q = table[row], gradients[index], state[row], state[row, width:]
+    for index in range(len(rows)):
+        row, later = np.uint32(rows[index]), rows[min(index + AHEAD, len(rows) - 1)]
+        prefetch(table, later)
+        prefetch(state, later)
         for k in range(width):
-            before = np.sqrt(q[k])
-            q[k] += gradient[k] ** 2
-            after = np.sqrt(q[k])
-            z[k] += gradient[k] - values[k] * (after - before) / alpha
-            excess = z[k] - min(max(z[k], -l1), l1)
-            values[k] = -excess / (l2 + (beta + after) / alpha)
+            g, second = gradients[index, k], np.uint64(width + k)
+            before = state[row, second]
+            q = state[row, second] = before + g * g
+            z = state[row, k] + g - table[row, k] * (np.sqrt(q) - np.sqrt(before)) / alpha
+            state[row, k] = z
+            table[row, k] = (min(max(z, -l1), l1) - z) / (l2 + (beta + np.sqrt(q)) / alpha)

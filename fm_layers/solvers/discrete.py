@@ -4,7 +4,7 @@ import numpy as np
 import scipy.sparse
 
 from fm_layers.interactions.fm import FM
-from fm_layers.optimizers.base import kernel
+from fm_layers.optimizers.compiled import kernel
 
 LINEAR_L2 = 1.0
 BIT_SWEEPS = 5

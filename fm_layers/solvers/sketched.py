@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fm_layers.optimizers.base import kernel
+from fm_layers.optimizers.compiled import kernel
 
 
 class SketchedFTRL:

@@ -1,61 +1,39 @@
 """Compiled loops that move rows between a table and a batch. They know no model."""
 
-from typing import Any
-
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
-from fm_layers.optimizers.base import kernel
-
-LANES = 16
-
-
-@intrinsic
-def _move(context: Any, target: Any, to: Any, source: Any, start: Any, add: Any) -> Any:
-    """Copy or add `LANES` floats at once: rows are too short for LLVM to vectorise by itself."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def address(index: int) -> Any:
-            array = context.make_array(signature.args[index])(context, builder, arguments[index])
-            pointer = builder.gep(array.data, [arguments[index + 1]])
-            return builder.bitcast(pointer, ir.VectorType(ir.FloatType(), LANES).as_pointer())
-
-        value = builder.load(address(2), align=4)
-        with builder.if_else(arguments[4]) as (adding, copying):
-            with adding:
-                total = builder.fadd(builder.load(address(0), align=4), value)
-                builder.store(total, address(0), align=4)
-            with copying:
-                builder.store(value, address(0), align=4)
-
-    return types.void(target, types.intp, source, types.intp, types.boolean), generate
+from fm_layers.optimizers.compiled import AHEAD, blend, kernel, prefetch
 
 
 @kernel
-def _move_row(target: np.ndarray, to: int, source: np.ndarray, start: int, add: bool) -> None:
-    width = target.shape[1]
-    whole = width - width % LANES
-    for k in range(0, whole, LANES):
-        _move(target, to * width + k, source, start * width + k, add)
-    for k in range(whole, width):
-        target[to, k] = source[start, k] + (target[to, k] if add else np.float32(0))
-
-
-@kernel
-def gather(table: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
-    """out[i] = table[rows[i]]"""
+def fetch(table: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    """out[i] = table[rows[i]], for a table too large for the cache."""
     for index in range(len(rows)):
-        _move_row(out, index, table, np.uint32(rows[index]), False)
+        prefetch(table, rows[min(index + 2 * AHEAD, len(rows) - 1)])
+        blend(out, index, None, table, rows[index], 1)
+
+
+@kernel
+def expand(compact: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
+    """out[i] = compact[places[i]]"""
+    if out.shape[1] == 1:
+        for index in range(len(places)):
+            out[index, 0] = compact[np.uint32(places[index]), 0]
+    else:
+        for index in range(len(places)):
+            blend(out, index, None, compact, places[index], 1)
 
 
 @kernel
 def sum_by_place(source: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
     """out[p] = the sum of the rows of `source` whose place is p."""
-    out[:] = 0
-    for index in range(len(places)):
-        _move_row(out, np.uint32(places[index]), source, index, True)
+    out.reshape(-1)[:] = 0
+    if out.shape[1] == 1:
+        for index in range(len(places)):
+            out[np.uint32(places[index]), 0] += source[index, 0]
+    else:
+        for index in range(len(places)):
+            blend(out, places[index], 1, source, index, 1)
 
 
 @kernel

@@ -50,7 +50,7 @@ class GradientLearner(Learner):
         size = config.train.batch_size or self._batch_size()
         own_size = size if config.train.ranks else -(-size // cluster.size)
         self.objective = objective_class(config)(self.model, config, self.records, own_size)
-        self.updater = Updater(self.model, config)
+        self.updater = Updater(self.model, config, self.records.rows("train"))
         serial = self.objective.reads_model or size < MIN_THREADED_BATCH
         threads = 1 if serial else config.train.threads
         self.stepper = Stepper(
@@ -59,6 +59,7 @@ class GradientLearner(Learner):
             threads,
             lambda update: cluster.combine(update, self.model.trainable),
         )
+        self.other_state["steps"] = self.updater.steps
         for name, state in self.updater.state.items():
             (self.row_state if name in ("weights", "factors") else self.other_state)[
                 f"{name}_state"

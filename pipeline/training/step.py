@@ -90,7 +90,7 @@ class Lane:
     def fetch(self) -> None:
         """Copy what this batch needs of the model."""
         for table, compact in zip(self.tables, self.compact, strict=True):
-            kernels.gather(table, self.rows, compact)
+            kernels.fetch(table, self.rows, compact)
         self.dense[:] = self.model.dense
 
     def compute(self) -> Update:
@@ -105,7 +105,7 @@ class Lane:
                 np.zeros(len(self.dense) + 1, np.float32),
             )
         for compact, gathered in zip(self.compact, self.gathered, strict=True):
-            kernels.gather(compact, self.places, gathered)
+            kernels.expand(compact, self.places, gathered)
         *by_slot, dense = (np.asarray(memoryview(t)) for t in self.gradients(*self.inputs))
         for gradient, gathered, total in zip(by_slot, self.gathered, sums, strict=True):
             kernels.sum_by_place(gradient.reshape(gathered.shape), self.places, total)

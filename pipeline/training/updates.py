@@ -7,13 +7,12 @@ import numpy as np
 
 from fm_layers.head import Head
 from fm_layers.optimizers import FTRL, AdaGrad, Adam, RowOptimizer
-from pipeline.config import Config
+from pipeline.config import Config, TrainConfig
 from pipeline.model import Model
 from pipeline.training import kernels
 
 ONE_ROW, ONCE = np.zeros(1, np.int32), np.ones(1, np.float32)
-RATES = {"adagrad": 0.1, "adam": 0.003}
-L2 = 0.002
+WARMUP_STEPS = 200
 
 
 class Update(NamedTuple):
@@ -26,21 +25,29 @@ class Update(NamedTuple):
     dense: np.ndarray  # gradients, then changes to the untrained variables, then the loss
 
 
-def optimizers(config: Config, epoch: int = 0) -> dict[str, RowOptimizer]:
+def with_defaults(config: Config, fields: int, rows: int) -> TrainConfig:
+    """`config.train` with rates and penalties that suit the data's shape.
+
+    All of a row's fields move its score at once, so more fields need smaller steps. L2 is paid on
+    every occurrence, so more rows need less of it.
+    """
+    train = config.train
+    rate = min(0.3 / fields**0.5, 0.1) / (30 if train.optimizer == "adam" else 1)
+    defaults = {"learning_rate": rate, "dense_learning_rate": config.model.entry.dense_learning_rate, "l2": min(2 / rows**0.5, 0.02)}
+    return train.model_copy(update={key: value for key, value in defaults.items() if getattr(train, key) is None})
+
+
+def optimizers(train: TrainConfig, share: float = 1.0) -> dict[str, RowOptimizer]:
     """Dense weights always use Adam, except the bias, which is treated as a linear weight."""
-    train, decay = config.train, config.train.decay**epoch
-    dense = Adam((train.dense_learning_rate or config.model.entry.dense_learning_rate) * decay)
+    dense = Adam((train.dense_learning_rate or 0.0) * share)
     if train.optimizer == "ftrl":
         weights, factors = (FTRL(**dict(rule)) for rule in (train.ftrl.weights, train.ftrl.factors))
         return {"weights": weights, "factors": factors, "bias": weights, "dense": dense}
-    rate = (train.learning_rate or RATES[train.optimizer]) * decay
+    rate = (train.learning_rate or 0.0) * share
     plain = AdaGrad(rate) if train.optimizer == "adagrad" else Adam(rate)
-    import os
-
-    extra = {"start": float(os.environ["START"])} if "START" in os.environ else {}
     return {
         "weights": replace(plain, l2=train.linear_l2),
-        "factors": replace(plain, l2=L2 if train.l2 is None else train.l2, **extra),
+        "factors": replace(plain, l2=train.l2 or 0.0),
         "bias": plain,
         "dense": dense,
     }
@@ -51,16 +58,18 @@ def floats_per_row(config: Config, head: Head) -> int:
     widths = {"weights": head.linear_width, "factors": head.factor_width}
     if config.train.uses_solver:
         return sum(widths.values())
-    rules = optimizers(config)
+    rules = optimizers(config.train)
     return sum(width + rules[name].state_width(width) for name, width in widths.items())
 
 
 class Updater:
     """The optimizers and their state."""
 
-    def __init__(self, model: Model, config: Config) -> None:
-        self.model, self.config, self.rules = model, config, optimizers(config)
+    def __init__(self, model: Model, config: Config, rows: int) -> None:
+        self.model, self.train = model, with_defaults(config, model.head.field_count, rows)
+        self.rules = optimizers(self.train)
         self.init_scale = config.model.init_scale or config.model.entry.init_scale
+        self.epoch, self.steps = 0, np.zeros(1, np.int64)
         assert model.variables[0] is model.head.bias
         self.arrays = {
             "weights": model.weights,
@@ -74,7 +83,14 @@ class Updater:
         }
 
     def begin(self, epoch: int) -> None:
-        self.rules = optimizers(self.config, epoch)
+        self.epoch = epoch
+        self._set_rates()
+
+    def _set_rates(self) -> None:
+        # An adaptive optimizer's first steps are its largest, and every common feature of a
+        # batch takes one in the same direction. Starting gently keeps them from overshooting.
+        warm = min((int(self.steps[0]) + 1) / WARMUP_STEPS, 1)
+        self.rules = optimizers(self.train, warm * self.train.decay**self.epoch)
 
     def adopt(self, rows: np.ndarray) -> None:
         """Take over rows that have just been given values from outside."""
@@ -85,13 +101,16 @@ class Updater:
         """Rows get random factors when first used, so those never used add no noise."""
         model = self.model
         new = kernels.start_new_rows(
-            model.live, model.factors, rows, self.init_scale, self.config.train.seed
+            model.live, model.factors, rows, self.init_scale, self.train.seed
         )
         self.rules["factors"].adopt(model.factors, self.state["factors"], new)
         self._zero_factors_with_weight(new)
 
     def apply(self, update: Update) -> None:
         model, counts = self.model, update.counts.ravel()
+        if self.steps[0] < WARMUP_STEPS:
+            self._set_rates()
+            self.steps += 1
         self._apply("weights", update.rows, update.weights, counts)
         self._apply("factors", update.rows, update.factors, counts)
         self._zero_factors_with_weight(update.rows)
@@ -107,7 +126,7 @@ class Updater:
 
     def _zero_factors_with_weight(self, rows: np.ndarray) -> None:
         # FTRL's own state is kept, so the factors return when the weight does.
-        if self.config.train.ftrl.zero_factors_with_weight:
+        if self.train.ftrl.zero_factors_with_weight:
             self.model.factors[rows[self.model.weights[rows, 0] == 0]] = 0
 
 
