@@ -68,7 +68,7 @@ class Head(keras.layers.Layer):
         self.linear.build()
         if self.interaction is not None:  # a call also builds the sublayers of a user's layer
             self.interaction(ops.zeros((1, len(self.fields), self.factor_width)))
-        if self.tower is not None:
+        if self.tower is not None and not self.tower.built:
             self.tower.build((None, self.field_count * self.dim))
 
     def call(

@@ -56,15 +56,23 @@ def blend(typing: Any, target: Any, to: Any, keep: Any, source: Any, row: Any, a
         read, _ = _row(context, builder, source, *arguments[3:5])
         done = width.type(0)
         for lanes in (LANES, 4, 1):
-            vector, end = ir.VectorType(ir.FloatType(), lanes), builder.and_(width, width.type(-lanes))
+            vector, end = (
+                ir.VectorType(ir.FloatType(), lanes),
+                builder.and_(width, width.type(-lanes)),
+            )
 
             def times(factor: Any, address: Any, vector: Any = vector) -> Any:
                 first = builder.insert_element(vector(None), factor, ir.IntType(32)(0))
-                spread = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), vector.count)(None))
+                spread = builder.shuffle_vector(
+                    first, first, ir.VectorType(ir.IntType(32), vector.count)(None)
+                )
                 return builder.fmul(spread, builder.load(address, align=4))
 
             with cgutils.for_range_slice(builder, done, end, width.type(lanes)) as (k, _):
-                into, out_of = (builder.bitcast(builder.gep(start, [k]), vector.as_pointer()) for start in (written, read))
+                into, out_of = (
+                    builder.bitcast(builder.gep(start, [k]), vector.as_pointer())
+                    for start in (written, read)
+                )
                 value = times(arguments[5], out_of)
                 if not overwrite:
                     value = builder.fadd(value, times(arguments[2], into))

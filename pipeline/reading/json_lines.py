@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from pipeline.errors import UserError, suggest
 from pipeline.reading.block import Block, Column, same_name
 from pipeline.reading.delimited import NOT_UTF8
 from pipeline.reading.framing import Piece
@@ -37,6 +38,17 @@ def objects(piece: Piece) -> tuple[list[dict[str, Any]], np.ndarray, dict[int, s
             else:
                 rejects[line] = "not a JSON object"
     return found, np.array(lines, np.int64), rejects
+
+
+def check_keys(piece: Piece, path: str, columns: Sequence[Column]) -> None:
+    """Rows that have nothing to do with the config would all read as missing values."""
+    rows = objects(piece)[0]
+    keys = sorted(set().union(*rows))
+    if rows and not any(same_name(column.source, keys) for column in columns):
+        first = columns[0].source
+        raise UserError(
+            f"{path} has none of the keys needed, such as {first!r}. {suggest(first, keys)}"
+        )
 
 
 def parse(piece: Piece, columns: Sequence[Column]) -> Block:

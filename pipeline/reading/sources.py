@@ -65,10 +65,12 @@ def whole_file(path: str, data: DataConfig, columns: Sequence[Column]) -> Chunk 
         start = start_of(path)
     if not start.strip():
         return None
-    if b"\0" in start[:4]:
-        raise UserError(f"{path} is not UTF-8 text; it may be UTF-16. Save it as UTF-8")
     if start.startswith((b"\x1f\x8b", b"PK\3\4", b"PAR1")):
         raise UserError(f"{path} is not text: it is gzip, zip, Excel or Parquet under another name")
+    if b"\0" in start[:4]:
+        raise UserError(f"{path} is not UTF-8 text; it may be UTF-16. Save it as UTF-8")
+    if chunk.format == "jsonl":
+        json_lines.check_keys(next(pieces_of(chunk, limits.RECORD_BYTES)), path, columns)
     if chunk.format != "csv":
         return chunk
     dialect = delimited.find_dialect(start, path, data, columns)
@@ -110,7 +112,7 @@ def read_files(
             yield from read_chunk(chunk, data, columns)
 
 
-def pieces_of(chunk: Chunk) -> Iterator[framing.Piece]:
+def pieces_of(chunk: Chunk, size: int | None = None) -> Iterator[framing.Piece]:
     marks = [framing.NONE, framing.NONE]
     if chunk.dialect:
         marks = [ord(chunk.dialect.separator), ord('"') if chunk.dialect.quoted else framing.NONE]
@@ -118,7 +120,7 @@ def pieces_of(chunk: Chunk) -> Iterator[framing.Piece]:
     if chunk.length is None:
         with files.open_stream(chunk.path) as stream:
             stream.read(_mark_length(chunk.path))
-            yield from framing.pieces(stream, chunk.path, chunk.line, separator, quote)
+            yield from framing.pieces(stream, chunk.path, chunk.line, separator, quote, size)
     else:
         with files.open_file(chunk.path) as file:
             stream = file.get_stream(chunk.start, chunk.length)

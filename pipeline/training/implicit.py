@@ -113,7 +113,8 @@ class Softmax(Objective):
         super().__init__(model, config, records, size)
         self.catalogue = Feedback.of(records).catalogue
         self.shares = self.catalogue.counts / self.catalogue.counts.sum()
-        self.task = import_tfrs().tasks.Retrieval(remove_accidental_hits=True)
+        task = import_tfrs().tasks.Retrieval(remove_accidental_hits=True)
+        self.task = tf.function(task)  # it needs AutoGraph, which the step itself does without
 
     def batch(self, window: Rows, picks: np.ndarray, seed: tuple[int, ...]) -> Batch:
         batch = super().batch(window, picks, seed)

@@ -33,8 +33,14 @@ def with_defaults(config: Config, fields: int, rows: int) -> TrainConfig:
     """
     train = config.train
     rate = min(0.3 / fields**0.5, 0.1) / (30 if train.optimizer == "adam" else 1)
-    defaults = {"learning_rate": rate, "dense_learning_rate": config.model.entry.dense_learning_rate, "l2": min(2 / rows**0.5, 0.02)}
-    return train.model_copy(update={key: value for key, value in defaults.items() if getattr(train, key) is None})
+    defaults = {
+        "learning_rate": rate,
+        "dense_learning_rate": config.model.entry.dense_learning_rate,
+        "l2": min(2 / rows**0.5, 0.02),
+    }
+    return train.model_copy(
+        update={key: value for key, value in defaults.items() if getattr(train, key) is None}
+    )
 
 
 def optimizers(train: TrainConfig, share: float = 1.0) -> dict[str, RowOptimizer]:

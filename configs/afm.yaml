@@ -1,0 +1,2 @@
+# Attentional FM (Xiao et al. 2017).
+model: {interaction: afm}

@@ -1,0 +1,2 @@
+# Field-aware FM (Juan et al. 2016).
+model: {interaction: ffm}

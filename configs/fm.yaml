@@ -1,0 +1,2 @@
+# Factorization machine (Rendle 2010).
+model: {interaction: fm}

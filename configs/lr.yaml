@@ -1,0 +1,2 @@
+# The linear baseline.
+model: {interaction: none}

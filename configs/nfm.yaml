@@ -1,0 +1,2 @@
+# Neural FM (He and Chua 2017).
+model: {interaction: nfm}

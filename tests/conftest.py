@@ -1,0 +1,20 @@
+import os
+
+from pipeline.cli import quieten
+
+quieten()
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+from pipeline.demo import ad_log  # noqa: E402
+
+settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+settings.register_profile("thorough", max_examples=5000, deadline=None, database=None)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(scope="session")
+def ads():
+    """A small synthetic log. Tests must not change it."""
+    return ad_log(4000, users=40, ads=30)

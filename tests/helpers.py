@@ -1,0 +1,100 @@
+"""Small configs, and independent ways to look at what the pipeline wrote."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import tensorflow as tf
+
+from pipeline.config.loading import changed, to_yaml, validate
+from pipeline.features.records import SPLITS, Records, concatenate
+
+XFM = [sys.executable, "-m", "pipeline"]
+AD_FIELDS = {
+    "user": {"type": "categorical"},
+    "site": {"type": "categorical", "min_count": 2},
+    "hour": {"type": "numeric"},
+    "ad": {"type": "categorical", "side": "item"},
+    "topics": {"type": "multi", "side": "item"},
+    "price": {"type": "numeric", "encoding": "value", "side": "item"},
+}
+
+
+def make_config(folder, data, fields=AD_FIELDS, label="click", **changes):
+    """`data` is a DataFrame or paths. In `changes`, a double underscore stands for a dot."""
+    if isinstance(data, pd.DataFrame):
+        folder.mkdir(parents=True, exist_ok=True)
+        data.to_csv(folder / "log.csv", index=False)
+        data = folder / "log.csv"
+    train = [str(path) for path in (data if isinstance(data, list) else [data])]
+    settings = {
+        "name": "run",
+        "workdir": str(folder / "work"),
+        "data": {"train": train, "label": label},
+        "fields": fields,
+        "model": {"dim": 4},
+        "train": {"epochs": 2},
+    }
+    return change(validate(settings, "test"), **changes)
+
+
+def change(config, **changes):
+    return changed(config, {key.replace("__", "."): value for key, value in changes.items()})
+
+
+def categorical(*names):
+    return {name: {"type": "categorical"} for name in names}
+
+
+def config_file(config, path):
+    path.write_text(to_yaml(config))
+    return str(path)
+
+
+def xfm(*arguments, **options):
+    command = [*XFM, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def read_split(config, split="train"):
+    return concatenate(list(Records(config.records_dir).stream(split)))
+
+
+def all_rows(config):
+    records = Records(config.records_dir)
+    return concatenate([read_split(config, split) for split in SPLITS if records.rows(split)])
+
+
+def records_id(config):
+    """Equal only if the schema and every byte of every record are."""
+    return Records(config.records_dir).id
+
+
+def raw_inputs(frame, fields=AD_FIELDS):
+    return {
+        name: frame[name].to_numpy(np.float32)
+        if field["type"] == "numeric"
+        else frame[name].fillna("").astype(str).to_numpy(object)
+        for name, field in fields.items()
+    }
+
+
+def in_session(folder):
+    """A function that runs the export's signatures as TF Serving would."""
+    session = tf.compat.v1.Session(graph=tf.Graph())
+    with session.graph.as_default():
+        signatures = tf.compat.v1.saved_model.load(session, ["serve"], str(folder)).signature_def
+
+    def run(inputs, signature="serving_default"):
+        names = signatures[signature]
+        feeds = {tensor.name: inputs[name] for name, tensor in names.inputs.items()}
+        return session.run({name: tensor.name for name, tensor in names.outputs.items()}, feeds)
+
+    run.session, run.signatures = session, signatures
+    return run
+
+
+def xor_log(rows=4000):
+    a, b = np.random.default_rng(0).integers(2, size=(2, rows))
+    return pd.DataFrame({"a": a, "b": b, "click": a ^ b})

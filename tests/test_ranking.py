@@ -1,0 +1,155 @@
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import categorical, change, in_session, make_config, read_split
+
+from pipeline import api
+from pipeline.features.records import Records
+from pipeline.training.implicit import SampledPairs, _decaying_ranks
+from pipeline.training.objectives import Listwise
+from pipeline.training.starting import new_model
+
+FIELDS = categorical("user") | {
+    "film": {"type": "categorical", "side": "item"},
+    "tags": {"type": "multi", "side": "item"},
+}
+
+
+def film_log(rows, seed=0):
+    """A user likes the films whose number is the user's, modulo 5."""
+    user, film = np.random.default_rng(seed).integers(100, size=(2, rows))
+    tags = [f"t{number % 7}|u{number % 3}" for number in film]
+    return pd.DataFrame(
+        {"user": user, "film": film, "tags": tags, "click": (user % 5 == film % 5) * 1}
+    )
+
+
+@pytest.fixture(scope="module")
+def queries(tmp_path_factory):
+    log = film_log(6000)
+    log["query"] = log["user"] * 3 + log.index % 3
+    return make_config(
+        tmp_path_factory.mktemp("queries"),
+        log,
+        FIELDS,
+        data__group="query",
+        model__dim=8,
+        train={"epochs": 25, "patience": 25, "learning_rate": 0.3},
+    )
+
+
+@pytest.fixture(scope="module")
+def implicit(tmp_path_factory):
+    changes = {"data__implicit": True, "data__group": "user", "data__item": "film", "model__dim": 8}
+    train = {
+        "objective": "pairwise",
+        "epochs": 25,
+        "patience": 25,
+        "batch_size": 64,
+        "learning_rate": 0.3,
+    }
+    config = make_config(
+        tmp_path_factory.mktemp("implicit"), film_log(6000), FIELDS, train=train, **changes
+    )
+    api.preprocess(config)
+    return config
+
+
+@pytest.mark.parametrize(
+    ("objective", "model"),
+    [
+        ("pairwise", {}),
+        ("lambda", {}),
+        ("lambda", {"interaction": "nfm", "deep": {"layers": [16]}}),
+    ],
+)
+def test_ranking_objectives_learn_the_order(queries, objective, model):
+    config = change(queries, train__objective=objective, model={"dim": 8} | model)
+    api.preprocess(config)
+    assert api.train(config)["validation.ndcg@10"].max() > 0.9
+
+
+def objective_of(kind, config, size):
+    records = Records(config.records_dir)
+    return kind(new_model(config, records), config, records, size)
+
+
+@pytest.mark.parametrize("size", [8, 100])
+def test_batches_hold_every_row_once_and_cut_only_groups_that_cannot_fit(queries, size):
+    api.preprocess(queries)
+    rows = read_split(queries)
+    plan = objective_of(Listwise, queries, size).plan(rows, np.random.default_rng(0))
+    assert sorted(np.concatenate(plan)) == list(range(len(rows["label"])))
+    assert max(map(len, plan)) <= size
+    batches = pd.Series(
+        np.concatenate([np.unique(rows["group"][picks]) for picks in plan])
+    ).value_counts()
+    assert (batches[pd.Series(rows["group"]).value_counts() <= size] == 1).all()
+
+
+@pytest.mark.parametrize("kind", ["uniform", "static", "dynamic", "rank_aware"])
+def test_negatives_are_never_the_users_own(implicit, kind):
+    rows = read_split(implicit)
+    sampler = objective_of(
+        SampledPairs, change(implicit, train__sampler={"kind": kind}), len(rows["label"])
+    )
+    batch = sampler.batch(rows, np.arange(sampler.size), (0,))
+    positives, negatives = np.split(batch.ids, 2)  # slots: film, user, tags
+    assert (batch.targets[2] > 0).all()
+    assert (negatives[:, 1] == positives[:, 1]).all()
+    assert not set(map(tuple, negatives)) & set(map(tuple, positives))
+    assert set(map(tuple, negatives[:, [0, 2, 3]])) <= set(map(tuple, positives[:, [0, 2, 3]]))
+
+
+def test_ranks_decay_as_published():
+    found = np.bincount(_decaying_ranks(10, 0.3, (200_000,), np.random.default_rng(0))) / 200_000
+    expected = np.exp(-np.arange(1, 11) / 3)
+    np.testing.assert_allclose(found, expected / expected.sum(), atol=0.003)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"train__objective": "lambda"},
+        {
+            "train__sampler": {"kind": "rank_aware"},
+            "model__deep": {"layers": [8]},
+            "train__epochs": 12,
+        },
+        {"train__objective": "softmax", "model__interaction": "fwfm"},
+    ],
+)
+def test_implicit_objectives_beat_popularity(implicit, changes):
+    found = api.run(change(implicit, **changes))
+    assert found["test"]["recall@10"] > found["popularity"]["test"]["recall@10"] + 0.3
+
+
+def test_retrieval_and_its_metrics_equal_scoring_every_item(implicit, tmp_path):
+    config = change(implicit, name="retrieval")
+    found = api.run(config)["test"]
+    run = in_session(api.export(config, item_vectors=str(tmp_path / "items.parquet")))
+    films = film_log(6000).drop_duplicates("film").astype(str)
+    users = np.arange(100).astype(str)
+    grid = {"user": users.repeat(100)} | {
+        name: np.tile(films[name], 100) for name in ("film", "tags")
+    }
+    scores = run(grid)["score"].reshape(100, 100)
+    best, top = np.argsort(-scores, axis=1)[:, :10], run({"user": users}, "retrieve")
+    assert (top["item"].astype(str) == films["film"].to_numpy()[best]).all()
+    np.testing.assert_allclose(top["score"], np.take_along_axis(scores, best, 1), atol=1e-5)
+
+    items = pd.read_parquet(tmp_path / "items.parquet").set_index("item").loc[films["film"]]
+    products = run({"user": users}, "context_vector")["vector"] @ np.stack(items["vector"]).T
+    np.testing.assert_allclose(np.ptp(products - scores, axis=1), 0, atol=1e-4)
+
+    model, train, test = api.load_model(config), read_split(config), read_split(config, "test")
+    every_item, ranks = np.unique(train["ids"][:, [0, 2, 3]], axis=0), []
+    for film, user in test["ids"][:, :2]:
+        ids = np.insert(every_item, 1, user, axis=1)
+        logits = model((ids, np.tile([1, 1, 0.5, 0.5], (len(ids), 1)))).numpy()[:, 0]
+        rivals = ~np.isin(ids[:, 0], train["ids"][train["ids"][:, 1] == user, 0]) | (
+            ids[:, 0] == film
+        )
+        ranks.append((logits[rivals] >= logits[ids[:, 0] == film]).sum())
+    assert found["recall@10"] == pytest.approx(np.mean(np.array(ranks) <= 10))
+    assert found["mrr"] == pytest.approx(np.mean(1 / np.array(ranks)))

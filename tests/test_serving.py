@@ -1,0 +1,313 @@
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+import yaml
+from google.protobuf import text_format
+from helpers import categorical, change, in_session, make_config, raw_inputs, xor_log
+from scipy.special import expit
+from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
+
+from pipeline import api
+from pipeline.checkpoints import Trained
+from pipeline.errors import UserError
+from pipeline.reading import framing
+from pipeline.serving import server, signatures
+from pipeline.serving.batch import Scorer
+from pipeline.serving.outputs import predict_file
+
+
+@pytest.fixture(scope="module")
+def base(ads, tmp_path_factory):
+    config = make_config(
+        tmp_path_factory.mktemp("serving $HOME"), ads, data__key="request", model__dim=16
+    )
+    api.run(config)
+    return config
+
+
+@pytest.fixture
+def config(base, request):
+    """A copy of the finished run."""
+    config = change(base, name="".join(filter(str.isalnum, request.node.name)))
+    shutil.copytree(base.run_dir, config.run_dir)
+    return config
+
+
+def versions(config):
+    return sorted(os.listdir(f"{config.run_dir}/export"))
+
+
+def stored_bytes(folder):
+    return sum(path.stat().st_size for path in Path(folder).glob("variables/variables.data*"))
+
+
+def test_a_process_with_no_project_code_runs_the_ready_requests(base):
+    code = """
+import base64, json, pathlib, sys, tensorflow as tf
+with tf.compat.v1.Session(graph=tf.Graph()) as session:
+    found = tf.compat.v1.saved_model.load(session, ["serve"], sys.argv[1] + "/export/1").signature_def
+    scores = {}
+    for path in pathlib.Path(sys.argv[1], "serving/requests").iterdir():
+        body = json.loads(path.read_text(), object_hook=lambda o: base64.b64decode(o["b64"]) if "b64" in o else o)
+        names = found[body["signature_name"]]
+        feeds = {tensor.name: body["inputs"][name] for name, tensor in names.inputs.items()}
+        scores[body["signature_name"]] = session.run(names.outputs["score"].name, feeds).ravel().tolist()
+assert not {"pipeline", "fm_layers"} & set(sys.modules)
+print(json.dumps(scores))
+"""
+    scores = json.loads(subprocess.check_output([sys.executable, "-c", code, base.run_dir]))
+    rows = json.loads(Path(base.run_dir, "serving/requests/serving_default.json").read_text())[
+        "inputs"
+    ]
+    expected = api.predict(base, pd.DataFrame(rows))["score"]
+    assert scores.keys() == {"serving_default", "examples", "explain", "candidates"}
+    np.testing.assert_allclose([found[0] for found in scores.values()], expected[0], atol=1e-5)
+
+
+def test_no_users_row_is_in_the_export_or_the_server_files(base):
+    for path in [
+        *Path(base.run_dir, "export").rglob("*"),
+        *Path(base.run_dir, "serving").rglob("*"),
+    ]:
+        assert path.is_dir() or b"user-1" not in path.read_bytes()
+
+
+def test_unseen_values_add_no_noise(base, ads):
+    rows = ads[:1].loc[[0] * 30].assign(user=[f"stranger-{index}" for index in range(29)] + [""])
+    scores = api.predict(base, rows)["score"]
+    assert (
+        np.isclose(scores, scores.iloc[-1], rtol=1e-6).mean() > 0.8
+    )  # the rest share a bucket with a known user
+
+
+@pytest.mark.parametrize(
+    ("signature", "shapes"),
+    [
+        ("serving_default", {"": (2, 2)}),
+        ("serving_default", {"": ()}),
+        ("serving_default", {"": (2,), "price": (1,)}),
+        ("candidates", {"": (2,), "ad": (1, 4), "topics": (1, 4), "price": (1, 4)}),
+        ("candidates", {"": (2,), "ad": (2, 3), "topics": (3, 2), "price": (2, 3)}),
+    ],
+)
+def test_the_graph_itself_refuses_wrong_shapes(base, ads, signature, shapes):
+    run = in_session(f"{base.run_dir}/export/1")
+    names, inputs = run.signatures[signature], raw_inputs(ads)
+    feeds = {
+        t.name: np.resize(inputs[name], shapes.get(name, shapes[""]))
+        for name, t in names.inputs.items()
+    }
+    with pytest.raises(
+        tf.errors.InvalidArgumentError
+    ):  # like the server, this skips Python's check
+        run.session._call_tf_sessionrun(
+            None,
+            {
+                run.session.graph.get_tensor_by_name(name)._as_tf_output(): value
+                for name, value in feeds.items()
+            },
+            [run.session.graph.get_tensor_by_name(names.outputs["score"].name)._as_tf_output()],
+            [],
+            None,
+        )
+
+
+def test_awkward_field_names_work(tmp_path):
+    names = ["z", "a", "f10", "f2", "self", "class", "name", "Bar", "score", "examples", "args_0"]
+    log = xor_log(500)
+    log[names] = np.arange(500)[:, None] % np.arange(2, 2 + len(names))
+    log["price (EUR)"] = log["b"]
+    fields = categorical(*names) | {"price": {"type": "numeric", "column": "price (EUR)"}}
+    api.run(config := make_config(tmp_path, log, fields))
+    served = in_session(f"{config.run_dir}/export/1")(
+        raw_inputs(log.assign(price=log["b"]), fields)
+    )
+    np.testing.assert_allclose(
+        served["score"], api.predict(config, log.iloc[:, ::-1])["score"], atol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("precision", "shrinks", "error"),
+    [("float32", 1, 1e-6), ("float16", 2, 1e-3), ("int8", 3, 0.01)],
+)
+def test_each_weight_is_stored_once_at_the_chosen_precision(
+    config, ads, capsys, precision, shrinks, error
+):
+    folder = api.export(change(config, export__precision=precision))
+    assert stored_bytes(folder) < 1.1 * 4 * api.load_model(config).count_params() / shrinks
+    assert (precision == "float32") != ("validation auc by" in capsys.readouterr().out)
+    np.testing.assert_allclose(
+        api.predict(config, ads)["score"], api.predict(config, ads, 1)["score"], atol=error
+    )
+
+
+def test_discrete_factors_are_packed_and_ftrl_drops_zero_rows(base):
+    def shapes(**changes):
+        api.train(config := change(base, name="small", **changes))
+        stored = tf.train.load_checkpoint(f"{api.export(config)}/variables/variables")
+        found = {
+            (tuple(shape), stored.get_variable_to_dtype_map()[name])
+            for name, shape in stored.get_variable_to_shape_map().items()
+        }
+        return Trained.current(config.run_dir).model, found
+
+    model, found = shapes(train__optimizer="discrete")
+    assert ((model.live.sum() + 1, 2), tf.uint8) in found
+    model, found = shapes(
+        train__optimizer="ftrl",
+        train__ftrl={"weights": {"l1": 3}, "zero_factors_with_weight": True},
+    )
+    kept = np.count_nonzero(model.weights)
+    assert 0 < kept < 0.8 * model.live.sum()
+    assert ((kept + 1, 16), tf.float32) in found
+
+
+@pytest.mark.parametrize("fault", ["wrong", "python", "xla"])
+def test_a_faulty_export_is_not_published(config, monkeypatch, fault):
+    broken = {
+        "wrong": lambda score: score + 0.001,
+        "python": lambda score: tf.numpy_function(np.copy, [score], tf.float32),
+        "xla": tf.function(tf.abs, jit_compile=True),
+    }[fault]
+    original = signatures.Signatures.candidates
+    monkeypatch.setattr(
+        signatures.Signatures,
+        "candidates",
+        lambda *args: {"score": broken(original(*args)["score"])},
+    )
+    with pytest.raises(
+        UserError, match="candidates scores are up to" if fault == "wrong" else "Python or XLA op"
+    ):
+        api.export(config)
+    assert versions(config) == ["1"]
+    assert not list(Path(config.run_dir).glob(".partial*"))
+
+
+def test_the_gate_withholds_a_worse_model(config):
+    worse = change(config, train__learning_rate=1e-6, export__gate={"metric": "logloss"})
+    with pytest.raises(UserError, match="withheld: validation logloss"):
+        api.run(worse)
+    assert versions(config) == ["1"]
+    api.run(change(worse, export__gate__tolerance=0.5))
+    assert versions(config) == ["1", "2"]
+
+
+def served(config):
+    text = Path(config.run_dir, "serving/models.config").read_text()
+    model = text_format.Parse(text, ModelServerConfig()).model_config_list.config[0]
+    return list(model.model_version_policy.specific.versions), dict(model.version_labels)
+
+
+def test_numbers_are_never_reused_and_labels_move_in_two_steps(config):
+    shutil.rmtree(api.export(config))
+    assert api.export(config).endswith("/3")
+    assert served(config) == ([1, 3], {"stable": 1, "canary": 1})
+    server.route(config, {"stable": 3, "canary": 3})
+    assert served(config) == ([3], {"stable": 3, "canary": 3})
+    server.route(config, {"stable": 1, "canary": 1})
+    assert served(config) == ([1, 3], {"stable": 3, "canary": 3})
+    server.route(config, {"stable": 1, "canary": 1})
+    assert served(config) == ([1], {"stable": 1, "canary": 1})
+    with pytest.raises(UserError, match="no version 2"):
+        server.route(config, {"stable": 2})
+
+
+def test_compose_binds_to_localhost_and_keeps_paths_as_text(base, monkeypatch):
+    service = yaml.safe_load(Path(base.run_dir, "serving/compose.yaml").read_text())["services"][
+        "model"
+    ]
+    assert service["ports"] == ["127.0.0.1:8500:8500", "127.0.0.1:8501:8501"]
+    assert service["volumes"][0]["source"] == f"{base.run_dir}/export".replace("$", "$$")
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(UserError, match="TF Serving is not installed"):
+        server.serve(base)
+
+
+@pytest.mark.skipif(not shutil.which("tensorflow_model_server"), reason="TF Serving is not on PATH")
+def test_the_real_server(base):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as one,
+        socket.create_server(("127.0.0.1", 0)) as other,
+    ):
+        ports = one.getsockname()[1], other.getsockname()[1]
+    address = f"http://127.0.0.1:{ports[1]}/v1/models/{base.name}/labels/stable:predict"
+    body = Path(base.run_dir, "serving/requests/serving_default.json").read_bytes()
+    process, reply = (
+        subprocess.Popen(["tensorflow_model_server", *server.server_flags(base, *ports)]),
+        {},
+    )
+    try:
+        for _ in range(60):
+            with suppress(OSError):
+                reply = json.load(urllib.request.urlopen(address, body, timeout=5))
+                break
+            time.sleep(1)
+    finally:
+        process.kill()
+    expected = api.predict(base, pd.DataFrame(json.loads(body)["inputs"]))["score"]
+    np.testing.assert_allclose(reply["outputs"], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("beam_args", [(), ("--direct_num_workers=2",)])
+def test_every_row_keeps_its_place(base, ads, tmp_path, monkeypatch, beam_args):
+    monkeypatch.setattr(framing, "PIECE_BYTES", 9000)
+    rows = ads[:1003].drop(columns="click").astype({"price": object})
+    expected = api.predict(base, rows)["score"].copy()
+    rows.loc[[7, 8], ["price", "request"]] = [["free", "r0-7"], [rows["price"][8], "=1+1"]]
+    lines = rows.to_csv(index=False).splitlines()
+    lines[501], expected[[7, 500]] = "too,short", np.nan
+    (tmp_path / "rows.csv").write_text("\n".join(lines))
+    counts = predict_file(
+        Scorer(base), str(tmp_path / "rows.csv"), str(tmp_path / "out.csv"), beam_args
+    )
+    found = pd.read_csv(tmp_path / "out.csv")
+    assert counts == (1003, 2)
+    np.testing.assert_allclose(found["score"], expected, atol=1e-6)
+    assert found["error"].dropna().to_dict() == {
+        7: "price: 'free' is not a number",
+        500: "2 cells, where 8 were expected",
+    }
+    assert found["request"][[7, 8, 1002]].tolist() == ["r0-7", "'=1+1", "r0-1002"]
+    assert sorted(os.listdir(tmp_path)) == ["out.csv", "rows.csv"]
+
+
+def test_predict_reads_every_format(base, ads, tmp_path):
+    rows = ads[:50].drop(columns="click")
+    rows.to_parquet(tmp_path / "a.parquet")
+    rows.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    rows.to_csv(tmp_path / "a.tsv.gz", sep="\t", header=False, index=False)
+    for path in list(tmp_path.iterdir()):
+        predict_file(Scorer(change(base, data__columns=list(ads))), str(path), f"{path}.parquet")
+        pd.testing.assert_frame_equal(pd.read_parquet(f"{path}.parquet"), api.predict(base, rows))
+
+
+def test_predict_refuses_what_would_lose_data_or_mean_nothing(base, ads, tmp_path):
+    (tmp_path / "other.jsonl").write_text('{"unrelated": 1}\n')
+    with pytest.raises(UserError, match="none of the"):
+        predict_file(Scorer(base), str(tmp_path / "other.jsonl"), str(tmp_path / "out.csv"))
+    with pytest.raises(UserError, match="is an input"):
+        predict_file(Scorer(base), base.data.train[0], base.data.train[0])
+    with pytest.raises(UserError, match="no column 'price'"):
+        api.predict(base, ads.drop(columns="price"))
+    assert api.predict(base, ads[:0]).empty
+
+
+def test_explanations_add_up_under_the_frames_index(base, ads):
+    rows = ads[:3].set_axis(["x", "y", "z"])
+    totals = api.explain(base, rows).groupby("row")["share"].sum()
+    np.testing.assert_allclose(
+        expit(totals), api.predict(base, rows)["score"][totals.index], atol=1e-5
+    )

@@ -1,0 +1,390 @@
+import os
+import signal
+from pathlib import Path
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+from helpers import categorical, change, make_config, read_split, xor_log
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from pipeline import api, files
+from pipeline.checkpoints import Trained
+from pipeline.errors import Diverged, Interrupted, UserError
+from pipeline.features.records import Records
+from pipeline.training import updates, windows
+from pipeline.training.cluster import Cluster
+from pipeline.training.learner import GradientLearner
+from pipeline.training.starting import new_model
+
+DEEP = {"layers": [8], "dropout": 0.2, "batch_norm": True}
+
+
+@pytest.fixture(scope="module")
+def base(ads, tmp_path_factory):
+    config = make_config(tmp_path_factory.mktemp("training"), ads)
+    api.preprocess(config)
+    return config
+
+
+@pytest.fixture
+def config(base, request):
+    return change(base, name="".join(filter(str.isalnum, request.node.name)))
+
+
+def learner_of(config):
+    api.preprocess(config)
+    records = Records(config.records_dir)
+    return GradientLearner(new_model(config, records), config, records, Cluster())
+
+
+def one_step(learner, rows):
+    batch = learner.objective.batch(rows, np.arange(len(rows["label"])), (0,))
+    return learner.stepper.run(lambda _: batch, 1, seed=0)
+
+
+def numbers(config):
+    model = Trained.current(config.run_dir).model
+    return [model.weights, model.factors, model.dense]
+
+
+def test_a_step_is_one_update_from_the_summed_gradient_and_touches_no_other_row(
+    config, monkeypatch
+):
+    monkeypatch.setattr(updates, "WARMUP_STEPS", 1)
+    learner = learner_of(
+        change(
+            config,
+            model__interaction="fwfm",
+            train__l2=0.1,
+            train__learning_rate=0.2,
+            train__batch_size=64,
+        )
+    )
+    model, rows = learner.model, {name: part[:50] for name, part in read_split(config).items()}
+    learner.updater.start_rows(np.arange(len(model.live), dtype="int32"))
+    reference, before = model.to_keras(), model.factors.copy()
+    with tf.GradientTape() as tape:
+        logits = reference((rows["ids"], rows["values"]))[:, 0]
+        loss = tf.reduce_sum(tf.nn.sigmoid_cross_entropy_with_logits(rows["label"], logits))
+    gradient = tf.convert_to_tensor(tape.gradient(loss, reference.factor_table.table)).numpy()
+    counts = np.bincount(rows["ids"][rows["values"] != 0], minlength=len(before))
+    gradient += 0.1 * counts[:, None] * before
+    assert one_step(learner, rows) == pytest.approx(float(loss), rel=1e-5)
+    expected = before - 0.2 * gradient / np.sqrt(1 + (gradient**2).mean(1, keepdims=True))
+    np.testing.assert_allclose(model.factors, expected, atol=1e-6)
+    assert counts.max() > 1
+    assert (model.factors[counts == 0] == before[counts == 0]).all()
+
+
+def test_a_row_past_float32s_integers_trains_alone(tmp_path):
+    fields = {"a": {"type": "categorical", "buckets": 2**24 + 10}, "b": {"type": "categorical"}}
+    learner = learner_of(make_config(tmp_path, xor_log(), fields, model__interaction="none"))
+    one_step(learner, {"ids": np.array([[16_777_217, 0]], "int32"), "label": np.ones(1)})
+    assert np.flatnonzero(learner.model.weights).tolist() == [0, 16_777_217]
+
+
+def test_weight_three_is_three_copies(config):
+    rows = {name: part[:10] for name, part in read_split(config).items()}
+    weighted, copied = learner_of(config), learner_of(config)
+    loss = one_step(weighted, rows | {"weight": np.array([3.0] + [1] * 9)})
+    picks = [0, 0, *range(10)]
+    assert one_step(copied, {name: part[picks] for name, part in rows.items()}) == pytest.approx(
+        loss
+    )
+    np.testing.assert_allclose(weighted.model.factors, copied.model.factors, atol=1e-8)
+    np.testing.assert_allclose(weighted.model.weights, copied.model.weights, atol=1e-8)
+
+
+def test_ftrl_at_batch_size_one_is_the_published_update(config):
+    rule = {"alpha": 0.1, "beta": 1.0, "l1": 0.01, "l2": 0.5}
+    learner = learner_of(
+        change(
+            config,
+            train__optimizer="ftrl",
+            train__batch_size=1,
+            train__ftrl={"weights": rule, "factors": rule},
+            model__init_scale=0.1,
+        )
+    )
+    model, rows = learner.model, {name: part[:150] for name, part in read_split(config).items()}
+    learner.updater.start_rows(np.arange(len(model.live), dtype="int32"))
+    offset = model.view(model.head.calibration)[1]
+    start = np.pad(
+        np.hstack([model.weights, model.factors]).astype(float), [(0, 1), (0, 0)]
+    )  # then w0
+    z, q = -start * (0.5 + 1 / 0.1) - np.sign(start) * 0.01, np.zeros_like(start)
+
+    def solve():
+        return np.where(
+            abs(z) <= 0.01, 0, -(z - np.sign(z) * 0.01) / (0.5 + (1 + np.sqrt(q)) / 0.1)
+        )
+
+    for ids, x, y in zip(rows["ids"], rows["values"], 2 * rows["label"] - 1, strict=True):
+        ids, x, t = ids[x != 0], x[x != 0], solve()
+        e = t[ids, 1:] * x[:, None]
+        score = offset + t[-1, 0] + t[ids, 0] @ x + np.triu(e @ e.T, 1).sum()
+        u = np.zeros_like(t)
+        u[-1, 0], u[ids, 0], u[ids, 1:] = 1, x, x[:, None] * (e.sum(0) - e)
+        u *= -y / (1 + np.exp(y * score))
+        z += u - t * (np.sqrt(q + u**2) - np.sqrt(q)) / 0.1
+        q += u**2
+    learner.stepper.run(
+        lambda step: learner.objective.batch(rows, np.array([step]), (0,)), 150, seed=0
+    )
+    np.testing.assert_allclose(np.hstack([model.weights, model.factors]), solve()[:-1], atol=1e-5)
+
+
+@pytest.mark.parametrize("optimizer", ["adagrad", "adam", "ftrl", "sketched_ftrl", "discrete"])
+def test_every_optimizer_learns_xor_with_its_defaults(tmp_path, optimizer):
+    dim = 2 if optimizer == "discrete" else None
+    config = make_config(
+        tmp_path, xor_log(), categorical("a", "b"), train={"optimizer": optimizer}, model__dim=dim
+    )
+    api.preprocess(config)
+    history = api.train(config)
+    assert history["validation.logloss"].min() < 0.2
+
+
+def test_one_seed_gives_one_result(config):
+    runs = [
+        change(config, name=f"seed{i}", train__seed=seed, model__deep=DEEP)
+        for i, seed in enumerate([1, 1, 2])
+    ]
+    for run in runs:
+        api.train(run)
+    np.testing.assert_equal(numbers(runs[0]), numbers(runs[1]))
+    assert not np.array_equal(numbers(runs[0])[1], numbers(runs[2])[1])
+
+
+def test_robust_fm_at_radius_zero_is_fm(config):
+    robust = change(
+        config, name="robust", train__robust={"linear_radius": 0, "pair_radius": 0}, train__epochs=1
+    )
+    for run in (robust, plain := change(config, train__epochs=1)):
+        api.train(run)
+    np.testing.assert_allclose(numbers(robust)[1], numbers(plain)[1], atol=1e-6)
+
+
+def test_the_best_epoch_is_kept_and_logged(config):
+    config = change(config, model__dim=32, train={"l2": 0, "learning_rate": 0.4})
+    history = api.train(config)["validation.logloss"]
+    assert len(history) == history.idxmin() + 2 < 20
+    assert api.evaluate(config)["validation"]["logloss"] == pytest.approx(history.min())
+    events = EventAccumulator(str(next(Path(config.run_dir, "tensorboard").iterdir()))).Reload()
+    np.testing.assert_allclose(
+        [event.value for event in events.Scalars("validation/logloss")], history, rtol=1e-6
+    )
+
+
+def clicks(rows, rate_logit):
+    random = np.random.default_rng(0)
+    a, b = random.integers(20, size=(2, rows))
+    chance = 1 / (1 + np.exp(-rate_logit - (a - 9.5) / 8))
+    return pd.DataFrame({"a": a, "b": b, "click": (random.random(rows) < chance) * 1}), chance
+
+
+def test_a_log_sorted_by_label_trains_as_well_as_a_shuffled_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(windows, "WINDOW_BLOCKS", 32)
+    (log, _), losses = clicks(120_000, -1), []
+    log[:10_000].to_csv(tmp_path / "held.csv", index=False)
+    for name, rows in {"mixed": log[10_000:], "sorted": log[10_000:].sort_values("click")}.items():
+        config = make_config(
+            tmp_path / name,
+            rows,
+            categorical("a", "b"),
+            data__validation=str(tmp_path / "held.csv"),
+        )
+        api.preprocess(config)
+        losses.append(api.train(config)["validation.logloss"].min())
+    assert losses[1] < losses[0] + 0.002
+
+
+def test_sampled_negatives_are_served_at_the_true_rate(tmp_path):
+    log, chance = clicks(100_000, -4.15)
+    config = make_config(tmp_path, log, categorical("a", "b"), data__keep_negatives=0.1, train={})
+    found = api.run(config)
+    assert chance.mean() == pytest.approx(0.02, abs=0.001)
+    assert Records(config.records_dir).report["splits"]["train"]["positive_share"] > 0.15
+    assert api.predict(config, log)["score"].mean() == pytest.approx(chance.mean(), rel=0.1)
+    assert found["test"]["mean_score"] == pytest.approx(chance.mean(), rel=0.1)
+
+
+def test_extreme_values_and_huge_labels_train_finitely(tmp_path):
+    counts = np.resize([0, -1, 31835, 1e30, 1e300, np.inf, -np.inf, np.nan], 2000)
+    log = pd.DataFrame(
+        {
+            "a": counts,
+            "b": counts,
+            "tags": np.where(np.isnan(counts), "", "x:2|y"),
+            "click": 1e6 + 1e5 * (counts > 1),
+        }
+    )
+    fields = {
+        "a": {"type": "numeric"},
+        "b": {"type": "numeric", "encoding": "value"},
+        "tags": {"type": "multi", "weighted": True},
+    }
+    config = make_config(tmp_path, log, fields, train={"objective": "squared"})
+    assert api.run(config)["test"]["rmse"] < 2000
+    assert api.predict(config, log)["score"].between(1e6, 1.1e6).all()
+
+
+def test_divergence_stops_the_run_and_exports_nothing(config):
+    with pytest.raises(Diverged, match=r"train\.learning_rate"):
+        api.run(change(config, train__learning_rate=1e6))
+    assert not Path(config.run_dir, "export").exists()
+
+
+def test_one_class_and_a_table_too_large_are_refused(ads, tmp_path):
+    with pytest.raises(UserError, match="nothing to learn"):
+        api.run(make_config(tmp_path, ads.assign(click=0)))
+    with pytest.raises(UserError, match=r"the table needs 8\.2\d* TB"):
+        api.run(make_config(tmp_path, ads, fields__user__buckets=2_000_000_000, model__dim=1024))
+
+
+def test_the_sketchs_limit_is_checked_up_front(tmp_path):
+    log = pd.DataFrame({"a": np.arange(40_000), "click": np.arange(40_000) % 2})
+    with pytest.raises(UserError, match="up to 20,000 features"):
+        api.run(make_config(tmp_path, log, categorical("a"), train__optimizer="sketched_ftrl"))
+
+
+def interrupt(config, monkeypatch, after):
+    """Train until a SIGTERM arrives, after that many stretches."""
+    shares = iter(range(10_000))
+
+    def share(cluster, value):
+        if value is False and next(shares) == after:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return [value]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Cluster, "share", share)
+        with pytest.raises(Interrupted):
+            api.train(config)
+    return sorted(Path(config.run_dir).glob("checkpoints/*/epoch-*"))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model__deep": DEEP, "train__optimizer": "adam"},
+        {"train__optimizer": "sketched_ftrl"},
+        {"train__optimizer": "discrete"},
+    ],
+)
+def test_an_interrupted_run_ends_exactly_as_an_uninterrupted_one(
+    config, monkeypatch, capsys, changes
+):
+    monkeypatch.setattr(windows, "WINDOW_BLOCKS", 1)
+    config = change(config, train__epochs=3, **changes)
+    api.train(whole := change(config, name=config.name + "whole"))
+    interrupt(config, monkeypatch, after=2 if "discrete" in changes.values() else 6)
+    api.train(config)
+    assert "resuming" in capsys.readouterr().out
+    np.testing.assert_equal(numbers(config), numbers(whole))
+
+
+def test_a_truncated_checkpoint_is_never_a_silent_fresh_start(config, monkeypatch, capsys):
+    monkeypatch.setattr(windows, "WINDOW_BLOCKS", 1)
+    api.train(whole := change(config, name="untouched"))
+    older, newer = interrupt(config, monkeypatch, after=6)
+    good = older.read_bytes()
+    for path in (older, newer):
+        path.write_bytes(path.read_bytes()[:1000])
+    with pytest.raises(UserError, match="is damaged"):
+        api.train(config)
+    older.write_bytes(good)
+    api.train(config)
+    assert "trying the one before" in capsys.readouterr().out
+    np.testing.assert_equal(numbers(config), numbers(whole))
+
+
+def test_a_full_disk_loses_no_checkpoint(config, monkeypatch):
+    monkeypatch.setattr(windows, "WINDOW_BLOCKS", 1)
+    saved = interrupt(config, monkeypatch, after=1)
+
+    def full(*_):
+        raise OSError(28, "full")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(np.lib.format, "write_array", full)
+        with pytest.raises(UserError, match="No space left on device"):
+            api.train(config)
+    assert sorted(Path(config.run_dir).glob("checkpoints/*/*.npz")) == saved
+    assert len(api.train(config)) == 2
+
+
+def test_a_changed_config_neither_continues_nor_destroys_a_run(config, capsys):
+    first = api.run(config)
+    other = change(config, train__learning_rate=0.01)
+    with pytest.raises(UserError, match="xfm train"):
+        api.export(other)
+    assert api.run(other) != first
+    assert "resuming" not in capsys.readouterr().out
+    assert api.run(config) == first
+    assert "epoch" not in capsys.readouterr().out
+
+
+def test_two_runs_cannot_share_a_folder_nor_replace_records_in_use(config):
+    with files.locked(config.run_dir), pytest.raises(UserError, match="another run is using"):
+        api.train(config)
+    with (
+        files.locked(config.records_dir, shared=True),
+        pytest.raises(UserError, match="another run"),
+    ):
+        api.preprocess(change(config, fields__user__buckets=7))
+
+
+@pytest.mark.parametrize("interaction", ["afm", "ffm", "fwfm"])
+def test_a_run_can_start_from_a_trained_fm(base, config, interaction):
+    loss = api.train(fm := change(base, name="fm", train__epochs=5))["validation.logloss"].min()
+    still = {
+        "learning_rate": 1e-9,
+        "dense_learning_rate": 1e-9,
+        "epochs": 1,
+        "init_from": fm.run_dir,
+    }
+    config = change(config, model__interaction=interaction, train=still)
+    assert api.train(config)["validation.logloss"][1] == pytest.approx(loss, abs=0.002)
+    with pytest.raises(UserError, match="needs a plain FM with dim 5"):
+        api.train(change(config, model__dim=5))
+
+
+def drifting_day(day, rows=20_000):
+    """Ads come and go, and what each site's visitors like turns round."""
+    random = np.random.default_rng(day)
+    ad, site = random.integers(20 * day, 20 * day + 60, rows), random.integers(10, size=rows)
+    logit = np.sin(ad * 7) + np.cos(site + 0.6 * day)
+    return pd.DataFrame(
+        {"ad": ad, "site": site, "click": (random.random(rows) < 1 / (1 + np.exp(-logit))) * 1}
+    )
+
+
+def test_a_daily_update_learns_new_ids_and_beats_yesterdays_model(tmp_path, capsys):
+    config = make_config(
+        tmp_path, drifting_day(1), categorical("ad", "site"), train={}, export__gate={}
+    )
+    api.run(config)
+    yesterday = np.load(Trained.current(config.run_dir).checkpoint)
+    drifting_day(2).to_csv(tmp_path / "day2.csv", index=False)
+    for _ in range(2):  # the second time there is nothing to do
+        api.update(config, [str(tmp_path / "day2.csv")])
+    assert sorted(os.listdir(f"{config.run_dir}/export")) == ["1", "2"]
+    assert "passed the gate" in capsys.readouterr().out
+    today = np.load(Trained.current(config.run_dir).checkpoint)
+    assert today["bias_state"] > yesterday["bias_state"] > 0
+    day3 = drifting_day(3)
+    old, new = (api.predict(config, day3, version)["score"] for version in (1, 2))
+    losses = [
+        keras.losses.binary_crossentropy(day3["click"].to_numpy(), s.to_numpy()) for s in (old, new)
+    ]
+    assert losses[1] < losses[0] - 0.02
+    fresh = day3["ad"].between(80, 99)
+    assert np.corrcoef(new[fresh], np.sin(day3["ad"][fresh] * 7))[0, 1] > 0.5
+    with pytest.raises(UserError, match="dim was 4, and is now 5"):
+        api.update(change(config, model__dim=5), [str(tmp_path / "day2.csv")])
+    with pytest.raises(UserError, match="site is only in the schema"):
+        api.update(change(config, fields__site=None), [str(tmp_path / "day2.csv")])
