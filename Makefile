@@ -20,3 +20,31 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Installs the wheel by itself, and runs it outside the checkout.
+wheel-check: install
+	rm -rf dist && $(BIN)/python -m build --wheel --outdir dist > /dev/null
+	set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; \
+	$(PYTHON) -m venv "$$folder/venv"; "$$folder/venv/bin/pip" install --quiet dist/*.whl; \
+	cd "$$folder"; venv/bin/xfm demo; \
+	venv/bin/xfm init xfm-demo/next-day.csv --label click > own.yaml; venv/bin/xfm run own.yaml
+
+# Needs Go, to build Prism at the version of the installed Beam.
+test-runner: install
+	GOBIN=$(CURDIR)/$(BIN) go install github.com/apache/beam/sdks/v2/go/cmd/prism@v$$($(BIN)/python \
+		-c "from importlib.metadata import version; print(version('apache-beam'))")
+	XFM_BEAM_ARGS="--runner=PrismRunner --prism_location=$(CURDIR)/$(BIN)/prism --environment_type=LOOPBACK" \
+		$(BIN)/pytest tests/test_preprocess.py -k portable_runner
+
+# xLearn is compiled on install, and needs cmake and a C++ compiler.
+.venv-peers/installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet setuptools wheel numpy
+	USER=xfm .venv-peers/bin/pip install --quiet --requirement $<
+	touch $@
+
+bench: install .venv-peers/installed
+	$(BIN)/python -m benchmarks.speed
+
+bench-accuracy: install
+	$(BIN)/python -m benchmarks.accuracy

@@ -40,7 +40,9 @@ def search_space(trial: optuna.Trial, config: Config) -> dict[str, Any]:
     if train.optimizer in ("adagrad", "adam"):
         number("train.linear_l2", 1e-5, 0.1)
         if has_factors:
-            number("train.l2", 1e-4, 0.2)
+            number("train.l2", 1e-4, 0.1)
+            number("train.table_l2", 0.03, 30)
+        changes["train.average"] = trial.suggest_categorical("average", [0.0, 0.8])
     if has_factors and not train.uses_solver:
         number("model.init_scale", 0.003, 0.2)
     if model.deep or model.interaction not in ("none", "fm", "ffm", "hofm"):

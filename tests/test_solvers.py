@@ -22,8 +22,12 @@ def test_row_optimizers_follow_their_equations(width, kind):
         gradients, counts = random.normal(size=(3, width)).astype("f"), np.array([1, 2, 5], "f")
         optimizer.apply(table, state, rows, gradients, counts)
         for row, g, count in zip(rows, gradients, counts, strict=True):
+            if kind is AdaGrad:
+                total[row] += np.mean(g**2)
+                rate = 0.1 / np.sqrt(1 + total[row])
+                expected[row] = (expected[row] - rate * g) / (1 + rate * 0.03 * count)
+                continue
             g = g + 0.03 * count * expected[row]
-            total[row] += np.mean(g**2)
             steps[row] += 1
             mean[row], square[row] = 0.9 * mean[row] + 0.1 * g, 0.999 * square[row] + 0.001 * g**2
             adam = (
@@ -32,8 +36,8 @@ def test_row_optimizers_follow_their_equations(width, kind):
                 / (np.sqrt(square[row]) + 1e-7)
                 * np.sqrt(1 - 0.999 ** steps[row])
             )
-            expected[row] -= 0.1 * (adam if kind is Adam else g / np.sqrt(1 + total[row]))
-    np.testing.assert_allclose(table, expected, atol=1e-3 if kind is Adam else 1e-5)
+            expected[row] -= 0.1 * adam
+    np.testing.assert_allclose(table, expected, atol=1e-4)
     assert (table[5] == expected[5]).all()
 
 

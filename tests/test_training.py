@@ -59,6 +59,7 @@ def test_a_step_is_one_update_from_the_summed_gradient_and_touches_no_other_row(
             config,
             model__interaction="fwfm",
             train__l2=0.1,
+            train__table_l2=5,
             train__learning_rate=0.2,
             train__batch_size=64,
         )
@@ -71,9 +72,10 @@ def test_a_step_is_one_update_from_the_summed_gradient_and_touches_no_other_row(
         loss = tf.reduce_sum(tf.nn.sigmoid_cross_entropy_with_logits(rows["label"], logits))
     gradient = tf.convert_to_tensor(tape.gradient(loss, reference.factor_table.table)).numpy()
     counts = np.bincount(rows["ids"][rows["values"] != 0], minlength=len(before))
-    gradient += 0.1 * counts[:, None] * before
     assert one_step(learner, rows) == pytest.approx(float(loss), rel=1e-5)
-    expected = before - 0.2 * gradient / np.sqrt(1 + (gradient**2).mean(1, keepdims=True))
+    step = 0.2 / np.sqrt(1 + (gradient**2).mean(1, keepdims=True))
+    waited = (counts > 0) / np.ceil(learner.records.rows("train") / 64)
+    expected = (before - step * gradient) / (1 + step * (0.1 * counts + 5 * waited)[:, None])
     np.testing.assert_allclose(model.factors, expected, atol=1e-6)
     assert counts.max() > 1
     assert (model.factors[counts == 0] == before[counts == 0]).all()
@@ -157,6 +159,15 @@ def test_one_seed_gives_one_result(config):
         api.train(run)
     np.testing.assert_equal(numbers(runs[0]), numbers(runs[1]))
     assert not np.array_equal(numbers(runs[0])[1], numbers(runs[2])[1])
+
+
+def test_the_average_is_of_the_epochs_models_and_leaves_training_alone(config):
+    plain, averaged = (learner_of(change(config, train__average=weight)) for weight in (0, 0.4))
+    expected = 0
+    for epoch, past in enumerate([0, 1 / 3, 0.4]):
+        assert list(plain.epoch(epoch, 0)) == list(averaged.epoch(epoch, 0))
+        expected = past * expected + (1 - past) * plain.model.factors
+        np.testing.assert_allclose(averaged.model.factors, expected, atol=1e-6)
 
 
 def test_robust_fm_at_radius_zero_is_fm(config):
@@ -270,7 +281,12 @@ def interrupt(config, monkeypatch, after):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"model__deep": DEEP, "train__optimizer": "adam"},
+        {
+            "model__deep": DEEP,
+            "train__optimizer": "adam",
+            "train__average": 0.5,
+            "train__table_l2": 1,
+        },
         {"train__optimizer": "sketched_ftrl"},
         {"train__optimizer": "discrete"},
     ],

@@ -10,10 +10,11 @@ from fm_layers.optimizers.compiled import AHEAD, blend, kernel, prefetch
 
 @dataclass
 class AdaGrad(RowOptimizer):
-    """g += l2 * count * t;   G += mean(g^2);   t -= rate * g / sqrt(start + G)
+    """G += mean(g^2);   r = rate / sqrt(start + G);   t = (t - r g) / (1 + r l2 count)
 
     One accumulator per row, not per number, nearly halves the memory. `start` damps the first
-    steps of a rare feature. Duchi et al. 2011, "Adaptive Subgradient Methods".
+    steps of a rare feature. L2 is a proximal step, which cannot overshoot zero however large.
+    Duchi et al. 2011, "Adaptive Subgradient Methods".
     """
 
     rate: float
@@ -50,9 +51,10 @@ def _update(
         row, later = np.uint32(rows[index]), rows[min(index + AHEAD, len(rows) - 1)]
         prefetch(table, later)
         prefetch(state, later)
-        decay, squares = np.float32(l2) * counts[index], np.float32(0)
+        squares = np.float32(0)
         for k in range(width):
-            squares += (gradients[index, k] + decay * table[row, k]) ** 2
+            squares += gradients[index, k] * gradients[index, k]
         state[row, 0] += squares / np.float32(width)
         step = np.float32(rate) / np.sqrt(np.float32(start) + state[row, 0])
-        blend(table, row, 1 - step * decay, gradients, index, -step)
+        keep = np.float32(1) / (np.float32(1) + step * np.float32(l2) * counts[index])
+        blend(table, row, keep, gradients, index, -step * keep)

@@ -111,7 +111,9 @@ class TrainConfig(Section):
     learning_rate: PositiveFloat | None = None
     dense_learning_rate: PositiveFloat | None = None
     decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    average: Rate = 0.0
     l2: NonNegativeFloat | None = None
+    table_l2: NonNegativeFloat = 0.0
     linear_l2: NonNegativeFloat = 0.0
     threads: Annotated[int, Field(ge=1, le=16)] = 2
     init_from: Location | None = None
@@ -149,7 +151,9 @@ class TrainConfig(Section):
             require(unchanged or self.optimizer == name, f"{name} needs `optimizer: {name}`")
         require(
             self.optimizer != "ftrl"
-            or (self.learning_rate, self.l2, self.linear_l2, self.decay) == (None, None, 0, 1),
+            or not (
+                self.learning_rate or self.l2 or self.table_l2 or self.linear_l2 or self.decay < 1
+            ),
             "FTRL takes its rates and penalties from train.ftrl.weights and train.ftrl.factors",
         )
         require(
@@ -159,6 +163,10 @@ class TrainConfig(Section):
         require(
             not self.uses_solver or not (self.init_from or self.continue_from),
             f"{self.optimizer} cannot start from another run",
+        )
+        require(
+            not self.average or self.optimizer in ("adagrad", "adam"),
+            "average needs adagrad or adam",
         )
         require(
             not self.robust or self.objective == "logistic", "robust needs `objective: logistic`"

@@ -8,6 +8,7 @@ import numpy as np
 from pipeline.config import Config
 from pipeline.features.records import Records, Rows
 from pipeline.model import Model
+from pipeline.training.averaging import Average
 from pipeline.training.cluster import Cluster
 from pipeline.training.implicit import SampledPairs, Softmax
 from pipeline.training.objectives import Batch, Listwise, Logistic, Objective, Squared
@@ -50,7 +51,9 @@ class GradientLearner(Learner):
         size = config.train.batch_size or self._batch_size()
         own_size = size if config.train.ranks else -(-size // cluster.size)
         self.objective = objective_class(config)(self.model, config, self.records, own_size)
-        self.updater = Updater(self.model, config, self.records.rows("train"))
+        self.updater = Updater(
+            self.model, config, self.records.rows("train"), own_size * cluster.size
+        )
         serial = self.objective.reads_model or size < MIN_THREADED_BATCH
         threads = 1 if serial else config.train.threads
         self.stepper = Stepper(
@@ -60,6 +63,11 @@ class GradientLearner(Learner):
             lambda update: cluster.combine(update, self.model.trainable),
         )
         self.other_state["steps"] = self.updater.steps
+        if config.train.table_l2:
+            self.row_state["waiting_since"] = self.updater.paid_until
+        self.average = Average(self.model, config.train.average) if config.train.average else None
+        for name, array in self.average.waiting.items() if self.average else ():
+            (self.other_state if name == "dense" else self.row_state)[f"waiting_{name}"] = array
         for name, state in self.updater.state.items():
             (self.row_state if name in ("weights", "factors") else self.other_state)[
                 f"{name}_state"
@@ -73,6 +81,8 @@ class GradientLearner(Learner):
 
     def epoch(self, epoch: int, skip: int) -> Iterator[Stretch]:
         self.updater.begin(epoch)
+        if self.average and not skip:
+            self.average.begin(epoch)
         cluster, seed = self.cluster, self.config.train.seed
         windows = plan_windows(self.records, seed, epoch)[skip:]
         own = [blocks[cluster.index :: cluster.size] for blocks in windows]
@@ -81,6 +91,8 @@ class GradientLearner(Learner):
         ):
             loss = self._learn(rows, np.random.default_rng([seed, epoch, number, cluster.index, 1]))
             yield Stretch(sum(block.rows for block in blocks), loss)
+        if self.average:
+            self.average.end(epoch)
 
     def _learn(self, window: Rows | None, random: np.random.Generator) -> float:
         plan = self.objective.plan(window, random) if window else []

@@ -88,7 +88,11 @@ def _continue(learner: GradientLearner, parent: Trained, source: str) -> None:
     if differences:
         raise UserError(f"cannot continue {source}: " + "; ".join(differences))
     today = model.label_range
-    checkpoints.restore(parent.checkpoint, model, learner.row_state, learner.other_state)
+    optimizer_state = (
+        {name: array for name, array in state.items() if not name.startswith("waiting_")}
+        for state in (learner.row_state, learner.other_state)
+    )
+    checkpoints.restore(parent.checkpoint, model, *optimizer_state)
     model.label_range = (min(today[0], model.label_range[0]), max(today[1], model.label_range[1]))
 
 

@@ -53,7 +53,7 @@ def optimizers(train: TrainConfig, share: float = 1.0) -> dict[str, RowOptimizer
     plain = AdaGrad(rate) if train.optimizer == "adagrad" else Adam(rate)
     return {
         "weights": replace(plain, l2=train.linear_l2),
-        "factors": replace(plain, l2=train.l2 or 0.0),
+        "factors": replace(plain, l2=1.0),
         "bias": plain,
         "dense": dense,
     }
@@ -65,17 +65,20 @@ def floats_per_row(config: Config, head: Head) -> int:
     if config.train.uses_solver:
         return sum(widths.values())
     rules = optimizers(config.train)
-    return sum(width + rules[name].state_width(width) for name, width in widths.items())
+    copies = 2 if config.train.average else 1
+    return sum(copies * width + rules[name].state_width(width) for name, width in widths.items())
 
 
 class Updater:
     """The optimizers and their state."""
 
-    def __init__(self, model: Model, config: Config, rows: int) -> None:
+    def __init__(self, model: Model, config: Config, rows: int, batch_size: int) -> None:
         self.model, self.train = model, with_defaults(config, model.head.field_count, rows)
         self.rules = optimizers(self.train)
         self.init_scale = config.model.init_scale or config.model.entry.init_scale
         self.epoch, self.steps = 0, np.zeros(1, np.int64)
+        self.steps_per_epoch = -(-rows // batch_size)
+        self.paid_until = np.zeros((len(model.live), 1), np.int64)
         assert model.variables[0] is model.head.bias
         self.arrays = {
             "weights": model.weights,
@@ -116,13 +119,24 @@ class Updater:
         model, counts = self.model, update.counts.ravel()
         if self.steps[0] < WARMUP_STEPS:
             self._set_rates()
-            self.steps += 1
+        self.steps += 1
         self._apply("weights", update.rows, update.weights, counts)
-        self._apply("factors", update.rows, update.factors, counts)
+        self._apply(
+            "factors", update.rows, update.factors, self._factor_penalties(update.rows, counts)
+        )
         self._zero_factors_with_weight(update.rows)
         self._apply("bias", ONE_ROW, update.dense[None, :1], ONCE)
         self._apply("dense", ONE_ROW, update.dense[None, 1 : model.trainable], ONCE)
         model.dense[model.trainable :] += update.dense[model.trainable : -1]
+
+    def _factor_penalties(self, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        penalties = counts * np.float32(self.train.l2 or 0)
+        if self.train.table_l2:
+            # Every row owes its share on every step, and pays when it is next in a batch.
+            waited = (self.steps - self.paid_until[rows, 0]) / self.steps_per_epoch
+            penalties += self.train.table_l2 * np.minimum(waited, 1)
+            self.paid_until[rows] = self.steps
+        return penalties
 
     def _apply(
         self, name: str, rows: np.ndarray, gradients: np.ndarray, counts: np.ndarray

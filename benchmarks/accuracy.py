@@ -1,0 +1,144 @@
+"""Test metrics on real data, which the folder `XFM_DATA` holds (default: data)."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.preprocessing import OneHotEncoder
+
+from benchmarks.harness import FOLDER, Lines, main
+from pipeline import api
+from pipeline.checkpoints import Trained
+from pipeline.config import Config
+from pipeline.config.loading import changed
+from pipeline.evaluation.metrics import measure
+from pipeline.evaluation.scoring import rank_by_popularity, score_split
+from pipeline.features.records import SPLITS, Records, concatenate
+
+CONFIGS = Path(__file__).parent.parent / "configs"
+# AUC and log loss on the BARS leaderboard for Frappe_x1; "best" is its top entry, FinalMLP.
+PUBLISHED = {
+    "lr": (0.9356, 0.3076),
+    "fm": (0.9671, 0.2065),
+    "ffm": (0.9786, 0.1860),
+    "fwfm": (0.9776, 0.2030),
+    "fmfm": (0.9749, 0.2004),
+    "afm": (0.9697, 0.2264),
+    "nfm": (0.9804, 0.2058),
+    "hofm": (None, None),
+    "deepfm": (0.9842, 0.1482),
+    "best": (0.9861, 0.1484),
+}
+
+
+def config_of(path: str, workdir: str | None = None, **changes: Any) -> Config:
+    config = api.load_config(CONFIGS / f"{path}.yaml")
+    changes["workdir"] = str(FOLDER / (workdir or Path(config.workdir).name))
+    return changed(config, {key.replace("__", "."): value for key, value in changes.items()})
+
+
+def tested(config: Config) -> dict[str, Any]:
+    api.preprocess(config)
+    api.train(config)
+    model = Trained.current(config.run_dir).model
+    return measure(score_split(model, Records(config.records_dir), "test", config), config)
+
+
+def frappe() -> Lines:
+    """configs/frappe beside the published figures"""
+    for name, (auc, loss) in PUBLISHED.items():
+        found = tested(config_of(f"frappe/{name}"))
+        yield {
+            "config": name,
+            "auc": found["auc"],
+            "published": auc,
+            "logloss": found["logloss"],
+            "published loss": loss,
+        }
+
+
+def frappe_rmse() -> Lines:
+    """the squared objective at dim 128, for labels of -1 and +1: twice the error for 0 and 1"""
+    for name, published in (("fm_squared", 0.3437), ("nfm_squared", 0.3127)):
+        yield {
+            "config": name,
+            "rmse": 2 * tested(config_of(f"frappe/{name}"))["rmse"],
+            "published": published,
+        }
+
+
+def hashing() -> Lines:
+    """Frappe FM with hashed ids and with a row for each value; means of three seeds"""
+    exact = {f"fields__{name}__min_count": 1 for name in config_of("frappe/fm").fields}
+    for ids, changes in (("hashed", {}), ("exact", exact)):
+        configs = (
+            config_of("frappe/fm", f"frappe-{ids}", train__seed=seed, **changes)
+            for seed in range(3)
+        )
+        yield {"ids": ids, "auc": np.mean([tested(config)["auc"] for config in configs])}
+
+
+def _logistic_regression(config: Config) -> float:
+    """scikit-learn on the same split and values, with C chosen on the validation rows."""
+    records = Records(config.records_dir)
+    train, validation, test = (concatenate(list(records.stream(split))) for split in SPLITS)
+    one_hot = OneHotEncoder(handle_unknown="ignore").fit(train["ids"]).transform
+    fitted = [
+        LogisticRegression(C=c, max_iter=1000).fit(one_hot(train["ids"]), train["label"])
+        for c in np.geomspace(0.003, 3, 7)
+    ]
+    best = min(
+        fitted,
+        key=lambda model: log_loss(
+            validation["label"], model.predict_proba(one_hot(validation["ids"]))
+        ),
+    )
+    return float(roc_auc_score(test["label"], best.decision_function(one_hot(test["ids"]))))
+
+
+def defaults() -> Lines:
+    """test AUC of untuned models"""
+    for name in ("criteo", "coupon"):
+        found = {
+            model: tested(config_of(name, name=model, model__interaction=model))["auc"]
+            for model in ("none", "fm", "ffm", "fwfm", "fvfm", "fmfm", "afm", "nfm", "hofm")
+        }
+        found["deepfm"] = tested(config_of(name, name="deepfm", model__deep={}))["auc"]
+        yield {"data": name, "scikit-learn": _logistic_regression(config_of(name))} | found
+
+
+def mq2008() -> Lines:
+    """test NDCG@10 in each of MQ2008's five folds"""
+    folder = os.environ.get("XFM_DATA", "data")
+    for name in ("pointwise", "pairwise", "lambda"):
+        found = {}
+        for fold in range(5):
+            *train, validation, test = (
+                f"{folder}/mq2008/S{(fold + part) % 5 + 1}.txt.gz" for part in range(5)
+            )
+            config = config_of(
+                f"mq2008/{name}",
+                f"mq2008-{fold}",
+                data__train=train,
+                data__validation=validation,
+                data__test=test,
+            )
+            found[f"fold {fold + 1}"] = tested(config)["ndcg@10"]
+        yield {"config": name, "mean": pd.Series(found).mean()} | found
+
+
+def implicit() -> Lines:
+    """Frappe's positives alone, ranked among all items"""
+    for name in ("bpr", "static", "dynamic", "rank_aware", "softmax"):
+        yield {"config": name} | tested(config := config_of(f"frappe/implicit/{name}"))
+    yield {"config": "popularity"} | measure(
+        rank_by_popularity(Records(config.records_dir), "test"), config
+    )
+
+
+if __name__ == "__main__":
+    main(frappe, frappe_rmse, hashing, defaults, mq2008, implicit)

@@ -1,0 +1,177 @@
+"""Other formats, models and shapes of data. All of it is synthetic."""
+
+import gzip
+import shutil
+import sys
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from benchmarks import peer_data
+from benchmarks.click_log import NAMES, click_config, log_file
+from benchmarks.harness import FOLDER, Lines, main, run, xfm
+from benchmarks.speed import PEERS, last_json
+from pipeline import api, stages
+from pipeline.config import Config
+from pipeline.config.loading import changed
+from pipeline.features.records import Records
+from pipeline.training.cluster import Cluster
+from pipeline.training.stage import LEARNERS
+from pipeline.training.learner import GradientLearner
+from pipeline.training.starting import new_model
+
+ROWS = 1_000_000
+
+
+def formats() -> Lines:
+    """preprocessing the same 1,000,000 rows"""
+    source, folder = log_file(ROWS), FOLDER / "formats"
+    if not (folder / "log.libffm").exists():
+        folder.mkdir(exist_ok=True)
+        table = pyarrow.csv.read_csv(source, parse_options=pyarrow.csv.ParseOptions(delimiter="\t"))
+        pq.write_table(table, folder / "log.parquet", row_group_size=100_000)
+        table.to_pandas(types_mapper=pd.ArrowDtype).to_json(
+            folder / "log.jsonl", orient="records", lines=True
+        )
+        (folder / "log.tsv.gz").write_bytes(gzip.compress(source.read_bytes(), 1))
+        peer_data.convert(str(source), folder / "log.libsvm", "fm")
+        peer_data.convert(str(source), folder / "log.libffm", "ffm")
+    api.preprocess(click_config(10_000))  # so that no format pays for the imports
+    costs = []
+    for path in [source, *sorted(folder.iterdir())]:
+        sparse: dict[str, Any] = (
+            {"fields": {}, "data__label": "label"} if "lib" in path.suffix else {}
+        )
+        config = click_config(
+            ROWS,
+            None,
+            workdir=str(FOLDER / "format"),
+            data__train=str(path),
+            data__validation=None,
+            data__test=None,
+            **sparse,
+        )
+        shutil.rmtree(config.workdir, ignore_errors=True)
+        started, megabytes = perf_counter(), path.stat().st_size / 1e6
+        api.preprocess(config)
+        seconds = perf_counter() - started
+        costs.append(seconds / megabytes)
+        yield {
+            "format": path.name.partition(".")[2],
+            "MB": megabytes,
+            "s": seconds,
+            "time per byte, to TSV's": costs[-1] / costs[0],
+        }
+
+
+def _speed(config: Config, seconds: float = 2) -> float:
+    """Rows per second, after a first stretch that compiles."""
+    with stages.using_records(config, build=True) as records:
+        kind = LEARNERS.get(config.train.optimizer, GradientLearner)
+        learner = kind(new_model(config, records), config, records, Cluster())
+        stretches = (stretch for epoch in range(1000) for stretch in learner.epoch(epoch, 0))
+        next(stretches)
+        started, rows = perf_counter(), 0
+        while perf_counter() - started < seconds:
+            rows += next(stretches).rows
+        return rows / (perf_counter() - started)
+
+
+def table_size() -> Lines:
+    """FM's speed, with L2, as the table grows; medians of three rounds"""
+    configs = {power: click_config(ROWS, 2**power) for power in (16, 22, 24)}
+    speeds = np.median([[_speed(config) for config in configs.values()] for _ in range(3)], axis=0)
+    for power, speed in zip(configs, speeds, strict=True):
+        yield {"table rows": f"2^{power}", "rows/s": speed, "step time, to 2^16": speeds[0] / speed}
+
+
+def _random_log(fields: int, tags: int = 0, **changes: Any) -> Config:
+    path, rows, random = (
+        FOLDER / f"random-{fields}-{tags}.parquet",
+        50_000,
+        np.random.default_rng(0),
+    )
+    settings = {
+        f"f{index}": {"type": "categorical", "side": "item" if index % 2 else "context"}
+        for index in range(fields)
+    }
+    if not path.exists():
+        columns: dict[str, Any] = {name: random.zipf(1.3, rows) % 1000 for name in settings}
+        columns["tags"] = [random.zipf(1.1, random.integers(tags + 1)) % 5000 for _ in range(rows)]
+        pd.DataFrame(
+            columns | {"click": random.integers(2, size=rows), "query": np.arange(rows) // 20}
+        ).to_parquet(path)
+    settings |= {"tags": {"type": "multi"}} if tags else {}
+    data = {"train": str(path), "label": "click"}
+    return click_config(
+        10_000, workdir=str(path.with_suffix("")), data=data, fields=settings, **changes
+    )
+
+
+def models() -> Lines:
+    """training rows per second on 50,000 random rows, at default settings"""
+    shapes = {
+        "10 fields": _random_log(10),
+        "100 fields": _random_log(100),
+        "lists of 100": _random_log(10, tags=100),
+        "10 fields, k = 64": _random_log(10, model__dim=64),
+    }
+    choices: dict[str, dict[str, Any]] = {
+        name: {"model.interaction": name}
+        for name in ("none", "fm", "ffm", "fwfm", "fvfm", "fmfm", "nfm", "hofm")
+    }
+    choices |= {"deepfm": {"model.deep": {}}, "robust": {"train.robust": {}}}
+    choices |= {name: {"train.optimizer": name} for name in ("adam", "ftrl")}
+    for name, changes in choices.items():
+        yield {"model": name} | {
+            shape: _speed(changed(config, changes), 0.5) for shape, config in shapes.items()
+        }
+    implicit = {"data.implicit": True, "data.group": "f0", "data.item": "f1"}
+    choices = {"afm": {"model.interaction": "afm"}}
+    choices |= {name: {"train.optimizer": name} for name in ("sketched_ftrl", "discrete")}
+    choices |= {
+        name: {"train.objective": name, "data.group": "query"} for name in ("pairwise", "lambda")
+    }
+    choices |= {
+        f"implicit {name}": implicit | {"train.objective": name}
+        for name in ("pairwise", "lambda", "softmax")
+    }
+    for name, changes in choices.items():
+        yield {"model": name, "10 fields": _speed(changed(shapes["10 fields"], changes), 0.5)}
+
+
+def stock_fit() -> Lines:
+    """rows per second of the layers under Keras's own `fit`, 39 fields and 2^20 table rows"""
+    api.preprocess(config := click_config(100_000, workdir=str(FOLDER / "stock")))
+    peer_data.from_records(Records(config.records_dir), FOLDER / "stock")
+    for layer in ("FM", "FFM", "FwFM", "FvFM", "FmFM", "AFM", "NFM", "HigherOrderFM"):
+        ran = run(sys.executable, PEERS / "stock_fit.py", layer, FOLDER / "stock", 5 * 4096)
+        yield {"layer": layer, "rows/s": last_json(ran)["rows_per_second"]}
+
+
+def small_file() -> Lines:
+    """whole commands on 10,000 rows, where start-up and compiling are the cost"""
+    config = click_config(10_000, None)
+    shutil.rmtree(config.workdir, ignore_errors=True)
+    log, command = config.data.train[0], [sys.executable, "-m", "pipeline"]
+    yield {
+        "command": "python -c 'import tensorflow'",
+        "s": run(sys.executable, "-c", "import tensorflow").seconds,
+    }
+    yield {"command": "--help", "s": run(*command, "--help").seconds}
+    yield {"command": "init", "s": run(*command, "init", log, "--label", "click").seconds}
+    yield {"command": "run", "s": xfm("run", config).seconds}
+    yield {"command": "run, up to date", "s": xfm("run", config).seconds}
+    yield {
+        "command": "predict",
+        "s": xfm("predict", config, log, "--output", FOLDER / "scores.csv").seconds,
+    }
+    yield {"command": "explain", "s": xfm("explain", config, log).seconds}
+
+
+if __name__ == "__main__":
+    main(formats, table_size, models, stock_fit, small_file)
