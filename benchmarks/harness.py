@@ -31,8 +31,8 @@ def run(*command: object, **environment: str) -> Ran:
     # A child's peak starts from its parent's size, so a small process is put in between.
     watcher = (
         "import resource, subprocess, sys; code = subprocess.call(sys.argv[2:]); "
-        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=open(sys.argv[1], 'w')); "
-        "sys.exit(code)"
+        "peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss; "
+        "print(peak, file=open(sys.argv[1], 'w')); sys.exit(code)"
     )
     words = [sys.executable, "-S", "-c", watcher, str(peak), *map(str, command)]
     result = subprocess.run(words, env=os.environ | environment, capture_output=True, text=True)

@@ -66,7 +66,7 @@ def _table_per_field(model: Model, folder: str) -> Export:
 
 def latency() -> Lines:
     """microseconds in a Session: 500 candidates of 13 item and 26 context fields, and one row"""
-    sides = {f"fields__{name}__side": "item" for name in ITEM_FIELDS}
+    sides: dict[str, Any] = {f"fields__{name}__side": "item" for name in ITEM_FIELDS}
     frame = pd.read_csv(
         log_file(100_000), sep="\t", nrows=CANDIDATES, dtype=dict.fromkeys(NAMES[13:], str)
     )

@@ -12,7 +12,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from benchmarks import peer_data
-from benchmarks.click_log import NAMES, click_config, log_file
+from benchmarks.click_log import click_config, log_file
 from benchmarks.harness import FOLDER, Lines, main, run, xfm
 from benchmarks.speed import PEERS, last_json
 from pipeline import api, stages
@@ -20,8 +20,8 @@ from pipeline.config import Config
 from pipeline.config.loading import changed
 from pipeline.features.records import Records
 from pipeline.training.cluster import Cluster
-from pipeline.training.stage import LEARNERS
 from pipeline.training.learner import GradientLearner
+from pipeline.training.stage import LEARNERS
 from pipeline.training.starting import new_model
 
 ROWS = 1_000_000

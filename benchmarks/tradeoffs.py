@@ -90,9 +90,8 @@ def robust() -> Lines:
             scores = trained.model.link(
                 trained.model.logits(rows | {"values": values.astype("f4")})
             ).numpy()
-            line[name] = (
-                f"{roc_auc_score(rows['label'], scores):.4f} / {log_loss(rows['label'], scores):.4f}"
-            )
+            auc, loss = roc_auc_score(rows["label"], scores), log_loss(rows["label"], scores)
+            line[name] = f"{auc:.4f} / {loss:.4f}"
         yield line
 
 

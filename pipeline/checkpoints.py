@@ -125,6 +125,15 @@ class Trained:
             raise UserError(f"{run_dir} holds no trained model. Run `xfm train` first")
         return cls(f"{run_dir}/checkpoints/{files.read_json(f'{run_dir}/model.json')['id']}")
 
+    def make_current(self, run_dir: str) -> None:
+        """Make this the run's model, with copies of its files at the top of the run folder."""
+        for name in ("schema.json", "config.yaml", "metrics.json", "report.html"):
+            if files.exists(f"{self.folder}/{name}"):
+                files.write_bytes(f"{run_dir}/{name}", files.read_bytes(f"{self.folder}/{name}"))
+            else:
+                files.remove(f"{run_dir}/{name}")
+        files.write_json(f"{run_dir}/model.json", {"version": VERSION, "id": self.id})
+
     @property
     def id(self) -> str:
         return self.folder.rpartition("/")[2]

@@ -1,5 +1,7 @@
 """The `xfm` command. Each subcommand reads its config before it imports anything slow."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -225,12 +227,19 @@ def tune(
 
 
 @app.command()
-def serve(path: ConfigFile, sets: Sets = None) -> None:
+def serve(
+    path: ConfigFile,
+    public: Annotated[
+        bool,
+        typer.Option("--public", help="Use the server on PATH, which listens on every interface."),
+    ] = False,
+    sets: Sets = None,
+) -> None:
     """Start TF Serving, from PATH or with Docker."""
     config = _load(path, sets)
     from pipeline.serving import server
 
-    server.serve(config)
+    server.serve(config, public)
 
 
 @app.command()
@@ -258,6 +267,10 @@ def quieten() -> None:
 
 def main() -> None:
     quieten()
+    # TensorFlow and Beam make a million objects that live for ever. Sweeping them, while they are
+    # imported and again at exit, would take about a quarter of a short command's time.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     os.environ["KERAS_BACKEND"] = "tensorflow"
     try:
         app()

@@ -67,7 +67,8 @@ def compare_models(config: Config, models: Sequence[str]) -> pd.DataFrame:
         panels = [
             report.Panel(
                 "Models",
-                "Best on validation first. An interval that spans 0 is no clear difference. Latency is for one row, in a Session.",
+                "Best on validation first. An interval that spans 0 is no clear difference. "
+                "Latency is for one row, in a Session.",
                 table,
             ),
             report.Panel(

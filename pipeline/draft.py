@@ -28,7 +28,8 @@ def draft_config(pattern: str, label: str) -> str:
     labels, unreadable = as_numbers(table[label].combine_chunks())
     if unreadable.mean() > 0.5:
         raise UserError(
-            f"{label} holds text such as {table[label][int(unreadable.argmax())].as_py()!r}. A label is a number, or true/false"
+            f"{label} holds text such as {table[label][int(unreadable.argmax())].as_py()!r}. "
+            "A label is a number, or true/false"
         )
     binary = np.isin(labels[~np.isnan(labels)], (-1, 0, 1)).mean() > 0.99
     name = field_name_for(PurePath(path).name.partition(".")[0])

@@ -44,7 +44,7 @@ class Architecture(BaseModel):
             options=model.options,
             dim=dim,
             linear=model.linear,
-            tower=model.deep and model.deep.model_dump(),
+            tower=model.deep.model_dump() if model.deep else None,
             objective=train.objective,
             optimizer=train.optimizer,
         )
@@ -150,7 +150,9 @@ class Model:
         for start in range(0, count, size):
             # The last batch is filled up, so that XLA compiles for one shape.
             picks = np.arange(start, start + size).clip(max=count - 1)
-            batch = {name: rows[name].take(picks, 0) for name in ("ids", "values") if name in rows}
+            batch: Rows = {
+                name: rows[name].take(picks, 0) for name in ("ids", "values") if name in rows
+            }
             found = self._forward(dense, *self.gather(batch))
             logits[start : start + size] = found.numpy()[: count - start]
         return logits

@@ -18,7 +18,7 @@ from pipeline.preprocess.stage import current_records, make_records
 from pipeline.serving.exports import Export
 from pipeline.serving.stage import current_export, export_model
 from pipeline.training.cluster import Cluster, join_cluster
-from pipeline.training.stage import make_current, train_model, training_of
+from pipeline.training.stage import train_model, training_of
 
 
 @contextmanager
@@ -79,9 +79,10 @@ def finished_training(config: Config, records: Records) -> Trained:
     trained = training_of(config, records)
     if not trained.finished:
         raise UserError(
-            f"{config.run_dir} holds no model trained with this config and these records. Run `xfm train` first"
+            f"{config.run_dir} holds no model trained with this config and these records. "
+            "Run `xfm train` first"
         )
-    make_current(config, trained)
+    trained.make_current(config.run_dir)
     return trained
 
 
@@ -89,7 +90,7 @@ def run_on(config: Config, records: Records) -> tuple[Trained, dict[str, Any], E
     """Train, evaluate and export, each unless it is up to date. For the chief alone."""
     with owning_run(config) as cluster:
         trained = train_model(config, records, cluster)
-        found = stored_metrics(config, trained) or evaluate_model(config, trained, records)
+        found = stored_metrics(trained) or evaluate_model(config, trained, records)
         say("evaluate", f"{config.run_dir}/metrics.json and report.html")
         if export := current_export(config, trained):
             say("export", f"up to date: {config.run_dir}/export/{export.number}")

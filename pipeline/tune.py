@@ -22,7 +22,8 @@ ENDED = (TrialState.COMPLETE, TrialState.PRUNED)
 
 def search_space(trial: optuna.Trial, config: Config) -> dict[str, Any]:
     """Changes to the config. A `model.dim` that the user gave is kept."""
-    model, train, changes = config.model, config.train, {}
+    model, train = config.model, config.train
+    changes: dict[str, Any] = {}
     has_factors = model.interaction != "none" or model.deep is not None
 
     def number(key: str, low: float, high: float, log: bool = True) -> None:

@@ -25,6 +25,7 @@ from pipeline.errors import UserError
 from pipeline.reading import framing
 from pipeline.serving import server, signatures
 from pipeline.serving.batch import Scorer
+from pipeline.serving.exports import Export
 from pipeline.serving.outputs import predict_file
 
 
@@ -57,13 +58,14 @@ def test_a_process_with_no_project_code_runs_the_ready_requests(base):
     code = """
 import base64, json, pathlib, sys, tensorflow as tf
 with tf.compat.v1.Session(graph=tf.Graph()) as session:
-    found = tf.compat.v1.saved_model.load(session, ["serve"], sys.argv[1] + "/export/1").signature_def
+    loaded = tf.compat.v1.saved_model.load(session, ["serve"], sys.argv[1] + "/export/1")
+    decode = lambda found: base64.b64decode(found["b64"]) if "b64" in found else found
     scores = {}
     for path in pathlib.Path(sys.argv[1], "serving/requests").iterdir():
-        body = json.loads(path.read_text(), object_hook=lambda o: base64.b64decode(o["b64"]) if "b64" in o else o)
-        names = found[body["signature_name"]]
+        body = json.loads(path.read_text(), object_hook=decode)
+        names = loaded.signature_def[body["signature_name"]]
         feeds = {tensor.name: body["inputs"][name] for name, tensor in names.inputs.items()}
-        scores[body["signature_name"]] = session.run(names.outputs["score"].name, feeds).ravel().tolist()
+        scores[path.stem] = session.run(names.outputs["score"].name, feeds).ravel().tolist()
 assert not {"pipeline", "fm_layers"} & set(sys.modules)
 print(json.dumps(scores))
 """
@@ -201,6 +203,7 @@ def test_the_gate_withholds_a_worse_model(config):
     with pytest.raises(UserError, match="withheld: validation logloss"):
         api.run(worse)
     assert versions(config) == ["1"]
+    assert Trained.current(config.run_dir).id == Export.newest(config.run_dir).about["training"]
     api.run(change(worse, export__gate__tolerance=0.5))
     assert versions(config) == ["1", "2"]
 
@@ -233,6 +236,9 @@ def test_compose_binds_to_localhost_and_keeps_paths_as_text(base, monkeypatch):
     assert service["volumes"][0]["source"] == f"{base.run_dir}/export".replace("$", "$$")
     monkeypatch.setenv("PATH", "")
     with pytest.raises(UserError, match="TF Serving is not installed"):
+        server.serve(base)
+    monkeypatch.setattr(shutil, "which", lambda name: name == "tensorflow_model_server")
+    with pytest.raises(UserError, match="--public"):
         server.serve(base)
 
 

@@ -7,3 +7,50 @@ data:
   format: libsvm
   label: label
   group: qid
+fields:
+  f1: &feature {type: numeric, buckets: 8}
+  f2: *feature
+  f3: *feature
+  f4: *feature
+  f5: *feature
+  f6: *feature
+  f7: *feature
+  f8: *feature
+  f9: *feature
+  f10: *feature
+  f11: *feature
+  f12: *feature
+  f13: *feature
+  f14: *feature
+  f15: *feature
+  f16: *feature
+  f17: *feature
+  f18: *feature
+  f19: *feature
+  f20: *feature
+  f21: *feature
+  f22: *feature
+  f23: *feature
+  f24: *feature
+  f25: *feature
+  f26: *feature
+  f27: *feature
+  f28: *feature
+  f29: *feature
+  f30: *feature
+  f31: *feature
+  f32: *feature
+  f33: *feature
+  f34: *feature
+  f35: *feature
+  f36: *feature
+  f37: *feature
+  f38: *feature
+  f39: *feature
+  f40: *feature
+  f41: *feature
+  f42: *feature
+  f43: *feature
+  f44: *feature
+  f45: *feature
+  f46: *feature

@@ -74,7 +74,7 @@ class SamplerConfig(Section):
 
 class FtrlRule(Section):
     alpha: PositiveFloat = 0.05
-    beta: PositiveFloat = 1.0
+    beta: PositiveFloat | None = None
     l1: NonNegativeFloat = 1.0
     l2: NonNegativeFloat = 1.0
 

@@ -11,16 +11,11 @@ from pipeline.evaluation.scoring import rank_by_popularity, score_split
 from pipeline.features.records import Records
 from pipeline.serving.tables import nonzero_rows
 
-OUTPUTS = ("report.html", "metrics.json")
 
-
-def stored_metrics(config: Config, trained: Trained) -> dict[str, Any] | None:
+def stored_metrics(trained: Trained) -> dict[str, Any] | None:
     """The metrics of this training, if it was evaluated before."""
-    if not all(files.exists(f"{trained.folder}/{name}") for name in OUTPUTS):
-        return None
-    for name in OUTPUTS:
-        files.write_bytes(f"{config.run_dir}/{name}", files.read_bytes(f"{trained.folder}/{name}"))
-    return dict(files.read_json(f"{trained.folder}/metrics.json"))
+    path = f"{trained.folder}/metrics.json"
+    return dict(files.read_json(path)) if files.exists(path) else None
 
 
 def evaluate_model(config: Config, trained: Trained, records: Records) -> dict[str, Any]:
@@ -50,5 +45,5 @@ def evaluate_model(config: Config, trained: Trained, records: Records) -> dict[s
     page = run_report(config, trained, records, found, scored)
     files.write_bytes(f"{trained.folder}/report.html", page.encode())
     files.write_json(f"{trained.folder}/metrics.json", found)
-    stored_metrics(config, trained)
+    trained.make_current(config.run_dir)
     return found

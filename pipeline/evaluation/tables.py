@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
+from fm_layers.head import Gathered
 from pipeline.config import Config
 from pipeline.evaluation.metrics import Scored, measure
 from pipeline.explanation import shares
@@ -59,7 +60,7 @@ def field_importance(model: Model, rows: Rows) -> pd.Series:
     moved = {}
     for index, field in enumerate(model.schema.fields):
         own = np.equal(model.head.fields, index)
-        mixed = {
+        mixed: Rows = {
             name: np.where(own, rows[name][order], rows[name])
             for name in ("ids", "values")
             if name in rows
@@ -75,7 +76,7 @@ def pair_strength(model: Model, rows: Rows) -> pd.DataFrame:
     starts = range(0, min(len(rows["ids"]), 8 * step, 512), min(step, 512))
     batches = (model.gather(take(rows, slice(start, start + starts.step))) for start in starts)
     tensors = (
-        batch._make(part if part is None else tf.constant(part) for part in batch)
+        Gathered(*(part if part is None else tf.constant(part) for part in batch))
         for batch in batches
     )
     spread = np.concatenate([shares(head, batch)["pairs"] for batch in tensors]).std(axis=0)

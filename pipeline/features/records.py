@@ -78,7 +78,7 @@ class Records:
     @cached_property
     def schema(self) -> Schema:
         schema = Schema.load(f"{self.folder}/schema.json")
-        if files.digest(schema.model_dump()) != self.manifest["schema"]:
+        if files.digest(files.read_json(f"{self.folder}/schema.json")) != self.manifest["schema"]:
             raise self._damaged("schema.json is not the schema that they were written with")
         return schema
 

@@ -109,8 +109,12 @@ def _stamps(inputs: list[tuple[str, str]]) -> str:
 
 
 def _settings(config: Config) -> str:
-    fields = {name: field.model_dump() for name, field in config.fields.items()}
-    return files.digest(config.data.model_dump(exclude={"key", "frozen_schema"}), fields)
+    fields = {
+        name: field.model_dump(exclude_defaults=True) for name, field in config.fields.items()
+    }
+    return files.digest(
+        config.data.model_dump(exclude={"key", "frozen_schema"}, exclude_defaults=True), fields
+    )
 
 
 def _binary(config: Config) -> bool:

@@ -47,7 +47,8 @@ def write_summary(
         "table_rows": schema.table_rows,
         "slots": len(schema.slot_fields),
     }
-    schema_digest = files.digest(schema.model_dump())
+    schema.save(f"{job.staging}/schema.json")
+    schema_digest = files.digest(files.read_json(f"{job.staging}/schema.json"))
     manifest = {
         "version": records.VERSION,
         "id": files.digest(schema_digest, [(file.name, file.checksum) for file in written]),
@@ -57,7 +58,6 @@ def write_summary(
             split: {file.name: file.index for file in own} for split, own in by_split.items()
         },
     }
-    schema.save(f"{job.staging}/schema.json")
     files.write_json(f"{job.staging}/report.json", report)
     files.write_json(f"{job.staging}/manifest.json", manifest)
 

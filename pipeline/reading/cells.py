@@ -29,7 +29,8 @@ def typed(block: Block, columns: Sequence[Column], data: DataConfig) -> Block:
                 arrays[column.name] = _convert(cells, column, data, result)
             except pa.ArrowException as error:
                 raise UserError(
-                    f"cannot read the {cells.type} column {column.source!r} as {column.kind}: {error}"
+                    f"cannot read the {cells.type} column {column.source!r} as {column.kind}: "
+                    f"{error}"
                 ) from None
     result.table = pa.table(arrays)
     return result

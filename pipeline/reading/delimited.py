@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -32,7 +33,7 @@ class Dialect:
 
 def readings(start: bytes, data: DataConfig) -> list[Dialect]:
     """Each of the first lines as a header, under each separator that the file may have."""
-    quoting = csv.QUOTE_MINIMAL if data.quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if data.quoted else csv.QUOTE_NONE
     csv.field_size_limit(2 * limits.RECORD_BYTES)
     return [
         Dialect(separator, data.quoted, tuple(cells), number)
@@ -107,7 +108,7 @@ def parse(piece: Piece, path: str, dialect: Dialect, columns: Sequence[Column]) 
         return f"{piece.widths[record]} cells, where {width} were expected"
 
     rejects = {
-        int(piece.lines[record]): fault(record) for record in np.flatnonzero(counted & ~good)
+        int(piece.lines[record]): fault(int(record)) for record in np.flatnonzero(counted & ~good)
     }
     wanted = {source: str(place) for source, place in places.items()}
     if not good.any():

@@ -28,7 +28,8 @@ def predict_file(
         if beam_args
         else scorer.score_all(scorer.chunks(source))
     )
-    counts, examples = [0, 0], []
+    counts = [0, 0]
+    examples: list[str] = []
 
     def counted() -> Iterator[pa.Table]:
         for table in tables:
@@ -113,7 +114,8 @@ def show_explanations(scorer: Scorer, source: str, rows: int, top: int) -> None:
     for cells, (line, terms) in zip(block.table.to_pylist(), explained, strict=False):
         key = f" ({cells['_key']})" if "_key" in cells else ""
         console.print(
-            f"\nline {line}{key}: score {terms['score'].iloc[0]:.4f}, logit {terms['logit'].iloc[0]:.4f}"
+            f"\nline {line}{key}: score {terms['score'].iloc[0]:.4f}, "
+            f"logit {terms['logit'].iloc[0]:.4f}"
         )
         largest = terms[["term", "share"]].iloc[:top]
         values = [

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from typing import Any, NoReturn
 
 import yaml
@@ -17,12 +18,10 @@ from pipeline.serving.requests import Inputs, rest_body
 
 GRPC_PORT, REST_PORT = 8500, 8501
 BATCHING = """\
-# Used only with --enable_batching. Merged `candidates` requests must all have the same N.
+# Used only with --enable_batching. A request of over max_batch_size rows is then refused.
 max_batch_size { value: 1024 }
 batch_timeout_micros { value: 500 }
 max_enqueued_batches { value: 128 }
-enable_large_batch_splitting { value: true }
-max_execution_batch_size { value: 1024 }
 """
 
 
@@ -38,6 +37,13 @@ def write_server_files(config: Config, version: int, requests: dict[str, Inputs]
     for name, text in {"batching.config": BATCHING, "compose.yaml": _compose(config)}.items():
         if not files.exists(f"{folder}/{name}"):  # these are the user's to edit
             files.write_bytes(f"{folder}/{name}", text.encode())
+
+
+def served_export(config: Config) -> Export:
+    """The version that answers a request with no label: after a roll-back, not the newest."""
+    listed = set(_model_config(config).model_version_policy.specific.versions)
+    present = versions(config.run_dir)
+    return Export.numbered(config.run_dir, max(listed.intersection(present) or present))
 
 
 def route(config: Config, moves: dict[str, int]) -> None:
@@ -63,22 +69,31 @@ def route(config: Config, moves: dict[str, int]) -> None:
     )
 
 
-def serve(config: Config) -> NoReturn:
-    """Become the real server."""
+def serve(config: Config, public: bool = False) -> NoReturn:
+    """Become the real server. Only in Docker can it be kept to this machine."""
     Export.newest(config.run_dir)
-    folder = _folder(config)
-    if shutil.which("tensorflow_model_server"):
+    folder, installed = _folder(config), shutil.which("tensorflow_model_server")
+    if installed and public:
         command = ["tensorflow_model_server", *server_flags(config)]
-        say("serve", "this server listens on every interface, with no authentication")
-    elif shutil.which("docker") and files.is_local(folder):
+    elif files.is_local(folder) and _docker_runs():
         command = ["docker", "compose", "--file", f"{folder}/compose.yaml", "up"]
+    elif installed:
+        raise UserError(
+            "tensorflow_model_server listens on every interface, with no authentication. Add "
+            "--public to allow that, or start Docker to keep it on localhost"
+        )
     else:
         raise UserError(
-            "TF Serving is not installed. Put tensorflow_model_server on PATH or install Docker: "
-            "https://www.tensorflow.org/tfx/serving/setup"
+            "TF Serving is not installed, and Docker is not running. Start Docker, or put "
+            "tensorflow_model_server on PATH: https://www.tensorflow.org/tfx/serving/setup"
         )
     say("serve", f"{command[0]}: http://localhost:{REST_PORT}/v1/models/{config.name}:predict")
     os.execvp(command[0], command)
+
+
+def _docker_runs() -> bool:
+    asked = shutil.which("docker") and subprocess.run(["docker", "info"], capture_output=True)
+    return bool(asked and asked.returncode == 0)
 
 
 def server_flags(

@@ -18,7 +18,7 @@ from pipeline.model import Model
 from pipeline.serving import exports
 from pipeline.serving.exports import Export
 from pipeline.serving.requests import made_up_rows, requests_for, warmup_records
-from pipeline.serving.server import write_server_files
+from pipeline.serving.server import served_export, write_server_files
 from pipeline.serving.signatures import Signatures
 from pipeline.serving.tables import as_served
 from pipeline.serving.verify import WARMUP, sample_rows, verify
@@ -75,7 +75,8 @@ def export_model(config: Config, trained: Trained, records: Records) -> Export:
     _announce(config, export)
     say(
         "export",
-        f"{config.run_dir}/export/{export.number}, checked in a Session; tables {size(signatures.tables.bytes)}",
+        f"{config.run_dir}/export/{export.number}, checked in a Session; "
+        f"tables {size(signatures.tables.bytes)}",
     )
     return export
 
@@ -110,19 +111,21 @@ def _validation(model: Model, key: str, config: Config, records: Records) -> flo
 
 def _check_gate(model: Model, config: Config, records: Records) -> None:
     assert config.export.gate
-    gate, newest = config.export.gate, Export.newest(config.run_dir)
-    rival = Trained(f"{config.run_dir}/checkpoints/{newest.about['training']}")
-    if not rival.finished or newest.schema != model.schema:
+    gate, served = config.export.gate, served_export(config)
+    rival = Trained(f"{config.run_dir}/checkpoints/{served.about['training']}")
+    if not rival.finished or served.schema != model.schema:
         raise UserError(
-            f"export.gate cannot score version {newest.number} on these records: it has another "
+            f"export.gate cannot score version {served.number} on these records: it has another "
             "schema, or its checkpoint is gone. Use data.frozen_schema, or export with no gate"
         )
     key = config.train.metric_key(gate.metric) if gate.metric else config.train.watched
-    theirs = _validation(as_served(rival.model, newest.about["precision"]), key, config, records)
+    theirs = _validation(as_served(rival.model, served.about["precision"]), key, config, records)
     ours = _validation(model, key, config, records)
-    result = f"validation {key} is {ours:.5f}, and version {newest.number} has {theirs:.5f}"
+    result = f"validation {key} is {ours:.5f}, and version {served.number} has {theirs:.5f}"
     if not metrics.gain(key, ours, theirs) >= -gate.tolerance:
-        raise UserError(f"the export is withheld: {result}")
+        withheld = Trained.current(config.run_dir).folder
+        rival.make_current(config.run_dir)  # so that tomorrow's update does not build on this one
+        raise UserError(f"the export is withheld: {result}. The model stays in {withheld}")
     say("export", f"passed the gate: {result}")
 
 

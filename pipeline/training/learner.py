@@ -29,7 +29,7 @@ class Stretch(NamedTuple):
 
 
 class Learner:
-    """`row_state` has one row per table row. With `other_state` and the model, it is all there is."""
+    """A checkpoint holds the model, `row_state` (a row per table row) and `other_state`."""
 
     def __init__(self, model: Model, config: Config, records: Records, cluster: Cluster) -> None:
         self.model, self.config, self.records, self.cluster = model, config, records, cluster

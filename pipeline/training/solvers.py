@@ -13,7 +13,7 @@ from pipeline.training.learner import Learner, Stretch
 from pipeline.training.windows import plan_windows, read_ahead
 
 SKETCH_FEATURES = 20_000
-SKETCH_RATE = {"logistic": 0.1, "squared": 0.02}
+SKETCH_RATE = {"logistic": 0.5, "squared": 0.1}
 DISCRETE_BYTES = 8e9
 
 
@@ -51,11 +51,13 @@ class SketchLearner(CompactLearner):
                 f"but there are {count:,}. Use min_count or buckets, or `optimizer: ftrl`"
             )
         self.find_features()
-        train = self.config.train
+        train, size = self.config.train, len(self.model.schema.fields) + 1
+        # A step moves its own row's score by rate * g * (|a|^2 + |a|^4), and |a|^2 is about `size`.
+        rate = (train.learning_rate or SKETCH_RATE[train.objective]) / (size + size**2)
         self.solver = SketchedFTRL(
             len(self.features),
             self.model.architecture.dim // 2,
-            train.learning_rate or SKETCH_RATE[train.objective],
+            rate,
             train.objective == "logistic",
         )
         self.other_state = self.solver.state
@@ -63,7 +65,6 @@ class SketchLearner(CompactLearner):
     def epoch(self, epoch: int, skip: int) -> Iterator[Stretch]:
         seed, logistic = self.config.train.seed, self.config.train.objective == "logistic"
         windows = plan_windows(self.records, seed, epoch)[skip:]
-        shrink = len(self.model.schema.fields) ** -0.5  # rows of about unit length
         for number, window in enumerate(read_ahead(self.records, windows), skip):
             assert window is not None
             random = np.random.default_rng([seed, epoch, number, 1])
@@ -74,9 +75,8 @@ class SketchLearner(CompactLearner):
                 np.where(labels > 0, 1.0, -1.0) if logistic else (labels - self.offset) / self.scale
             )
             start = self.offset if logistic else 0.0
-            loss = self.solver.learn(features, values * shrink, labels, weights, start)
-            bias, linear, factors = self.solver.as_signed_fm()
-            self.publish(bias, linear * shrink, factors * shrink)
+            loss = self.solver.learn(features, values, labels, weights, start)
+            self.publish(*self.solver.as_signed_fm())
             yield Stretch(len(labels), loss)
 
 

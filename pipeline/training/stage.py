@@ -17,13 +17,19 @@ LEARNERS: dict[str, type[Learner]] = {"sketched_ftrl": SketchLearner, "discrete"
 
 
 def training_of(config: Config, records: Records) -> Trained:
-    """Each config and set of records has a folder of its own, so none continues or replaces another."""
+    """Each config and set of records has its own folder, so none continues or replaces another."""
     source = config.train.continue_from or config.train.init_from
     elsewhere = source and files.absolute(source) != files.absolute(config.run_dir)
     parent = Trained.current(source).id if source and elsewhere else bool(source)
-    settings = config.train.model_dump(exclude={"continue_from", "init_from"})
+    settings = config.train.model_dump(
+        exclude={"continue_from", "init_from"}, exclude_defaults=True
+    )
     name = files.digest(
-        records.id, config.model.model_dump(), settings, parent, bool(config.train.init_from)
+        records.id,
+        config.model.model_dump(exclude_defaults=True),
+        settings,
+        parent,
+        bool(config.train.init_from),
     )
     return Trained(f"{config.run_dir}/checkpoints/{name}")
 
@@ -40,7 +46,7 @@ def train_model(
     else:
         _fit(config, records, cluster, trained, on_epoch)
     if cluster.is_chief:
-        make_current(config, trained)
+        trained.make_current(config.run_dir)
     return trained
 
 
@@ -49,6 +55,11 @@ def _fit(
 ) -> None:
     if cluster.size > 1 and config.train.uses_solver:
         raise UserError(f"{config.train.optimizer} is sequential, and cannot use several workers")
+    if files.exists(f"{config.run_dir}/model.json"):
+        say(
+            "train",
+            f"a new training; the earlier one stays in {Trained.current(config.run_dir).folder}",
+        )
     model = new_model(config, records)
     learner = LEARNERS.get(config.train.optimizer, GradientLearner)(model, config, records, cluster)
     loop = Loop(learner, trained.folder, on_epoch)
@@ -76,17 +87,3 @@ def _fit(
     )
     say("train", f"kept epoch {progress.best + 1} of {progress.epoch}{sent}")
     cluster.share("done")
-
-
-def make_current(config: Config, trained: Trained) -> None:
-    run_dir = config.run_dir
-    before = Trained.current(run_dir) if files.exists(f"{run_dir}/model.json") else None
-    if before == trained:
-        return
-    for name in ("metrics.json", "report.html"):  # the earlier training keeps its own copies
-        files.remove(f"{run_dir}/{name}")
-    for name in ("schema.json", "config.yaml"):
-        files.write_bytes(f"{run_dir}/{name}", files.read_bytes(f"{trained.folder}/{name}"))
-    files.write_json(f"{run_dir}/model.json", {"version": checkpoints.VERSION, "id": trained.id})
-    if before:
-        say("train", f"the run's earlier model stays in {before.folder}")

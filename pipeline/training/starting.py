@@ -31,7 +31,8 @@ def new_model(config: Config, records: Records) -> Model:
         )
     if objective == "lambda" and labels["label_max"] > MAX_GRADE:
         raise UserError(
-            f"objective lambda takes relevance grades up to {MAX_GRADE}, but a label is {labels['label_max']:g}"
+            f"objective lambda takes relevance grades up to {MAX_GRADE}, "
+            f"but a label is {labels['label_max']:g}"
         )
     architecture, schema = Architecture.of(config), records.schema
     head = build_head(architecture, schema, config.train.seed)
@@ -39,8 +40,8 @@ def new_model(config: Config, records: Records) -> Model:
     say("train", describe_memory(config, schema, head))
     if needed > 0.9 * memory:
         raise UserError(
-            f"the table needs {size(needed)}, and this machine has {size(memory)}. Lower model.dim, "
-            "or give the largest fields fewer buckets or a min_count"
+            f"the table needs {size(needed)}, and this machine has {size(memory)}. Lower "
+            "model.dim, or give the largest fields fewer buckets or a min_count"
         )
     model = Model(architecture, schema, head)
     model.label_range = (labels["label_min"], labels["label_max"])

@@ -1,7 +1,7 @@
 """Applying a batch's gradients to the model."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class Update(NamedTuple):
     dense: np.ndarray  # gradients, then changes to the untrained variables, then the loss
 
 
-def with_defaults(config: Config, fields: int, rows: int) -> TrainConfig:
+def with_defaults(config: Config, fields: int, rows: int, batch_size: int) -> TrainConfig:
     """`config.train` with rates and penalties that suit the data's shape.
 
     All of a row's fields move its score at once, so more fields need smaller steps. L2 is paid on
@@ -38,8 +38,15 @@ def with_defaults(config: Config, fields: int, rows: int) -> TrainConfig:
         "dense_learning_rate": config.model.entry.dense_learning_rate,
         "l2": min(2 / rows**0.5, 0.02),
     }
-    return train.model_copy(
-        update={key: value for key, value in defaults.items() if getattr(train, key) is None}
+    # FTRL has no warm-up, so its beta has to damp the first steps of a whole batch.
+    beta = {"beta": max(batch_size * fields / 1500, 1.0)}
+    rules = {name: _filled(getattr(train.ftrl, name), beta) for name in ("weights", "factors")}
+    return _filled(train, defaults).model_copy(update={"ftrl": train.ftrl.model_copy(update=rules)})
+
+
+def _filled(section: Any, defaults: dict[str, float]) -> Any:
+    return section.model_copy(
+        update={key: value for key, value in defaults.items() if getattr(section, key) is None}
     )
 
 
@@ -73,7 +80,10 @@ class Updater:
     """The optimizers and their state."""
 
     def __init__(self, model: Model, config: Config, rows: int, batch_size: int) -> None:
-        self.model, self.train = model, with_defaults(config, model.head.field_count, rows)
+        self.model, self.train = (
+            model,
+            with_defaults(config, model.head.field_count, rows, batch_size),
+        )
         self.rules = optimizers(self.train)
         self.init_scale = config.model.init_scale or config.model.entry.init_scale
         self.epoch, self.steps = 0, np.zeros(1, np.int64)

@@ -1,0 +1,2 @@
+extends: [data.yaml, ../discrete_fm.yaml]
+train: {epochs: 8}

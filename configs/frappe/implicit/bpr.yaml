@@ -1,0 +1,6 @@
+# Frappe's positives alone.
+extends: ../data.yaml
+workdir: runs/frappe-implicit
+data: {implicit: true, group: user, item: item}
+model: {dim: 32}
+train: {objective: pairwise, epochs: 60, patience: 3, learning_rate: 0.2}

@@ -1,0 +1,2 @@
+extends: bpr.yaml
+train: {objective: lambda, sampler: {kind: rank_aware}}
