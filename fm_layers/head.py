@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from fm_layers.common import Shape, Tensor, pool, serializable
-from fm_layers.interactions.base import Interaction
+from fm_layers.interactions.base import Interaction, SumsInteraction
 from fm_layers.linear import LinearTerm
 from fm_layers.tower import Tower
 
@@ -22,6 +22,14 @@ class Gathered(NamedTuple):
     @property
     def embeddings(self) -> Tensor:
         return self.factors if self.values is None else self.factors * self.values[..., None]
+
+
+class Summed(NamedTuple):
+    """Each row's sums over its slots, which is all that some heads need."""
+
+    linear: Tensor  # (batch,): of x w
+    total: Tensor  # (batch, dim): of e
+    squares: Tensor  # (batch, dim): of e * e
 
 
 @serializable
@@ -82,6 +90,19 @@ class Head(keras.layers.Layer):
         if self.tower is not None:
             total += self.tower(self.tower_input(embeddings, self.fields), training=training)
         return self.calibrate(total)
+
+    @property
+    def needs_only_sums(self) -> bool:
+        pairs = self.interaction is None or isinstance(self.interaction, SumsInteraction)
+        return pairs and self.tower is None and self.linear.kind == "weight"
+
+    def score(self, rows: Gathered | Summed, training: bool = False) -> Tensor:
+        """`call`, on either form of a batch."""
+        if isinstance(rows, Gathered):
+            return self(*rows, training=training)
+        if self.interaction is None:
+            return self.calibrate(rows.linear)
+        return self.calibrate(rows.linear + self.interaction.from_sums(*rows[1:], training))
 
     def calibrate(self, total: Tensor) -> Tensor:
         return (total + self.bias) * self.calibration[0] + self.calibration[1]

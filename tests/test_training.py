@@ -50,14 +50,15 @@ def numbers(config):
     return [model.weights, model.factors, model.dense]
 
 
+@pytest.mark.parametrize(("interaction", "dim"), [("fwfm", 21), ("fm", 16), ("nfm", 5)])
 def test_a_step_is_one_update_from_the_summed_gradient_and_touches_no_other_row(
-    config, monkeypatch
+    config, monkeypatch, interaction, dim
 ):
     monkeypatch.setattr(updates, "WARMUP_STEPS", 1)
     learner = learner_of(
         change(
             config,
-            model__interaction="fwfm",
+            model={"interaction": interaction, "dim": dim, "init_scale": 0.1},
             train__l2=0.1,
             train__table_l2=5,
             train__learning_rate=0.2,

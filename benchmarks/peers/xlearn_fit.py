@@ -10,7 +10,6 @@ import xlearn
 kind, folder, settings = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 model = xlearn.create_fm() if kind == "fm" else xlearn.create_ffm()
 model.setTrain(f"{folder}/train.{kind}")
-model.setNoBin()
 if not settings.pop("normalise"):
     model.disableNorm()
 if "stop_window" in settings:

@@ -57,6 +57,20 @@ class Interaction(keras.layers.Layer):
         return super().get_config() | {"fields": tuple(self.fields)}
 
 
+class SumsInteraction(Interaction):
+    """An interaction that depends only on sum_i e_i and sum_i e_i * e_i, each `(batch, dim)`.
+
+    A caller can form those while it gathers, and never hold a vector for each slot.
+    """
+
+    def from_sums(self, total: Tensor, squares: Tensor, training: bool = False) -> Tensor:
+        raise NotImplementedError
+
+    def call(self, embeddings: Tensor, training: bool = False) -> Tensor:
+        total, squares = ops.sum(embeddings, axis=1), ops.sum(ops.square(embeddings), axis=1)
+        return self.from_sums(total, squares, training)
+
+
 class QuadraticInteraction(Interaction):
     """An interaction of the form s = sum_i <e_i, partner(e)_i> / 2.
 
@@ -71,10 +85,19 @@ class QuadraticInteraction(Interaction):
         raise NotImplementedError
 
     def pair_term(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
-        # By symmetry ds/de is the partner. Holding one side still and counting the other twice
-        # gives that gradient with no backward pass through `partner`, and the same value.
-        still = ops.stop_gradient(embeddings)
-        return ops.sum((embeddings - 0.5 * still) * self.partner(still, fields), axis=(1, 2))
+        return _half_product(embeddings, self.partner(ops.stop_gradient(embeddings), fields))
 
-    def call(self, embeddings: Tensor) -> Tensor:
+    def call(self, embeddings: Tensor, training: bool = False) -> Tensor:
         return self.pair_term(embeddings, self.fields)
+
+
+@ops.custom_gradient
+def _half_product(embeddings: Tensor, partners: Tensor) -> Any:
+    """<e, partner(e)> / 2. By symmetry its gradient in e is the partner, so only the layer's own
+    weights need a backward pass through `partner`."""
+
+    def gradients(*arguments: Tensor, upstream: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        slope = (arguments[0] if upstream is None else upstream)[:, None, None]
+        return slope * partners, slope / 2 * embeddings
+
+    return ops.sum(embeddings * partners, axis=(1, 2)) / 2, gradients

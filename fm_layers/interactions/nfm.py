@@ -7,12 +7,12 @@ import keras
 from keras import ops
 
 from fm_layers.common import Tensor, serializable
-from fm_layers.interactions.base import Interaction
+from fm_layers.interactions.base import SumsInteraction
 from fm_layers.tower import Tower
 
 
 @serializable
-class NFM(Interaction):
+class NFM(SumsInteraction):
     """A network over the element-wise sum of all pairs.
 
         z = sum_{i<j} e_i * e_j;   s = tower(dropout(batch_norm(z)))
@@ -39,8 +39,7 @@ class NFM(Interaction):
         for layer in filter(None, (self.norm, self.network)):
             layer.build((None, self.dim))
 
-    def call(self, embeddings: Tensor, training: bool = False) -> Tensor:
-        total, squares = ops.sum(embeddings, axis=1), ops.sum(ops.square(embeddings), axis=1)
+    def from_sums(self, total: Tensor, squares: Tensor, training: bool = False) -> Tensor:
         pairs = (ops.square(total) - squares) / 2
         if self.norm is not None:
             pairs = self.norm(pairs, training=training)

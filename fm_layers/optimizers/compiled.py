@@ -25,6 +25,13 @@ def _row(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> tuple
     return builder.gep(matrix.data, [builder.mul(index, width)]), width
 
 
+def _times(builder: Any, factor: Any, address: Any, vector: Any) -> Any:
+    """The vector at `address`, times a number."""
+    first = builder.insert_element(vector(None), factor, ir.IntType(32)(0))
+    spread = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), vector.count)(None))
+    return builder.fmul(spread, builder.load(address, align=4))
+
+
 @intrinsic
 def prefetch(typing: Any, table: Any, row: Any) -> Any:
     """Start loading table[row], which is rarely in the cache."""
@@ -54,30 +61,28 @@ def blend(typing: Any, target: Any, to: Any, keep: Any, source: Any, row: Any, a
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         written, width = _row(context, builder, target, *arguments[0:2])
         read, _ = _row(context, builder, source, *arguments[3:5])
-        done = width.type(0)
-        for lanes in (LANES, 4, 1):
-            vector, end = (
-                ir.VectorType(ir.FloatType(), lanes),
-                builder.and_(width, width.type(-lanes)),
+
+        def move(k: Any, lanes: int) -> None:
+            vector = ir.VectorType(ir.FloatType(), lanes)
+            into, out_of = (
+                builder.bitcast(builder.gep(start, [k]), vector.as_pointer())
+                for start in (written, read)
             )
+            value = _times(builder, arguments[5], out_of, vector)
+            if not overwrite:
+                value = builder.fadd(value, _times(builder, arguments[2], into, vector))
+            builder.store(value, into, align=4)
 
-            def times(factor: Any, address: Any, vector: Any = vector) -> Any:
-                first = builder.insert_element(vector(None), factor, ir.IntType(32)(0))
-                spread = builder.shuffle_vector(
-                    first, first, ir.VectorType(ir.IntType(32), vector.count)(None)
-                )
-                return builder.fmul(spread, builder.load(address, align=4))
-
-            with cgutils.for_range_slice(builder, done, end, width.type(lanes)) as (k, _):
-                into, out_of = (
-                    builder.bitcast(builder.gep(start, [k]), vector.as_pointer())
-                    for start in (written, read)
-                )
-                value = times(arguments[5], out_of)
-                if not overwrite:
-                    value = builder.fadd(value, times(arguments[2], into))
-                builder.store(value, into, align=4)
-            done = end
+        done = width.type(0)
+        with builder.if_else(builder.icmp_signed("==", width, width.type(LANES))) as (usual, other):
+            with usual:
+                move(done, LANES)
+            with other:
+                for lanes in (LANES, 4, 1):
+                    end = builder.and_(width, width.type(-lanes))
+                    with cgutils.for_range_slice(builder, done, end, width.type(lanes)) as (k, _):
+                        move(k, lanes)
+                    done = end
 
     kept = types.none if overwrite else types.float32
     return types.void(target, types.intp, kept, source, types.intp, types.float32), generate

@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from fm_layers import PairwiseLoss
-from fm_layers.head import Gathered
+from fm_layers.head import Gathered, Summed
 from pipeline.config import Config
 from pipeline.features.feedback import Feedback
 from pipeline.features.records import Records, Rows
@@ -91,9 +91,9 @@ class SampledPairs(Objective):
         return self.feedback.catalogue.paired_with(rows, items, self.model.split.item_slots)
 
     def loss(
-        self, rows: Gathered, labels: tf.Tensor, weights: tf.Tensor, lists: tf.Tensor
+        self, rows: Gathered | Summed, labels: tf.Tensor, weights: tf.Tensor, lists: tf.Tensor
     ) -> tf.Tensor:
-        scores = tf.transpose(tf.reshape(self.model.head(*rows, training=True), [2, -1]))
+        scores = tf.transpose(tf.reshape(self.model.head.score(rows, training=True), [2, -1]))
         losses = PairwiseLoss().call(tf.constant([[1.0, 0.0]]), scores)
         return tf.reduce_sum((weights * lists)[: self.size] * losses)
 
@@ -124,8 +124,9 @@ class Softmax(Objective):
         return batch
 
     def loss(
-        self, rows: Gathered, labels: tf.Tensor, weights: tf.Tensor, lists: tf.Tensor
+        self, rows: Gathered | Summed, labels: tf.Tensor, weights: tf.Tensor, lists: tf.Tensor
     ) -> tf.Tensor:
+        assert isinstance(rows, Gathered)
         split = self.model.split
         context, items = split.sides(rows)
         return self.task(

@@ -37,18 +37,69 @@ def sum_by_place(source: np.ndarray, places: np.ndarray, out: np.ndarray) -> Non
 
 
 @kernel
-def find_distinct(
-    ids: np.ndarray, distinct: np.ndarray, places: np.ndarray, lookup: np.ndarray
-) -> int:
-    """Fill `distinct` and `places` so that ids = distinct[places]; return how many there are.
+def sum_slots(
+    places: np.ndarray,
+    values: np.ndarray,
+    weights: np.ndarray,
+    factors: np.ndarray,
+    spare: np.ndarray,
+    linear: np.ndarray,
+    total: np.ndarray,
+    squares: np.ndarray,
+) -> None:
+    """Fill the last three with each row's sums of x w, x v and (x v)^2."""
+    squared, flat, flat_squared = spare[0], factors.ravel(), spare[0].ravel()
+    for index in range(len(flat)):
+        flat_squared[index] = flat[index] * flat[index]
+    linear[:] = total.ravel()[:] = squares.ravel()[:] = 0
+    # A few rows take turns, so that no addition has to wait for the one before it.
+    for first in range(0, len(places), 8):
+        for slot in range(places.shape[1]):
+            for row in range(np.uint32(first), np.uint32(min(first + 8, len(places)))):
+                place, x = np.uint32(places[row, slot]), values[row, slot]
+                if x != 0:
+                    linear[row] += x * weights[place, 0]
+                    blend(total, row, 1, factors, place, x)
+                    blend(squares, row, 1, squared, place, x * x)
+
+
+@kernel
+def sum_slots_backward(
+    places: np.ndarray,
+    values: np.ndarray,
+    weights: np.ndarray,
+    factors: np.ndarray,
+    spare: np.ndarray,
+    linear: np.ndarray,
+    total: np.ndarray,
+    squares: np.ndarray,
+) -> None:
+    """From the gradients of the three sums, replace `weights` and `factors` with their own."""
+    direct, through_squares, flat = spare[0], spare[1], factors.ravel()
+    flat_direct, flat_through = direct.ravel()[: len(flat)], through_squares.ravel()[: len(flat)]
+    weights.ravel()[:] = flat_direct[:] = flat_through[:] = 0
+    for row in range(len(places)):
+        for slot in range(places.shape[1]):
+            place, x = np.uint32(places[row, slot]), values[row, slot]
+            if x != 0:
+                weights[place, 0] += x * linear[row]
+                blend(direct, place, 1, total, row, x)
+                blend(through_squares, place, 1, squares, row, x * x)
+    for index in range(len(flat)):
+        flat[index] = flat_direct[index] + np.float32(2) * flat[index] * flat_through[index]
+
+
+@kernel
+def find_distinct(ids: np.ndarray, places: np.ndarray, lookup: np.ndarray) -> np.ndarray:
+    """The distinct ids. Fills `places` so that ids = distinct[places].
 
     `lookup` is scratch space for a hash table: a power of two, longer than `ids`.
     """
     lookup[:] = -1
-    mask, count = np.uint64(len(lookup) - 1), 0
+    distinct, mask, count = np.empty_like(ids), np.uint64(len(lookup) - 1), 0
     for index in range(len(ids)):
         row = ids[index]
-        probe = (np.uint64(row) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(40) & mask
+        probe = (np.uint64(row) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32) & mask
         place = lookup[probe]
         while place >= 0 and distinct[np.uint32(place)] != row:
             probe = (probe + np.uint64(1)) & mask
@@ -58,7 +109,20 @@ def find_distinct(
             distinct[count] = row
             count += 1
         places[index] = place
-    return count
+    return distinct[:count]
+
+
+@kernel
+def count_uses(
+    places: np.ndarray, values: np.ndarray, weights: np.ndarray, shares: np.ndarray, distinct: int
+) -> np.ndarray:
+    """How often each distinct row occurs, by row `weights` and slot `shares`. Padding does not."""
+    counts = np.zeros((distinct, 1), np.float32)
+    for row in range(len(places)):
+        for slot in range(places.shape[1]):
+            if values[row, slot] != 0:
+                counts[np.uint32(places[row, slot]), 0] += weights[row] * shares[slot]
+    return counts
 
 
 @kernel

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from fm_layers import LambdaLoss, PairwiseLoss, robust_margin
-from fm_layers.head import Gathered
+from fm_layers.head import Gathered, Summed
 from pipeline.config import Config
 from pipeline.features.records import Records, Rows
 from pipeline.model import Model
@@ -25,6 +25,7 @@ class Objective:
 
     def __init__(self, model: Model, config: Config, records: Records, size: int) -> None:
         self.model, self.config = model, config
+        self.needs_slots = bool(config.train.robust) or config.train.objective == "softmax"
         self.size = self.batch_rows = size
         self.mean_weight = records.report["splits"]["train"]["mean_weight"]
         self.penalty_shares = np.ones(len(model.head.fields), np.float32)
@@ -49,31 +50,34 @@ class Objective:
         return picks if len(picks) == self.size else np.resize(picks, self.size)
 
     def loss(
-        self, rows: Gathered, labels: tf.Tensor, weights: tf.Tensor, lists: tf.Tensor
+        self, rows: Gathered | Summed, labels: tf.Tensor, weights: tf.Tensor, lists: tf.Tensor
     ) -> tf.Tensor:
         raise NotImplementedError
 
 
 class Logistic(Objective):
     def loss(
-        self, rows: Gathered, labels: tf.Tensor, weights: tf.Tensor, lists: tf.Tensor
+        self, rows: Gathered | Summed, labels: tf.Tensor, weights: tf.Tensor, lists: tf.Tensor
     ) -> tf.Tensor:
         # Sampling negatives raises the odds by 1 / keep. Adding that here, and only here, leaves
         # the model's own logit calibrated.
-        logits = self.model.head(*rows, training=True) - np.log(self.config.data.keep_negatives)
+        logits = self.model.head.score(rows, training=True) - np.log(
+            self.config.data.keep_negatives
+        )
         errors = tf.where(labels > 0, -logits, logits)
         if robust := self.config.train.robust:
+            assert isinstance(rows, Gathered)
             errors += robust_margin(rows, robust.linear_radius, robust.pair_radius)
         return tf.reduce_sum(weights * tf.nn.softplus(errors))
 
 
 class Squared(Objective):
     def loss(
-        self, rows: Gathered, labels: tf.Tensor, weights: tf.Tensor, lists: tf.Tensor
+        self, rows: Gathered | Summed, labels: tf.Tensor, weights: tf.Tensor, lists: tf.Tensor
     ) -> tf.Tensor:
         # Errors are measured in the labels' standard deviations, so settings suit any scale.
         head = self.model.head
-        errors = (head(*rows, training=True) - labels) / head.calibration[0]
+        errors = (head.score(rows, training=True) - labels) / head.calibration[0]
         return tf.reduce_sum(weights * tf.square(errors)) / 2
 
 
@@ -100,8 +104,8 @@ class Listwise(Objective):
         return batch
 
     def loss(
-        self, rows: Gathered, labels: tf.Tensor, weights: tf.Tensor, lists: tf.Tensor
+        self, rows: Gathered | Summed, labels: tf.Tensor, weights: tf.Tensor, lists: tf.Tensor
     ) -> tf.Tensor:
         pairs = LambdaLoss() if self.config.train.objective == "lambda" else PairwiseLoss()
-        scores, together = self.model.head(*rows, training=True), lists[:, None] == lists
+        scores, together = self.model.head.score(rows, training=True), lists[:, None] == lists
         return tf.reduce_sum(weights * pairs.row_losses(labels, scores, together))
