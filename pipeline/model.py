@@ -89,6 +89,8 @@ class Model:
         self.dense = np.concatenate([variable.numpy().ravel() for variable in self.variables])
         self.label_range = (-np.inf, np.inf)
         row_floats = len(head.fields) * max(head.factor_width, 1)
+        if isinstance(head.interaction, fm_layers.Interaction):
+            row_floats = max(head.interaction.floats_per_row(head.factor_width), 1)
         self.batch_limit = int(np.clip(2 ** int(np.log2(CACHE_FLOATS / row_floats)), 32, 1024))
 
     def view(self, variable: keras.Variable) -> np.ndarray:

@@ -50,7 +50,7 @@ def numbers(config):
     return [model.weights, model.factors, model.dense]
 
 
-@pytest.mark.parametrize(("interaction", "dim"), [("fwfm", 21), ("fm", 16), ("nfm", 5)])
+@pytest.mark.parametrize(("interaction", "dim"), [("fwfm", 21), ("fm", 16), ("nfm", 5), ("ffm", 4)])
 def test_a_step_is_one_update_from_the_summed_gradient_and_touches_no_other_row(
     config, monkeypatch, interaction, dim
 ):

@@ -42,6 +42,10 @@ class Interaction(keras.layers.Layer):
     def create_weights(self) -> None:
         """Add the layer's own weights; `dim` and `field_count` are known by now."""
 
+    def floats_per_row(self, width: int) -> int:
+        """The size of the largest thing computed for one row, by which callers size batches."""
+        return len(self.fields) * width
+
     def from_fm(self, factors: np.ndarray) -> np.ndarray:
         """Table rows with which this interaction starts out close to a trained FM."""
         return np.tile(factors, self.vectors_per_feature())

@@ -16,12 +16,18 @@ class FieldPairInteraction(QuadraticInteraction):
     The pair (f, f) has a kernel too, so two values of one multi-valued field interact.
     """
 
-    across: str  # einsum of (batch, field, dim) with all kernels
     within: str  # einsum of (batch, slot, dim) with each slot's own kernel
 
     def identity(self) -> np.ndarray:
         """The kernel that gives plain FM, from which training starts."""
         raise NotImplementedError
+
+    def across(self, pooled: Tensor, kernels: Tensor) -> Tensor:
+        """For each field h, sum_f E_f K_fh."""
+        raise NotImplementedError
+
+    def floats_per_row(self, width: int) -> int:
+        return 2 * len(self.fields) * width  # the embeddings and their partners
 
     def create_weights(self) -> None:
         pairs = self.field_count * (self.field_count + 1) // 2
@@ -43,7 +49,7 @@ class FieldPairInteraction(QuadraticInteraction):
         others = (1 - np.eye(count, dtype="float32")).reshape(
             count, count, *[1] * (len(kernels.shape) - 2)
         )
-        partners = spread(ops.einsum(self.across, pooled, kernels * others), fields)
+        partners = spread(self.across(pooled, kernels * others), fields)
         if len(set(fields)) == len(fields):
             return partners
         flat = ops.reshape(kernels, (count * count, *kernels.shape[2:]))

@@ -17,7 +17,10 @@ class FmFM(FieldPairInteraction):
     have the same k. Sun et al. 2021, "FM2: Field-matrixed Factorization Machines".
     """
 
-    across, within = "bfk,fhkl->bhl", "bsk,skl->bsl"
+    within = "bsk,skl->bsl"
+
+    def across(self, pooled: Tensor, kernels: Tensor) -> Tensor:
+        return ops.einsum("bfk,fhkl->bhl", pooled, kernels)
 
     def identity(self) -> np.ndarray:
         return np.eye(self.dim, dtype="float32")

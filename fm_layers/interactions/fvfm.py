@@ -1,8 +1,9 @@
 """The field-vectorized factorization machine."""
 
 import numpy as np
+from keras import ops
 
-from fm_layers.common import serializable
+from fm_layers.common import Tensor, serializable
 from fm_layers.interactions.field_pairs import FieldPairInteraction
 
 
@@ -16,7 +17,10 @@ class FvFM(FieldPairInteraction):
     Sun et al. 2021, "FM2: Field-matrixed Factorization Machines".
     """
 
-    across, within = "bfk,fhk->bhk", "bsk,sk->bsk"
+    within = "bsk,sk->bsk"
+
+    def across(self, pooled: Tensor, kernels: Tensor) -> Tensor:
+        return ops.einsum("bfk,fhk->bhk", pooled, kernels)
 
     def identity(self) -> np.ndarray:
         return np.ones(self.dim, "float32")

@@ -1,8 +1,9 @@
 """The field-weighted factorization machine."""
 
 import numpy as np
+from keras import ops
 
-from fm_layers.common import serializable
+from fm_layers.common import Tensor, serializable
 from fm_layers.interactions.field_pairs import FieldPairInteraction
 
 
@@ -16,7 +17,10 @@ class FwFM(FieldPairInteraction):
     Pan et al. 2018, "Field-weighted Factorization Machines".
     """
 
-    across, within = "bfk,fh->bhk", "bsk,s->bsk"
+    within = "bsk,s->bsk"
+
+    def across(self, pooled: Tensor, kernels: Tensor) -> Tensor:
+        return ops.matmul(kernels, pooled)  # r is symmetric
 
     def identity(self) -> np.ndarray:
         return np.ones((), "float32")

@@ -111,7 +111,8 @@ def join_cluster() -> Cluster:
 
     @tf.function(input_signature=[tf.TensorSpec([None], tf.int64)], autograph=False)
     def all_gather(words: tf.Tensor) -> tf.Tensor:
-        gathered = strategy.run(lambda: tf.distribute.get_replica_context().all_gather(words, 0))
+        replica = tf.distribute.get_replica_context
+        gathered = strategy.run(lambda: replica().all_gather(tf.identity(words), axis=0))
         return strategy.experimental_local_results(gathered)[0]
 
     return Cluster(len(tasks), index, all_gather.get_concrete_function())

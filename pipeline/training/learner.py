@@ -19,6 +19,7 @@ from pipeline.training.windows import plan_windows, read_ahead
 MIN_STEPS = 256  # in an epoch, which sets the batch size of a small data set
 MIN_THREADED_BATCH = 32
 LIST_BATCH = 256
+SUMMED_BATCH = 2048
 
 
 class Stretch(NamedTuple):
@@ -77,7 +78,8 @@ class GradientLearner(Learner):
         if self.config.train.ranks:
             return LIST_BATCH
         wanted = 2 ** int(np.log2(max(self.records.rows("train") / MIN_STEPS, MIN_THREADED_BATCH)))
-        return int(min(wanted, self.model.batch_limit))
+        summed = self.model.head.needs_only_sums and not self.config.train.robust
+        return int(min(wanted, SUMMED_BATCH if summed else self.model.batch_limit))
 
     def epoch(self, epoch: int, skip: int) -> Iterator[Stretch]:
         self.updater.begin(epoch)

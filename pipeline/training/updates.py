@@ -1,6 +1,5 @@
 """Applying a batch's gradients to the model."""
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,18 +49,25 @@ def _filled(section: Any, defaults: dict[str, float]) -> Any:
     )
 
 
-def optimizers(train: TrainConfig, share: float = 1.0) -> dict[str, RowOptimizer]:
-    """Dense weights always use Adam, except the bias, which is treated as a linear weight."""
+def optimizers(
+    train: TrainConfig, share: float = 1.0, damping: float = 1.0
+) -> dict[str, RowOptimizer]:
+    """Dense weights always use Adam, except the bias, which is treated as a linear weight.
+
+    The factors' L2 is 1, because `Updater` passes whole penalties in place of counts.
+    """
     dense = Adam((train.dense_learning_rate or 0.0) * share)
     if train.optimizer == "ftrl":
-        weights, factors = (FTRL(**dict(rule)) for rule in (train.ftrl.weights, train.ftrl.factors))
-        return {"weights": weights, "factors": factors, "bias": weights, "dense": dense}
+        linear, pairs = (FTRL(**dict(rule)) for rule in (train.ftrl.weights, train.ftrl.factors))
+        return {"weights": linear, "factors": pairs, "bias": linear, "dense": dense}
     rate = (train.learning_rate or 0.0) * share
-    plain = AdaGrad(rate) if train.optimizer == "adagrad" else Adam(rate)
+    if train.optimizer == "adam":
+        weights, factors, bias = Adam(rate, train.linear_l2), Adam(rate, 1.0), Adam(rate)
+        return {"weights": weights, "factors": factors, "bias": bias, "dense": dense}
     return {
-        "weights": replace(plain, l2=train.linear_l2),
-        "factors": replace(plain, l2=1.0),
-        "bias": plain,
+        "weights": AdaGrad(rate, train.linear_l2, start=damping),
+        "factors": AdaGrad(rate, 1.0, start=damping**2),
+        "bias": AdaGrad(rate, start=damping),
         "dense": dense,
     }
 
@@ -87,6 +93,8 @@ class Updater:
         self.rules = optimizers(self.train)
         self.init_scale = config.model.init_scale or config.model.entry.init_scale
         self.epoch, self.steps = 0, np.zeros(1, np.int64)
+        # A large batch of wide rows needs smaller steps until the accumulators have grown.
+        self.damping = max(batch_size * model.head.field_count / 5000, 1.0)
         self.steps_per_epoch = -(-rows // batch_size)
         self.paid_until = np.zeros((len(model.live), 1), np.int64)
         assert model.variables[0] is model.head.bias
@@ -109,7 +117,7 @@ class Updater:
         # An adaptive optimizer's first steps are its largest, and every common feature of a
         # batch takes one in the same direction. Starting gently keeps them from overshooting.
         warm = min((int(self.steps[0]) + 1) / WARMUP_STEPS, 1)
-        self.rules = optimizers(self.train, warm * self.train.decay**self.epoch)
+        self.rules = optimizers(self.train, warm * self.train.decay**self.epoch, self.damping)
 
     def adopt(self, rows: np.ndarray) -> None:
         """Take over rows that have just been given values from outside."""
