@@ -22,8 +22,8 @@ SMALL, LARGE, ROUNDS = 1_000_000, 10_000_000, 3
 PEERS, PEER_PYTHON = Path(__file__).parent / "peers", ".venv-peers/bin/python"
 # The best of a grid on the validation rows; docs/benchmarks.md lists the grid.
 XLEARN = {
-    "fm": {"k": 16, "lr": 0.2, "lambda": 2e-5, "normalise": True, "epoch": 10},
-    "ffm": {"k": 4, "lr": 0.2, "lambda": 2e-5, "normalise": True, "epoch": 4},
+    "fm": {"k": 16, "lr": 0.2, "lambda": 2e-5, "normalise": True, "epoch": 3},
+    "ffm": {"k": 4, "lr": 0.5, "lambda": 2e-5, "normalise": True, "epoch": 2},
 }
 MODELS: dict[str, tuple[dict[str, Any], str]] = {
     "fm": ({"interaction": "fm"}, "xLearn"),
@@ -145,7 +145,7 @@ def end_to_end() -> Lines:
         for split in SPLITS:
             peer_data.convert(getattr(config.data, split)[0], folder / f"{split}.{kind}", kind)
         converting = perf_counter() - started
-        ran, lines = xlearn(kind, folder, stop_window=1)
+        ran, lines = xlearn(kind, folder, stop_window=1, epoch=10)
         best = min(range(len(lines)), key=lambda epoch: lines[epoch][1])
         theirs = (
             converting + last_json(ran)["seconds"] - sum(line[-1] for line in lines[best + 1 :])

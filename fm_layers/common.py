@@ -17,6 +17,8 @@ def pool(embeddings: Tensor, fields: Sequence[int], field_count: int) -> Tensor:
     """Sum each field's slots: (batch, slots, width) -> (batch, field_count, width)."""
     if list(fields) == list(range(field_count)):
         return embeddings
+    if field_count == 1:
+        return ops.sum(embeddings, axis=1, keepdims=True)
     membership = np.eye(field_count, dtype="float32")[list(fields)]
     return ops.einsum("bsk,sf->bfk", embeddings, membership)
 

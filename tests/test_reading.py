@@ -109,7 +109,7 @@ def test_unreadable_files_name_the_cause(folder, name, content, message):
         read(folder / name, content)
 
 
-cells = st.text(',"\n\r;é😀a 1', max_size=6)
+cells = st.lists(st.sampled_from([*',"\n\r;é😀a 1', "long " * 9]), max_size=6).map("".join)
 
 
 @given(

@@ -121,10 +121,12 @@ def parse(piece: Piece, path: str, dialect: Dialect, columns: Sequence[Column]) 
         pyarrow.csv.ReadOptions(
             column_names=[str(place) for place in range(width)],
             use_threads=False,
-            block_size=len(text) + 1,
+            block_size=2 * limits.RECORD_BYTES,
         ),
         pyarrow.csv.ParseOptions(
-            delimiter=dialect.separator, quote_char=dialect.quoted and '"', newlines_in_values=True
+            delimiter=dialect.separator,
+            quote_char=dialect.quoted and '"',
+            newlines_in_values=bool(piece.multiline),
         ),
         pyarrow.csv.ConvertOptions(
             include_columns=sorted(set(wanted.values())),

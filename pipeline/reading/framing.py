@@ -11,7 +11,8 @@ from pipeline import files, limits
 from pipeline.errors import UserError
 
 PIECE_BYTES = 1 << 24
-NONE = -1  # as a separator or a quote: no byte is one
+STRIDE = 32
+NONE = 0xFF  # as a separator or a quote: UTF-8 never has this byte
 BROKEN_QUOTE = -1  # as a width
 LF, CR, SPACE = 10, 13, 32
 
@@ -25,6 +26,7 @@ class Piece:
     lines: np.ndarray  # the line on which each record starts
     widths: np.ndarray  # cells in each record
     blank: np.ndarray  # nothing but separators and spaces
+    multiline: bool  # whether a quoted cell holds a line break
 
     def record(self, index: int) -> bytes:
         return self.data[self.bounds[index] : self.bounds[index + 1]].tobytes()
@@ -69,7 +71,14 @@ def pieces(
             place = f"{path}, line {lines[too_long.argmax()]}"
             raise UserError(f"{place} is longer than the limit of {limits.RECORD_BYTES:,} bytes")
         if len(ends):
-            yield Piece(data[: bounds[-1]], bounds, lines[:-1], widths, blank.astype(bool))
+            yield Piece(
+                data[: bounds[-1]],
+                bounds,
+                lines[:-1],
+                widths,
+                blank.astype(bool),
+                breaks[-1] > len(ends),
+            )
 
 
 @numba.njit(cache=True, nogil=True)
@@ -79,22 +88,29 @@ def _scan(data: np.ndarray, separator: int, quote: int, final: bool, limit: int)
     A quote counts only at the start of a cell. One that is not properly closed spoils its own
     line and no other.
     """
-    found = np.empty((np.count_nonzero(data <= CR) + 1, 4), np.int64)
+    found = np.empty((1024, 4), np.int64)
     count = start = breaks = 0
     while start < len(data):
         at, width, content, quoting, inner = start, 1, 0, quote, 0
+        careful_until = start
         while at < len(data):
+            if careful_until <= at <= len(data) - STRIDE:
+                separators, text, special = _count(data, at, separator, quote)
+                if not special:
+                    at, width, content = at + STRIDE, width + separators, content + text
+                    continue
+                careful_until = at + STRIDE
             byte = data[np.uint64(at)]
             if byte == LF or byte == CR:  # noqa: SIM109
                 break
-            if byte == quoting and (at == start or data[at - 1] == separator):
+            if byte == quoting != NONE and (at == start or data[at - 1] == separator):
                 close, crossed = _closing_quote(data, at, separator, limit)
                 if close >= len(data) - 1 and not final:
                     return found[:count]
                 if 0 <= close < len(data):
                     at, inner = close, inner + crossed
                 else:
-                    quoting = NONE
+                    quoting = -1
             width += byte == separator
             content += (byte > SPACE) & (byte != separator)
             at += 1
@@ -102,9 +118,26 @@ def _scan(data: np.ndarray, separator: int, quote: int, final: bool, limit: int)
             break
         start = min(at + 1 + _is_crlf(data, at), len(data))
         breaks += 1 + inner
+        if count == len(found):
+            found = np.concatenate((found, found))
         found[count] = start, breaks, width if quoting == quote else BROKEN_QUOTE, int(content == 0)
         count += 1
     return found[:count]
+
+
+@numba.njit(cache=True, nogil=True, inline="always")
+def _count(data: np.ndarray, start: int, separator: int, quote: int) -> tuple[int, int, int]:
+    """Separators, other visible bytes, and line ends or quotes, in a loop that vectorises."""
+    separators = text = special = np.uint8(0)
+    for offset in range(STRIDE):
+        byte = data[np.uint64(start + offset)]
+        divides = byte == np.uint8(separator)
+        separators = np.uint8(separators + divides)
+        text = np.uint8(text | ((byte > np.uint8(SPACE)) & ~divides))
+        special = np.uint8(
+            special | (byte == np.uint8(LF)) | (byte == np.uint8(CR)) | (byte == np.uint8(quote))
+        )
+    return int(separators), int(text), int(special)
 
 
 @numba.njit(cache=True, nogil=True)
