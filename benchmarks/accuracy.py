@@ -101,13 +101,14 @@ def _logistic_regression(config: Config) -> float:
 
 
 def defaults() -> Lines:
-    """test AUC of untuned models"""
+    """test AUC at default settings, and of the FM in the data set's own config"""
     for name in ("criteo", "coupon"):
         found = {
-            model: tested(config_of(name, name=model, model__interaction=model))["auc"]
+            model: tested(config_of(name, name=model, model__interaction=model, train={}))["auc"]
             for model in ("none", "fm", "ffm", "fwfm", "fvfm", "fmfm", "afm", "nfm", "hofm")
         }
-        found["deepfm"] = tested(config_of(name, name="deepfm", model__deep={}))["auc"]
+        found["deepfm"] = tested(config_of(name, name="deepfm", model__deep={}, train={}))["auc"]
+        found["its config"] = tested(config_of(name))["auc"]
         yield {"data": name, "scikit-learn": _logistic_regression(config_of(name))} | found
 
 

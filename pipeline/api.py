@@ -19,6 +19,7 @@ from pipeline.evaluation.stage import evaluate_model
 from pipeline.serving.batch import Scorer
 from pipeline.serving.stage import export_model, write_item_vectors
 from pipeline.training.cluster import join_cluster
+from pipeline.training.lineage import with_updates
 from pipeline.training.stage import train_model
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
 
 def run(config: Config, beam_args: Sequence[str] = ()) -> dict[str, Any]:
     """All four stages, skipping what is up to date. Returns the metrics (none on other workers)."""
+    config = with_updates(config)
     with stages.using_records(config, build=True, beam_args=beam_args) as records:
         if (cluster := join_cluster()).is_chief:
             return stages.run_on(config, records)[1]
@@ -55,12 +57,14 @@ def update(config: Config, data: Sequence[str]) -> dict[str, Any]:
 
 def preprocess(config: Config, beam_args: Sequence[str] = ()) -> dict[str, Any]:
     """Raw files to records, unless they are up to date. Returns the data report."""
+    config = with_updates(config)
     with stages.using_records(config, build=True, beam_args=beam_args) as records:
         return records.report
 
 
 def train(config: Config) -> pd.DataFrame:
     """Train or resume. Returns a row per epoch."""
+    config = with_updates(config)
     with stages.using_records(config, build=False) as records, stages.owning_run(config) as cluster:
         history = train_model(config, records, cluster).progress.history
     return pd.json_normalize(history).set_axis(pd.RangeIndex(1, len(history) + 1, name="epoch"))
@@ -68,16 +72,18 @@ def train(config: Config) -> pd.DataFrame:
 
 def evaluate(config: Config) -> dict[str, Any]:
     """Write metrics.json and report.html. Returns the metrics."""
+    config = with_updates(config)
     with stages.using_records(config, build=False) as records, stages.owning_run(config):
         return evaluate_model(config, stages.finished_training(config, records), records)
 
 
 def export(config: Config, item_vectors: str | None = None) -> str:
     """Publish the next version, and perhaps item vectors as Parquet. Returns its folder."""
+    config = with_updates(config)
     with stages.using_records(config, build=False) as records, stages.owning_run(config):
         trained = stages.finished_training(config, records)
         if item_vectors:
-            write_item_vectors(config, trained, records, item_vectors)
+            write_item_vectors(config, trained, item_vectors)
         return export_model(config, trained, records).folder
 
 

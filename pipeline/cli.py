@@ -33,7 +33,9 @@ BeamArgs = Annotated[
     list[str] | None, typer.Argument(metavar="[-- BEAM_OPTIONS]", help="Beam's own options.")
 ]
 Input = Annotated[str, typer.Argument(metavar="INPUT", help="A file, folder or glob of raw rows.")]
-Version = Annotated[int | None, typer.Option(min=1, help="The export to use; default: the newest.")]
+Version = Annotated[
+    int | None, typer.Option(min=1, help="The export to use; default: the one being served.")
+]
 
 
 def _load(path: Path, sets: list[str] | None, beam_args: list[str] | None = None) -> "Config":
@@ -74,12 +76,12 @@ def init(
     data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder or glob.")],
     label: Annotated[
         str, typer.Option(help="The label's column; with no header, its number from 0.")
-    ],
+    ] = "label",
 ) -> None:
     """Print a config inferred from the data."""
     from pipeline.draft import draft_config
 
-    sys.stdout.write(draft_config(data, label))
+    sys.stdout.buffer.write(draft_config(data, label).encode())
 
 
 @app.command()
@@ -169,10 +171,12 @@ def predict(
     from pipeline.serving.batch import Scorer
     from pipeline.serving.outputs import predict_file
 
-    rows, bad = predict_file(Scorer(config, version), source, output, beam_args or ())
+    scorer = Scorer(config, version)
+    rows, bad = predict_file(scorer, source, output, beam_args or ())
     say(
         "predict",
-        f"{rows:,} rows in {output}" + (f"; {bad:,} have an error and no score" if bad else ""),
+        f"{rows:,} rows in {output}, by version {scorer.folder.rpartition('/')[2]}"
+        + (f"; {bad:,} have an error and no score" if bad else ""),
     )
 
 
@@ -211,6 +215,8 @@ def compare(
     table = api.compare(config, names)
     console.print()
     show(table)
+    picked = f"{config.run_dir}-{table['model'][0]}/config.yaml"
+    console.print(f"\nNext: use {picked} with xfm tune, predict or update", soft_wrap=True)
 
 
 @app.command()

@@ -87,7 +87,7 @@ def compare_models(config: Config, models: Sequence[str]) -> pd.DataFrame:
             f"{config.name}: comparison", f"{len(table)} models on the same rows", headline, panels
         ).encode(),
     )
-    say("compare", f"picked {best}: {configs[best].run_dir}/config.yaml. Report: {path}")
+    say("compare", f"picked {best}; the report is {path}")
     return table
 
 

@@ -22,10 +22,13 @@ def say(stage: str, message: str) -> None:
 def show(frame: "pd.DataFrame") -> None:
     table = Table(box=None, header_style="bold")
     for name, column in frame.items():
-        table.add_column(str(name), justify="right" if column.dtype.kind in "fi" else "left")
+        table.add_column(
+            str(name), justify="right" if column.dtype.kind in "fi" else "left", overflow="fold"
+        )
     for row in frame.itertuples(index=False):
         table.add_row(*map(cell, row))
-    console.print(table, width=None if console.is_terminal else 200, crop=False)
+    wide = Console(markup=False, highlight=False, emoji=False, quiet=console.quiet, width=1000)
+    (console if console.is_terminal else wide).print(table)
 
 
 def cell(value: object) -> str:

@@ -101,6 +101,8 @@ def _guess(name: str, text: pa.Array, decimal: str) -> tuple[dict[str, Any] | st
         return "time", "it is a time"
     if numeric and (numbers != numbers.round()).any():
         return {"type": "numeric"}, note
+    if _share(present, r"^\[.*\]$") > 0.9:
+        return None, "it holds printed lists; save them as Parquet lists, or join them with |"
     if multi := _multi(present, distinct):
         return multi, note
     if distinct == len(text) or distinct > max(0.98 * len(text), 1000):

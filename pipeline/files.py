@@ -10,6 +10,7 @@ import re
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -30,12 +31,15 @@ def absolute(path: str) -> str:
     return os.path.abspath(path) if is_local(path) else path.rstrip("/")
 
 
+_bucket = cache(fs.FileSystem.from_uri)  # making a client is slow
+
+
 def _resolve(path: str) -> tuple[fs.FileSystem, str]:
     if is_local(path):
         return LOCAL, absolute(path)
     scheme, bucket, inside = [*re.split("://|/", path, maxsplit=2), ""][:3]
     try:
-        system, root = fs.FileSystem.from_uri(f"{scheme}://{bucket}/")
+        system, root = _bucket(f"{scheme}://{bucket}/")
     except pa.ArrowException as error:
         raise UserError(f"cannot use {path}: {error}") from None
     return system, posixpath.join(root, inside)

@@ -14,11 +14,12 @@ from pipeline.console import say
 from pipeline.errors import UserError
 from pipeline.evaluation.stage import evaluate_model, stored_metrics
 from pipeline.features.records import SPLITS, Records
-from pipeline.preprocess.stage import current_records, make_records
+from pipeline.preprocess.stage import current_records, input_files, make_records
 from pipeline.serving.exports import Export
 from pipeline.serving.stage import current_export, export_model
 from pipeline.training.cluster import Cluster, join_cluster
-from pipeline.training.stage import train_model, training_of
+from pipeline.training.lineage import training_of
+from pipeline.training.stage import train_model
 
 
 @contextmanager
@@ -27,6 +28,8 @@ def using_records(config: Config, build: bool, beam_args: Sequence[str] = ()) ->
     _one_thread_per_op()
     cluster = join_cluster()
     with cluster.chief_first(), files.locked(config.workdir, wait=True):
+        if build:
+            input_files(config)  # a missing file is a mistake, even if its records exist
         records = current_records(config)
         if records is None and build and cluster.is_chief:
             with files.locked(config.records_dir):

@@ -69,6 +69,7 @@ def test_extends_and_set(base):
         (["fields.user.separator=;"], "does not apply to a categorical field"),
         (["fields.click={type: numeric}"], "is the label"),
         (["fields.price (EUR)={type: numeric}"], r"price_EUR: \{column: 'price \(EUR\)'"),
+        (["fields.self={type: numeric}"], "f_self: {column: 'self'"),
         (["name=../up"], "cannot name a run"),
         (["data.train=${XFM_NOT_SET}/a"], "XFM_NOT_SET is not set"),
         (["model"], "expected dotted.key=value"),

@@ -156,8 +156,8 @@ def test_an_empty_file_and_a_misspelt_json_key(ads, tmp_path):
     with pytest.raises(UserError, match="has no rows"):
         preprocessed(tmp_path, tmp_path / "empty.csv")
     ads.to_json(tmp_path / "log.jsonl", orient="records", lines=True)
-    with pytest.raises(UserError, match="no training row has a value for 'usr'"):
-        preprocessed(tmp_path, tmp_path / "log.jsonl", categorical("ad", "usr"))
+    with pytest.raises(UserError, match="no training row has a value for 'visitor'"):
+        preprocessed(tmp_path, tmp_path / "log.jsonl", categorical("ad", "visitor"))
 
 
 def test_the_report_describes_the_training_rows(tmp_path):
@@ -213,6 +213,10 @@ def test_changed_input_and_settings_are_noticed(ads, tmp_path, capsys):
     with pytest.raises(UserError, match="xfm preprocess"):
         api.train(config)
     assert api.preprocess(config)["rows"]["read"] == 2000
+    os.remove(config.data.train[0])
+    with pytest.raises(UserError, match="no file matches"):
+        api.preprocess(config)
+    assert len(api.train(config)) == 2  # training needs only the records
 
 
 def test_damaged_records_and_another_schema_are_refused(ads, tmp_path):

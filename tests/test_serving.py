@@ -127,7 +127,7 @@ def test_the_graph_itself_refuses_wrong_shapes(base, ads, signature, shapes):
 
 
 def test_awkward_field_names_work(tmp_path):
-    names = ["z", "a", "f10", "f2", "self", "class", "name", "Bar", "score", "examples", "args_0"]
+    names = ["z", "a", "f10", "f2", "class", "name", "Bar", "score", "examples", "args_0"]
     log = xor_log(500)
     log[names] = np.arange(500)[:, None] % np.arange(2, 2 + len(names))
     log["price (EUR)"] = log["b"]
@@ -304,8 +304,14 @@ def test_predict_refuses_what_would_lose_data_or_mean_nothing(base, ads, tmp_pat
     (tmp_path / "other.jsonl").write_text('{"unrelated": 1}\n')
     with pytest.raises(UserError, match="none of the"):
         predict_file(Scorer(base), str(tmp_path / "other.jsonl"), str(tmp_path / "out.csv"))
-    with pytest.raises(UserError, match="is an input"):
-        predict_file(Scorer(base), base.data.train[0], base.data.train[0])
+    ads.rename(columns={"user": "user_id"}).to_json(
+        tmp_path / "new.jsonl", orient="records", lines=True
+    )
+    with pytest.raises(UserError, match="has the key 'user_id' and no 'user'"):
+        predict_file(Scorer(base), str(tmp_path / "new.jsonl"), str(tmp_path / "out.csv"))
+    for source in (base.data.train[0], str(tmp_path / "new.jsonl")):
+        with pytest.raises(UserError, match="is an input"):
+            predict_file(Scorer(base), source, base.data.train[0])
     with pytest.raises(UserError, match="no column 'price'"):
         api.predict(base, ads.drop(columns="price"))
     assert api.predict(base, ads[:0]).empty

@@ -13,7 +13,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from pipeline import api, files
 from pipeline.checkpoints import Trained
 from pipeline.errors import Diverged, Interrupted, UserError
+from pipeline.features.catalogue import Catalogue
 from pipeline.features.records import Records
+from pipeline.serving import server
 from pipeline.training import updates, windows
 from pipeline.training.cluster import Cluster
 from pipeline.training.learner import GradientLearner
@@ -401,7 +403,30 @@ def test_a_daily_update_learns_new_ids_and_beats_yesterdays_model(tmp_path, caps
     assert losses[1] < losses[0] - 0.02
     fresh = day3["ad"].between(80, 99)
     assert np.corrcoef(new[fresh], np.sin(day3["ad"][fresh] * 7))[0, 1] > 0.5
+    updated = Trained.current(config.run_dir)
+    api.run(config)  # the unchanged config now means the updated model
+    assert Trained.current(config.run_dir) == updated
     with pytest.raises(UserError, match="dim was 4, and is now 5"):
         api.update(change(config, model__dim=5), [str(tmp_path / "day2.csv")])
     with pytest.raises(UserError, match="site is only in the schema"):
         api.update(change(config, fields__site=None), [str(tmp_path / "day2.csv")])
+
+
+def test_updates_know_their_past_through_retries_and_roll_backs(tmp_path):
+    fields = categorical("site") | {"ad": {"type": "categorical", "side": "item"}}
+    config = make_config(tmp_path, drifting_day(1, 2000), fields, data__item="ad")
+    days = {day: [str(tmp_path / f"day{day}.csv")] for day in (2, 3)}
+    api.run(config)
+    for day, paths in days.items():
+        drifting_day(day, 2000).to_csv(paths[0], index=False)
+        api.update(config, paths)
+    through_day_2 = Trained.current(config.run_dir)
+    assert sorted(map(int, Catalogue.load(through_day_2.folder).names)) == list(range(20, 120))
+    with pytest.raises(UserError, match="already learned these logs"):
+        api.update(config, days[2])
+    server.route(config, {"stable": 1, "canary": 1})
+    rows = drifting_day(3, 10)
+    pd.testing.assert_frame_equal(api.predict(config, rows), api.predict(config, rows, version=1))
+    api.update(config, days[3])
+    assert len(Trained.current(config.run_dir).summary["recipes"]) == 2
+    assert Trained.current(config.run_dir) != through_day_2

@@ -11,7 +11,7 @@ from pipeline.config.section import Location, Section, require
 from pipeline.config.training import ExportConfig, ModelConfig, SamplerConfig, TrainConfig
 from pipeline.registry import INTERACTIONS
 
-FIELD_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
+FIELD_NAME = re.compile(r"(?!self$)[A-Za-z][A-Za-z0-9_]*")  # inputs are passed as keywords
 
 
 def field_name_for(column: str) -> str:
@@ -93,7 +93,8 @@ class Config(Section):
         holds_out = not (data.validation and data.test)
         require(
             not (train.ranks and holds_out) or data.implicit or data.split_by == "group",
-            f"objective {objective} needs whole groups: write `data.split.by: group`",
+            f"objective {objective} needs whole groups: write `data.split.by: group`, or give "
+            "validation and test files",
         )
         require(
             data.keep_negatives == 1 or (objective == "logistic" and not train.uses_solver),

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline import files
-from pipeline.features.records import Rows
+from pipeline.features.records import Rows, concatenate, take
 
 
 @dataclass
@@ -32,6 +32,13 @@ class Catalogue:
         for name, part in self.rows.items():
             rows[name][:, item_slots] = part[items.ravel()]
         return rows
+
+    def added_to(self, older: "Catalogue") -> "Catalogue":
+        """The items of both. One that is in both keeps its fields and count from this one."""
+        keys, picks = np.unique(np.concatenate([self.keys, older.keys]), return_index=True)
+        names, counts = self.names + older.names, np.concatenate([self.counts, older.counts])
+        rows = take(concatenate([self.rows, older.rows]), picks)
+        return Catalogue([names[pick] for pick in picks], keys, counts[picks], rows)
 
     def save(self, folder: str) -> None:
         columns = {

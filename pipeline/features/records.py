@@ -86,6 +86,11 @@ class Records:
     def report(self) -> dict:
         return dict(files.read_json(f"{self.folder}/report.json"))
 
+    @cached_property
+    def source(self) -> dict:
+        """Digests of the settings and input files that these were made from."""
+        return dict(files.read_json(f"{self.folder}/source.json"))
+
     def rows(self, split: str) -> int:
         return int(self.report["splits"][split]["rows"])
 

@@ -1,6 +1,8 @@
 """The preprocess stage: decide whether records are up to date, and publish new ones."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 from pipeline import files
 from pipeline.config import Config, FieldConfig
@@ -13,27 +15,27 @@ from pipeline.reading.inference import sparse_fields
 from pipeline.reading.sources import whole_file
 
 
-def current_records(config: Config) -> Records | None:
-    """The workdir's records, if they were made from this config and these input files.
+def is_source_of(source: dict[str, Any], config: Config) -> bool:
+    """Input files that are not on this machine are taken to be unchanged."""
+    with suppress(UserError):
+        if source["files"] != _stamps(input_files(config)):
+            return False
+    return bool(source["settings"] == _settings(config))
 
-    Input files that are not on this machine are taken to be unchanged.
-    """
-    path = f"{config.records_dir}/source.json"
-    if not (files.exists(path) and files.exists(f"{config.records_dir}/manifest.json")):
+
+def current_records(config: Config) -> Records | None:
+    """The workdir's records, if they were made from this config and these input files."""
+    if not files.exists(f"{config.records_dir}/manifest.json"):
         return None
-    stored, records = files.read_json(path), Records(config.records_dir)
-    try:
-        same_files = stored["files"] == _stamps(_inputs(config))
-    except UserError:
-        same_files = True
+    records = Records(config.records_dir)
+    stored = records.source
     # Records serve every objective, unless the reading of labels made a difference.
     report = records.report
     plain = all(split.get("binary", True) for split in report["splits"].values())
     same_labels = stored["binary"] == _binary(config) or (plain and not report["rows"]["rejected"])
     frozen = _frozen_schema(config)
     same_schema = records.schema == frozen if frozen else not stored["frozen"]
-    same = stored["settings"] == _settings(config) and same_files and same_labels and same_schema
-    return records if same else None
+    return records if is_source_of(stored, config) and same_labels and same_schema else None
 
 
 def make_records(config: Config, beam_args: Sequence[str] = ()) -> Records:
@@ -65,7 +67,7 @@ def make_records(config: Config, beam_args: Sequence[str] = ()) -> Records:
 
 
 def make_job(config: Config, staging: str) -> Job:
-    inputs, frozen = _inputs(config), _frozen_schema(config)
+    inputs, frozen = input_files(config), _frozen_schema(config)
     fields = config.fields or (frozen.settings if frozen else _fields_from_files(config, inputs))
     if frozen and (differences := frozen.differences(fields)):
         raise UserError("the fields do not match the frozen schema:\n  " + "\n  ".join(differences))
@@ -93,7 +95,7 @@ def _frozen_schema(config: Config) -> Schema | None:
     return Schema.load(f"{parent}/schema.json")
 
 
-def _inputs(config: Config) -> list[tuple[str, str]]:
+def input_files(config: Config) -> list[tuple[str, str]]:
     patterns = {split: getattr(config.data, split) or [] for split in SPLITS}
     inputs = [(split, path) for split in SPLITS for path in files.expand(patterns[split])]
     training = {path for split, path in inputs if split == "train"}

@@ -1,5 +1,6 @@
 """JSON Lines."""
 
+import difflib
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.errors import UserError, suggest
-from pipeline.reading.block import Block, Column, same_name
+from pipeline.reading.block import Block, Column, fold, same_name
 from pipeline.reading.delimited import NOT_UTF8
 from pipeline.reading.framing import Piece
 
@@ -41,14 +42,25 @@ def objects(piece: Piece) -> tuple[list[dict[str, Any]], np.ndarray, dict[int, s
 
 
 def check_keys(piece: Piece, path: str, columns: Sequence[Column]) -> None:
-    """Rows that have nothing to do with the config would all read as missing values."""
-    rows = objects(piece)[0]
-    keys = sorted(set().union(*rows))
-    if rows and not any(same_name(column.source, keys) for column in columns):
-        first = columns[0].source
+    """A key may be absent. But rows with none of ours, or with a renamed one, would be misread."""
+    rows, _, rejects = objects(piece)
+    if rejects and not rows:
         raise UserError(
-            f"{path} has none of the keys needed, such as {first!r}. {suggest(first, keys)}"
+            f"{path} needs one JSON object on each line: {next(iter(rejects.values()))}"
         )
+    keys, sources = sorted(set().union(*rows)), {fold(column.source) for column in columns}
+    absent = [c.source for c in columns if not (c.optional or same_name(c.source, keys))]
+    unused = [key for key in keys if fold(key) not in sources]
+    if rows and len(unused) == len(keys):
+        raise UserError(
+            f"{path} has none of the keys needed, such as {absent[0]!r}. {suggest(absent[0], keys)}"
+        )
+    for source in absent:
+        for similar in difflib.get_close_matches(source, unused, n=1, cutoff=0.7):
+            raise UserError(
+                f"{path} has the key {similar!r} and no {source!r}. If it was renamed, set the "
+                f"field's `column`; if not, give the first row a {source!r} of null"
+            )
 
 
 def parse(piece: Piece, columns: Sequence[Column]) -> Block:

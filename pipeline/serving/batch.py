@@ -21,6 +21,7 @@ from pipeline.reading import Block, Chunk, Column, cells, read_chunk, split_file
 from pipeline.reading.block import locate
 from pipeline.reading.sources import format_by_extension
 from pipeline.serving.exports import Export
+from pipeline.serving.server import served_export
 
 EXPLAIN_ROWS = 16
 THREADS = min(os.cpu_count() or 1, 8)
@@ -36,9 +37,7 @@ class Scorer:
     """Small enough to send to a worker, which loads the export when first used."""
 
     def __init__(self, config: Config, version: int | None = None) -> None:
-        export = (
-            Export.numbered(config.run_dir, version) if version else Export.newest(config.run_dir)
-        )
+        export = Export.numbered(config.run_dir, version) if version else served_export(config)
         self.folder, self.about, self.data, self.key = (
             export.folder,
             export.about,

@@ -1,6 +1,7 @@
 """Writing scores to a file, from this process or from a Beam job."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
 
 import pandas as pd
@@ -14,6 +15,7 @@ from pipeline.console import console, show
 from pipeline.errors import UserError
 from pipeline.reading import Block, Chunk
 from pipeline.reading.cells import DECIMAL
+from pipeline.reading.sources import format_by_extension
 from pipeline.serving.batch import Scorer
 
 
@@ -21,7 +23,13 @@ def predict_file(
     scorer: Scorer, source: str, output: str, beam_args: Sequence[str] = ()
 ) -> tuple[int, int]:
     """Returns how many rows there were, and how many could not be read."""
-    if files.absolute(output) in files.expand([source]):
+    if format_by_extension(output) not in ("csv", "parquet", None):
+        raise UserError(f"cannot write {output}: scores go to .csv, .tsv or .parquet")
+    data, inputs = scorer.data, files.expand([source])
+    for pattern in (*data.train, *(data.validation or ()), *(data.test or ())):
+        with suppress(UserError):
+            inputs += files.expand([pattern])
+    if files.absolute(output) in inputs:
         raise UserError(f"{output} is an input. Choose another output")
     tables = (
         _scored_by_beam(scorer, source, output, beam_args)
@@ -50,7 +58,7 @@ def predict_file(
 
 def write_tables(tables: Iterable[pa.Table], path: str) -> None:
     """Parquet if the name says so, and otherwise CSV."""
-    remaining, is_parquet = iter(tables), path.endswith(".parquet")
+    remaining, is_parquet = iter(tables), format_by_extension(path) == "parquet"
     first = next(remaining)
     options = pyarrow.csv.WriteOptions(delimiter="\t" if ".tsv" in path[-8:] else ",")
     with files.writing(path) as stream:

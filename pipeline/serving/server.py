@@ -10,6 +10,7 @@ from google.protobuf import text_format
 from tensorflow_serving.config import model_server_config_pb2
 
 from pipeline import files
+from pipeline.checkpoints import Trained
 from pipeline.config import Config
 from pipeline.console import say
 from pipeline.errors import UserError
@@ -42,7 +43,7 @@ def write_server_files(config: Config, version: int, requests: dict[str, Inputs]
 def served_export(config: Config) -> Export:
     """The version that answers a request with no label: after a roll-back, not the newest."""
     listed = set(_model_config(config).model_version_policy.specific.versions)
-    present = versions(config.run_dir)
+    present = versions(config.run_dir) or [Export.newest(config.run_dir).number]
     return Export.numbered(config.run_dir, max(listed.intersection(present) or present))
 
 
@@ -63,6 +64,11 @@ def route(config: Config, moves: dict[str, int]) -> None:
         return
     if moves:
         _write_models_config(config, labels := labels | moves, set())
+        # After a roll-back, the next update must not build on the model that was withdrawn.
+        served = Trained(f"{config.run_dir}/checkpoints/{served_export(config).about['training']}")
+        if served.finished:
+            with files.locked(config.run_dir):
+                served.make_current(config.run_dir)
     say(
         "route",
         ", ".join(f"{label} is version {number}" for label, number in sorted(labels.items())),

@@ -29,10 +29,12 @@ def _identity(config: Config, trained: Trained) -> dict[str, object]:
 
 
 def current_export(config: Config, trained: Trained) -> Export | None:
-    """The newest version, if it is this model exported with these settings."""
+    """The served or the newest version, if it is this model exported with these settings."""
     if not exports.versions(config.run_dir):
         return None
     newest = Export.newest(config.run_dir)
+    if _identity(config, trained).items() <= (served := served_export(config)).about.items():
+        return served
     if not _identity(config, trained).items() <= newest.about.items():
         return None
     if (
@@ -55,7 +57,7 @@ def export_model(config: Config, trained: Trained, records: Records) -> Export:
         )
     if config.export.gate and exports.versions(config.run_dir):
         _check_gate(served, config, records)
-    catalogue = Catalogue.load(records.folder) if config.data.item else None
+    catalogue = Catalogue.load(trained.folder) if config.data.item else None
     signatures = Signatures(model, config.export, catalogue)
     files.remove_partial(config.run_dir)
     staging = files.aside(f"{config.run_dir}/export")
@@ -129,12 +131,12 @@ def _check_gate(model: Model, config: Config, records: Records) -> None:
     say("export", f"passed the gate: {result}")
 
 
-def write_item_vectors(config: Config, trained: Trained, records: Records, path: str) -> None:
+def write_item_vectors(config: Config, trained: Trained, path: str) -> None:
     """For an outside index. The `context_vector` signature gives the queries."""
     model = as_served(trained.model, config.export.precision)
     if not (config.data.item and model.split.is_dot_product):
         raise UserError("item vectors need data.item, and a quadratic interaction with no tower")
-    catalogue = Catalogue.load(records.folder)
+    catalogue = Catalogue.load(trained.folder)
     model.update_head()
     vectors = model.split.item_vectors(model.gather(catalogue.rows)).numpy()
     column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])

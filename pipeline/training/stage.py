@@ -6,32 +6,16 @@ from pipeline.config import Config
 from pipeline.config.loading import to_yaml
 from pipeline.console import say
 from pipeline.errors import UserError
+from pipeline.features.catalogue import Catalogue
 from pipeline.features.records import Records
 from pipeline.training.cluster import Cluster
 from pipeline.training.learner import GradientLearner, Learner
+from pipeline.training.lineage import lineage_of, training_of
 from pipeline.training.loop import Loop, OnEpoch
 from pipeline.training.solvers import DiscreteLearner, SketchLearner
 from pipeline.training.starting import inherit, new_model
 
 LEARNERS: dict[str, type[Learner]] = {"sketched_ftrl": SketchLearner, "discrete": DiscreteLearner}
-
-
-def training_of(config: Config, records: Records) -> Trained:
-    """Each config and set of records has its own folder, so none continues or replaces another."""
-    source = config.train.continue_from or config.train.init_from
-    elsewhere = source and files.absolute(source) != files.absolute(config.run_dir)
-    parent = Trained.current(source).id if source and elsewhere else bool(source)
-    settings = config.train.model_dump(
-        exclude={"continue_from", "init_from"}, exclude_defaults=True
-    )
-    name = files.digest(
-        records.id,
-        config.model.model_dump(exclude_defaults=True),
-        settings,
-        parent,
-        bool(config.train.init_from),
-    )
-    return Trained(f"{config.run_dir}/checkpoints/{name}")
 
 
 def train_model(
@@ -71,11 +55,14 @@ def _fit(
         files.remove_partial(trained.folder)
         records.schema.save(f"{trained.folder}/schema.json")
         files.write_bytes(f"{trained.folder}/config.yaml", to_yaml(config).encode())
+        if config.data.item:
+            _catalogue(config, records).save(trained.folder)
     progress = loop.run()
     if cluster.is_chief:
         summary = {"version": checkpoints.VERSION, "architecture": model.architecture.model_dump()}
         files.write_json(
-            f"{trained.folder}/trained.json", summary | {"progress": progress.model_dump()}
+            f"{trained.folder}/trained.json",
+            summary | lineage_of(config, records) | {"progress": progress.model_dump()},
         )
         trained.reusable = model
         _ = trained.model  # be sure of the checkpoint that stays before the others go
@@ -87,3 +74,11 @@ def _fit(
     )
     say("train", f"kept epoch {progress.best + 1} of {progress.epoch}{sent}")
     cluster.share("done")
+
+
+def _catalogue(config: Config, records: Records) -> Catalogue:
+    """Today's items, and those of the run that this one continues."""
+    catalogue, source = Catalogue.load(records.folder), config.train.continue_from
+    if source and files.exists(f"{Trained.current(source).folder}/catalogue.parquet"):
+        return catalogue.added_to(Catalogue.load(Trained.current(source).folder))
+    return catalogue

@@ -27,7 +27,8 @@ def new_model(config: Config, records: Records) -> Model:
         one_class or (objective == "logistic" and labels["positive_share"] in (0, 1))
     ):
         raise UserError(
-            f"every training row has the same {config.data.label!r}: there is nothing to learn"
+            f"every training row has the same {config.data.label!r}: there is nothing to learn. "
+            "For a log of positives alone, see data.implicit"
         )
     if objective == "lambda" and labels["label_max"] > MAX_GRADE:
         raise UserError(

@@ -38,8 +38,11 @@ def with_defaults(config: Config, fields: int, rows: int, batch_size: int) -> Tr
         "l2": min(2 / rows**0.5, 0.02),
     }
     # FTRL has no warm-up, so its beta has to damp the first steps of a whole batch.
-    beta = {"beta": max(batch_size * fields / 1500, 1.0)}
-    rules = {name: _filled(getattr(train.ftrl, name), beta) for name in ("weights", "factors")}
+    beta = max(batch_size * fields / 1500, 1.0)
+    rules = {
+        "weights": _filled(train.ftrl.weights, {"beta": beta**0.5}),
+        "factors": _filled(train.ftrl.factors, {"beta": beta}),
+    }
     return _filled(train, defaults).model_copy(update={"ftrl": train.ftrl.model_copy(update=rules)})
 
 
@@ -152,7 +155,7 @@ class Updater:
         if self.train.table_l2:
             # Every row owes its share on every step, and pays when it is next in a batch.
             waited = (self.steps - self.paid_until[rows, 0]) / self.steps_per_epoch
-            penalties += self.train.table_l2 * np.minimum(waited, 1)
+            penalties += self.train.table_l2 * np.minimum(waited, 1) * (counts > 0)
             self.paid_until[rows] = self.steps
         return penalties
 
