@@ -70,6 +70,7 @@ def test_extends_and_set(base):
         (["fields.click={type: numeric}"], "is the label"),
         (["fields.price (EUR)={type: numeric}"], r"price_EUR: \{column: 'price \(EUR\)'"),
         (["fields.self={type: numeric}"], "f_self: {column: 'self'"),
+        (["fields.class={type: numeric}"], "f_class: {column: 'class'"),
         (["name=../up"], "cannot name a run"),
         (["data.train=${XFM_NOT_SET}/a"], "XFM_NOT_SET is not set"),
         (["model"], "expected dotted.key=value"),

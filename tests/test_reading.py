@@ -8,7 +8,7 @@ from unittest import mock
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from pipeline import files
@@ -153,6 +153,7 @@ noise = st.lists(
 
 
 @given(noise, st.integers(1, 30))
+@example(b"\xef\xbb\xbf1,a,1\n", 1)
 def test_noise_is_read_the_same_however_it_is_cut(folder, content, size):
     whole = read(folder / "noise.csv", CLEAN + content)
     with mock.patch.object(framing, "PIECE_BYTES", size):

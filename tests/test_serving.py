@@ -127,7 +127,7 @@ def test_the_graph_itself_refuses_wrong_shapes(base, ads, signature, shapes):
 
 
 def test_awkward_field_names_work(tmp_path):
-    names = ["z", "a", "f10", "f2", "class", "name", "Bar", "score", "examples", "args_0"]
+    names = ["z", "a", "f10", "f2", "name", "Bar", "score", "examples", "args_0"]
     log = xor_log(500)
     log[names] = np.arange(500)[:, None] % np.arange(2, 2 + len(names))
     log["price (EUR)"] = log["b"]

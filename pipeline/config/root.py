@@ -1,5 +1,6 @@
 """The whole config, and the rules that span its sections."""
 
+import keyword
 import re
 from typing import Annotated, Self
 
@@ -11,7 +12,8 @@ from pipeline.config.section import Location, Section, require
 from pipeline.config.training import ExportConfig, ModelConfig, SamplerConfig, TrainConfig
 from pipeline.registry import INTERACTIONS
 
-FIELD_NAME = re.compile(r"(?!self$)[A-Za-z][A-Za-z0-9_]*")  # inputs are passed as keywords
+# TensorFlow passes a signature's inputs as keyword arguments.
+FIELD_NAME = re.compile(rf"(?!(self|{'|'.join(keyword.kwlist)})$)[A-Za-z][A-Za-z0-9_]*")
 
 
 def field_name_for(column: str) -> str:

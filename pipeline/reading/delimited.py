@@ -1,5 +1,6 @@
 """CSV and TSV."""
 
+import codecs
 import csv
 import re
 from collections import Counter
@@ -16,7 +17,7 @@ from pipeline import limits
 from pipeline.config import DataConfig
 from pipeline.errors import UserError, suggest
 from pipeline.reading.block import Block, Column, fold, locate
-from pipeline.reading.framing import BROKEN_QUOTE, Piece
+from pipeline.reading.framing import BROKEN_QUOTE, LF, Piece
 
 SEPARATORS = ",\t;|"
 HEADER_SEARCH_LINES = 50
@@ -116,6 +117,8 @@ def parse(piece: Piece, path: str, dialect: Dialect, columns: Sequence[Column]) 
             pa.table({name: pa.array([], pa.string()) for name in wanted}), piece.lines[:0], rejects
         )
     text = piece.data if good.all() else piece.data[np.repeat(good, np.diff(piece.bounds))]
+    if text[:3].tobytes() == codecs.BOM_UTF8:  # Arrow would drop it, but only where a piece starts
+        text = np.append(np.uint8(LF), text)
     table = pyarrow.csv.read_csv(
         pa.BufferReader(pa.py_buffer(text)),
         pyarrow.csv.ReadOptions(
