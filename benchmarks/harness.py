@@ -54,7 +54,11 @@ def main(*parts: Callable[[], Lines]) -> None:
     if unknown := set(sys.argv[1:]) - set(known):
         sys.exit(f"unknown part {unknown.pop()}. Choose from: {', '.join(known)}")
     for name in sys.argv[1:] or known:
-        table = pd.DataFrame(known[name]())
+        lines = []
+        for line in known[name]():
+            print(line, file=sys.stderr, flush=True)  # some parts take many minutes
+            lines.append(line)
+        table = pd.DataFrame(lines)
         text = table.to_string(index=False, na_rep="", float_format=_number)
         print(f"\n{name}: {known[name].__doc__}\n{text}", flush=True)
 

@@ -91,9 +91,10 @@ def epochs() -> Lines:
     peer_data.from_records(Records(config.records_dir), folder)
     for model, (settings, name) in [*MODELS.items(), ("fm", ({}, "stock fit"))]:
         own = click_config(SMALL, model=settings, train__epochs=1 if model == "afm" else 3)
-        # The close contests are repeated. A slow peer's own figure is a median over its steps.
+        # The shortest contest is repeated. Each figure is already a median of epochs or steps.
         rounds = [
-            (ours(own), peer(model, name, folder)) for _ in range(ROUNDS if name == "xLearn" else 1)
+            (ours(own), peer(model, name, folder))
+            for _ in range(ROUNDS if (model, name) == ("fm", "xLearn") else 1)
         ]
         us, them = (
             {key: median(side[key] for side in sides) for key in ("rows/s", "logloss", "GB")}

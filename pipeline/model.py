@@ -110,6 +110,9 @@ class Model:
             int(self.live.sum()) * (self.weights.shape[1] + self.factors.shape[1]) + self.trainable
         )
 
+    def nonzero_rows(self) -> np.ndarray:
+        return np.flatnonzero(self.weights.any(axis=1) | self.factors.any(axis=1))
+
     @cached_property
     def split(self) -> Split:
         sides = [field.settings.side for field in self.schema.fields]

@@ -16,7 +16,7 @@ dim = 4 if sys.argv[1] == "FFM" else 16
 model = fm_layers.DeepXFM(int(data["sizes"].sum()), len(data["sizes"]), dim, layer, init_scale=0.01)
 ends: list[float] = []
 clock = keras.callbacks.LambdaCallback(
-    on_train_batch_end=lambda *_: ends.append(time.perf_counter())
+    on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter())
 )
 model.compile(
     keras.optimizers.Adagrad(0.02, 1e-6), keras.losses.BinaryCrossentropy(from_logits=True)

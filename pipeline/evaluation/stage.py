@@ -9,7 +9,6 @@ from pipeline.evaluation.metrics import measure
 from pipeline.evaluation.report import run_report
 from pipeline.evaluation.scoring import rank_by_popularity, score_split
 from pipeline.features.records import Records
-from pipeline.serving.tables import nonzero_rows
 
 
 def stored_metrics(trained: Trained) -> dict[str, Any] | None:
@@ -41,7 +40,7 @@ def evaluate_model(config: Config, trained: Trained, records: Records) -> dict[s
         # In the first epoch every row is scored before it is learned.
         found["train"]["progressive_logloss"] = history[0]["loss"]
     if config.train.optimizer == "ftrl":
-        found["train"]["zero_row_share"] = 1 - len(nonzero_rows(model)) / int(model.live.sum())
+        found["train"]["zero_row_share"] = 1 - len(model.nonzero_rows()) / int(model.live.sum())
     page = run_report(config, trained, records, found, scored)
     files.write_bytes(f"{trained.folder}/report.html", page.encode())
     files.write_json(f"{trained.folder}/metrics.json", found)

@@ -48,7 +48,7 @@ class ServedTables(tf.Module):
         weights, factors, optimizer = model.weights, model.factors, model.architecture.optimizer
         self.kept = None
         if optimizer in ("ftrl", "discrete"):
-            kept = nonzero_rows(model)
+            kept = model.nonzero_rows()
             # A last entry above every id keeps each search inside the table.
             self.kept = tf.Variable(
                 np.append(kept, 2**31 - 1).astype(np.int32)[None], trainable=False
@@ -80,15 +80,11 @@ class ServedTables(tf.Module):
         )
 
 
-def nonzero_rows(model: Model) -> np.ndarray:
-    return np.flatnonzero(model.weights.any(axis=1) | model.factors.any(axis=1))
-
-
 def as_served(model: Model, precision: str) -> Model:
     """The model with the numbers that an export of this precision holds."""
     if precision == "float32":
         return model
-    tables, rounded, rows = ServedTables(model, precision), copy.copy(model), nonzero_rows(model)
+    tables, rounded, rows = ServedTables(model, precision), copy.copy(model), model.nonzero_rows()
     rounded.weights, rounded.factors = (
         np.zeros(model.weights.shape, "f4"),
         np.zeros(model.factors.shape, "f4"),
