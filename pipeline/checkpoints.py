@@ -144,10 +144,7 @@ class Trained:
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        path = f"{self.folder}/trained.json"
-        stored = dict(files.read_json(path))
-        files.check_version(stored.get("version"), VERSION, path)
-        return stored
+        return files.read_versioned(f"{self.folder}/trained.json", VERSION)
 
     @property
     def progress(self) -> Progress:

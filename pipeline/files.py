@@ -216,6 +216,12 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def read_versioned(path: str, supported: int) -> dict[str, Any]:
+    stored = dict(read_json(path))
+    check_version(stored.get("version"), supported, path)
+    return stored
+
+
 def check_version(found: object, supported: int, path: str) -> None:
     if found != supported:
         raise UserError(

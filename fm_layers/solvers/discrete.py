@@ -41,9 +41,9 @@ class DiscreteFM:
         rows = np.arange(len(labels)).repeat(features.shape[1])
         self.matrix = scipy.sparse.csc_array((values.ravel(), (rows, features.ravel())))
         self.matrix.eliminate_zeros()
-        count, self.random = self.matrix.shape[1], np.random.default_rng(seed)
+        count, random = self.matrix.shape[1], np.random.default_rng(seed)
         self.codes, self.targets = (
-            self.random.normal(0, 0.1, (count, bits)),
+            random.normal(0, 0.1, (count, bits)),
             np.zeros((count, bits)),
         )
         self.weights, self.numbers = np.zeros(count), np.array([0.0, 0.25 / bits])  # w0 and c
@@ -80,12 +80,6 @@ class DiscreteFM:
 
     def squared_error(self) -> float:
         return float(self.row_weights @ self.residuals**2)
-
-    def objective(self) -> float:
-        distance = np.sum((self.codes - self.targets) ** 2)
-        return float(
-            self.squared_error() + LINEAR_L2 * self.weights @ self.weights + self.beta * distance
-        )
 
     def refresh(self) -> None:
         """Recompute what is cached about the rows, after `state` was changed from outside."""

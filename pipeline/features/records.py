@@ -71,8 +71,7 @@ class Records:
         self.folder, path = folder, f"{folder}/manifest.json"
         if not files.exists(path):
             raise UserError(f"there are no records in {folder}. Run `xfm preprocess` first")
-        self.manifest = files.read_json(path)
-        files.check_version(self.manifest.get("version"), VERSION, path)
+        self.manifest = files.read_versioned(path, VERSION)
         self.id: str = self.manifest["id"]
 
     @cached_property

@@ -60,10 +60,7 @@ class Export:
 
     @cached_property
     def about(self) -> dict[str, Any]:
-        path = f"{self.folder}/assets.extra/export.json"
-        stored = dict(files.read_json(path))
-        files.check_version(stored.get("version"), VERSION, path)
-        return stored
+        return files.read_versioned(f"{self.folder}/assets.extra/export.json", VERSION)
 
     @cached_property
     def schema(self) -> Schema:
