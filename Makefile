@@ -29,8 +29,10 @@ wheel-check: install
 	cd "$$folder"; venv/bin/xfm demo; \
 	venv/bin/xfm init xfm-demo/next-day.csv --label click > own.yaml; venv/bin/xfm run own.yaml
 
-# Needs Go, to build Prism at the version of the installed Beam.
+# Two worker processes, and then Prism, which Go builds at the version of the installed Beam.
 test-runner: install
+	XFM_BEAM_ARGS="--direct_running_mode=multi_processing --direct_num_workers=2" \
+		$(BIN)/pytest tests/test_preprocess.py -k portable_runner
 	GOBIN=$(CURDIR)/$(BIN) go install github.com/apache/beam/sdks/v2/go/cmd/prism@v$$($(BIN)/python \
 		-c "from importlib.metadata import version; print(version('apache-beam'))")
 	XFM_BEAM_ARGS="--runner=PrismRunner --prism_location=$(CURDIR)/$(BIN)/prism --environment_type=LOOPBACK" \

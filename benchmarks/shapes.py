@@ -3,6 +3,7 @@
 import gzip
 import shutil
 import sys
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -28,7 +29,7 @@ ROWS = 1_000_000
 
 
 def formats() -> Lines:
-    """preprocessing the same 1,000,000 rows"""
+    """preprocessing the same 1,000,000 rows; the median of three rounds, after one to warm up"""
     source, folder = log_file(ROWS), FOLDER / "formats"
     if not (folder / "log.libffm").exists():
         folder.mkdir(exist_ok=True)
@@ -40,32 +41,23 @@ def formats() -> Lines:
         (folder / "log.tsv.gz").write_bytes(gzip.compress(source.read_bytes(), 1))
         peer_data.convert(str(source), folder / "log.libsvm", "fm")
         peer_data.convert(str(source), folder / "log.libffm", "ffm")
-    api.preprocess(click_config(10_000))  # so that no format pays for the imports
-    costs = []
-    for path in [source, *sorted(folder.iterdir())]:
-        sparse: dict[str, Any] = (
-            {"fields": {}, "data__label": "label"} if "lib" in path.suffix else {}
-        )
-        config = click_config(
-            ROWS,
-            None,
-            workdir=str(FOLDER / "format"),
-            data__train=str(path),
-            data__validation=None,
-            data__test=None,
-            **sparse,
-        )
-        shutil.rmtree(config.workdir, ignore_errors=True)
-        started, megabytes = perf_counter(), path.stat().st_size / 1e6
-        api.preprocess(config)
-        seconds = perf_counter() - started
-        costs.append(seconds / megabytes)
-        yield {
-            "format": path.name.partition(".")[2],
-            "MB": megabytes,
-            "s": seconds,
-            "time per byte, to TSV's": costs[-1] / costs[0],
-        }
+    paths = [source, *sorted(folder.iterdir())]
+    times = np.median([[_preprocessing(path) for path in paths] for _ in range(4)][1:], axis=0)
+    megabytes = np.array([path.stat().st_size / 1e6 for path in paths])
+    costs = times / megabytes
+    for path, size, seconds, cost in zip(paths, megabytes, times, costs, strict=True):
+        name = path.name.partition(".")[2]
+        yield {"format": name, "MB": size, "s": seconds, "time per byte, to TSV's": cost / costs[0]}
+
+
+def _preprocessing(path: Path) -> float:
+    data = {"train": str(path), "label": "click"}
+    sparse: dict[str, Any] = {"fields": {}, "data__label": "label"} if "lib" in path.suffix else {}
+    config = click_config(ROWS, None, workdir=str(FOLDER / "format"), data=data, **sparse)
+    shutil.rmtree(config.workdir, ignore_errors=True)
+    started = perf_counter()
+    api.preprocess(config)
+    return perf_counter() - started
 
 
 def _speed(config: Config, seconds: float = 2) -> float:

@@ -1,6 +1,5 @@
 """Running a Beam transform, in this process unless Beam's own options say otherwise."""
 
-import os
 import re
 from collections.abc import Sequence
 
@@ -8,17 +7,15 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
 
 from pipeline.errors import UserError
-
-MAX_THREADS = 8  # each holds a chunk, and more would mostly wait for the interpreter
+from pipeline.threads import THREADS
 
 
 def run_beam(transform: beam.PTransform, beam_args: Sequence[str] = ()) -> None:
     # Beam's default runner would download Prism, and its other local modes open ports.
-    threads = min(os.cpu_count() or 1, MAX_THREADS)
     local = [
         "--runner=FnApiRunner",
         "--direct_running_mode=in_memory",
-        f"--direct_num_workers={threads}",
+        f"--direct_num_workers={THREADS}",
     ]
     try:
         with beam.Pipeline(

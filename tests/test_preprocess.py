@@ -245,7 +245,7 @@ def test_a_retried_bundle_changes_nothing(ads, tmp_path):
     job = pickle.loads(
         pickle.dumps(make_job(make_config(tmp_path, ads), str(tmp_path / "staging")))
     )
-    chunks = list(split_file(job.inputs[0][1], job.data, job.columns))
+    chunks = list(split_file(job.inputs[0][1], job.data, job.columns, scan=True))
 
     def attempt():
         parts = [part for chunk in chunks for part, _ in parse.parse_chunk((0, chunk), job)]
@@ -293,7 +293,7 @@ def test_a_portable_runner_writes_the_same_records(tmp_path, monkeypatch, change
     from pipeline.demo import ad_log
 
     monkeypatch.undo()
-    log = ad_log(400_000)
+    log = ad_log(600_000)  # several chunks and several shards
     local, _ = preprocessed(tmp_path, log, **changes)
     remote = change(local, workdir=str(tmp_path / "remote"))
     api.preprocess(remote, os.environ["XFM_BEAM_ARGS"].split())

@@ -3,8 +3,11 @@ import gzip
 import io
 import json
 from contextlib import suppress
+from functools import partial
+from itertools import takewhile
 from unittest import mock
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -14,7 +17,8 @@ from hypothesis import strategies as st
 from pipeline import files
 from pipeline.config import DataConfig
 from pipeline.errors import UserError
-from pipeline.reading import Column, framing, read_files
+from pipeline.reading import Column, framing, read_files, sources
+from pipeline.reading.spans import coded_spans
 
 COLUMNS = [Column("_label", "y", "binary"), Column("a", "a", "text"), Column("n", "n", "number")]
 CLEAN = b"y,a,n\n1,007,1.5\n0,NA,\n1,x y,-2\n"
@@ -101,8 +105,9 @@ def test_a_bad_row_is_set_aside_with_its_line(folder, line, reason):
         ("a.csv", CLEAN + b"1," + b"x" * 3_000_000, "line 5 is longer than the limit"),
         ("a.csv.gz", gzip.compress(CLEAN * 500)[:-20], "cannot read"),
         ("a.parquet", CLEAN, "cannot read"),
+        ("a.dat", CLEAN.replace(b",", b"::"), "'::' between its cells"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_unreadable_files_name_the_cause(folder, name, content, message):
     with pytest.raises(UserError, match=message):
@@ -158,6 +163,8 @@ def test_noise_is_read_the_same_however_it_is_cut(folder, content, size):
     whole = read(folder / "noise.csv", CLEAN + content)
     with mock.patch.object(framing, "PIECE_BYTES", size):
         assert read(folder / "noise.csv") == whole
+        with mock.patch.object(sources, "split_file", partial(sources.split_file, scan=True)):
+            assert read(folder / "noise.csv") == whole
     assert whole[0][:3] == ROWS
 
 
@@ -170,6 +177,61 @@ def test_noise_never_crashes_a_reader(folder, content, file_format):
             folder / f"noise.{file_format}", content, sparse if "lib" in file_format else COLUMNS
         )
     assert len(rows) + len(rejects) <= len(content.splitlines())
+
+
+@given(st.lists(st.text("a\0é", max_size=20), max_size=60))
+def test_equal_spans_and_no_others_share_a_number(texts):
+    encoded = [text.encode() for text in texts]
+    bounds = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    data = np.frombuffer(b"".join(encoded) + b"overrun!", np.uint8).copy()
+    found = coded_spans(data, bounds[:-1], bounds[1:])
+    assert found.to_pylist() == texts
+    assert found.dictionary.to_pylist() == list(dict.fromkeys(texts))
+
+
+json_lines = st.lists(
+    st.sampled_from([*'{}[],:" \\1', '"a":', '"b":', '"x"', '"a":"x"', '"b":[{},"]"]', "null"]),
+    max_size=7,
+).map("".join)
+
+
+@given(st.lists(json_lines | json_lines.map("{{{}}}".format), max_size=20))
+@example(['{"a":1,}', "{,}", "{ }", '{"a":"\\"}', '{"b":[}]}', '{"a":1}{"a":1}', '{"a":1,"a":"x"}'])
+def test_json_lines_agree_with_the_standard_library(folder, lines):
+    rows, bad = [("first",)], []
+    for number, line in enumerate(lines, start=2):
+        try:
+            cell = json.loads(line, parse_int=str).get("a") if line.strip() else ...
+        except (ValueError, AttributeError):
+            cell = []
+        if isinstance(cell, list | dict):
+            bad.append(number)
+        elif cell is not ...:
+            rows.append((cell or "",))
+    content = "\n".join(['{"a":"first"}', *lines]).encode()
+    found, rejects = read(folder / "any.jsonl", content, [Column("a", "a", "text")])
+    assert (found, sorted(rejects)) == (rows, bad)
+
+
+words = st.sampled_from(["1", "qid:7", "0:5:1", "1:a:0.5", "1:b:2", "2:c:1", "1:x", "qid:", "#"])
+
+
+@given(st.lists(st.lists(words, max_size=5), max_size=15))
+def test_libffm_agrees_with_a_plain_loop(folder, lines):
+    rows, bad = [], []
+    for number, line in enumerate(lines, start=1):
+        if not (line := list(takewhile("#".__ne__, line))):
+            continue
+        label = line.pop(0) if line[0] == "1" else ""
+        query = line.pop(0)[4:] if line[:1] == ["qid:7"] else ""
+        if all(word.count(":") == 2 for word in line):
+            fields = (" ".join(word[2:] for word in line if word[0] == f) for f in "01")
+            rows.append((label, query, *fields))
+        else:
+            bad.append(number)
+    columns = [Column(name, name, "text") for name in ("label", "qid", "f0", "f1")]
+    found, rejects = read(folder / "any.ffm", "\n".join(map(" \t".join, lines)).encode(), columns)
+    assert (found, sorted(rejects)) == (rows, bad)
 
 
 def test_json_lines(folder):

@@ -26,15 +26,19 @@ BOOLEANS = {
 
 
 class Bag(NamedTuple):
-    """The distinct values of a multi-valued field, row after row."""
+    """The values of a multi-valued field, row after row."""
 
-    lengths: tf.Tensor  # (batch,)
-    fingerprints: tf.Tensor  # (sum of lengths,)
+    batch: tf.Tensor | int
+    rows: tf.Tensor  # (values,), as are the next two
+    fingerprints: tf.Tensor
     weights: tf.Tensor
 
 
 def text_tensor(text: pa.Array) -> tf.Tensor:
-    return tf.constant(text.view(pa.binary()).to_numpy(zero_copy_only=False), tf.string)
+    """Cut from Arrow's buffer by TensorFlow, with no Python object for each string."""
+    _, offsets, data = text.buffers()
+    bounds = np.frombuffer(offsets, np.int32, len(text) + 1, 4 * text.offset)
+    return tf.raw_ops.Substr(input=data.to_pybytes(), pos=bounds[:-1], len=np.diff(bounds))
 
 
 def fingerprint(text: tf.Tensor) -> tf.Tensor:
@@ -52,7 +56,7 @@ def fingerprint(text: tf.Tensor) -> tf.Tensor:
 
 
 def tokenize(text: tf.Tensor, settings: FieldConfig) -> Bag:
-    """Split `(batch,)` cells. A value that is repeated appears once, with its weights added."""
+    """Split `(batch,)` cells, leaving out values that are empty or have the weight 0."""
     places, tokens, _ = tf.raw_ops.StringSplitV2(input=text, sep=settings.separator)
     weights = tf.ones_like(tokens, tf.float32)
     if settings.weighted:
@@ -64,37 +68,19 @@ def tokenize(text: tf.Tensor, settings: FieldConfig) -> Bag:
         tokens = names
     hashes = fingerprint(tokens)
     kept = tf.where((hashes != MISSING) & (weights != 0))[:, 0]
-    rows, hashes, weights = (tf.gather(part, kept) for part in (places[:, 0], hashes, weights))
-    # Numbering the distinct fingerprints makes (row, value) fit one integer.
-    distinct, numbers = tf.unique(hashes, tf.int64)
-    count = tf.size(distinct, tf.int64)
-    return _merged(rows, numbers, count, weights, tf.size(text), distinct)
-
-
-def _merged(
-    rows: tf.Tensor,
-    numbers: tf.Tensor,
-    count: tf.Tensor,
-    weights: tf.Tensor,
-    batch: tf.Tensor,
-    names: tf.Tensor | None = None,
-) -> Bag:
-    """Add up the weights of equal (row, number), where every number is below `count`."""
-    pairs, pair_of = tf.unique(rows * count + numbers)
-    rows, numbers = pairs // count, pairs % count
-    return Bag(
-        tf.math.unsorted_segment_sum(tf.ones_like(rows), rows, batch),
-        numbers if names is None else tf.gather(names, numbers),
-        tf.math.unsorted_segment_sum(weights, pair_of, tf.size(pairs)),
-    )
+    return Bag(tf.size(text), *(tf.gather(part, kept) for part in (places[:, 0], hashes, weights)))
 
 
 def squash(numbers: tf.Tensor) -> tf.Tensor:
-    """sign(x) log(1 + |x|), which tames counts before they are scaled."""
+    """sign(x) log(1 + |x|), which tames counts before they are scaled.
+
+    In float32 the last bit would depend on a number's place in its batch.
+    """
+    numbers = tf.cast(numbers, tf.float64)
     return tf.sign(numbers) * tf.math.log1p(tf.abs(numbers))
 
 
-def runs(fields: Sequence[Field]) -> list[list[Field]]:
+def _runs(fields: Sequence[Field]) -> list[list[Field]]:
     """Neighbouring fields that one set of ops can encode together."""
     alone = ("listed", "multi")
     together = groupby(fields, lambda field: field.name if field.kind in alone else (field.kind,))
@@ -108,15 +94,19 @@ def encode(
 
     With `shape`, each field is instead a matrix of that shape, read row by row.
     """
-    prepared = []
-    for run in runs(fields):
+    parts = []
+    for run in _runs(fields):
         settings = run[0].settings
         cells = _stack([raw[field.name] for field in run], shape)
         if settings.type == "multi":
-            prepared.append(tokenize(cells[0], settings))
-        else:
-            prepared.append(fingerprint(cells) if settings.type == "categorical" else cells)
-    return place(fields, prepared)
+            cells = tokenize(cells[0], settings)
+        parts.append(place(run, fingerprint(cells) if settings.type == "categorical" else cells))
+    offsets = [field.offset for field in fields for _ in range(field.slots)]
+    ids = tf.transpose(tf.concat([tf.cast(ids, tf.int32) for ids, _ in parts], 0)) + offsets
+    if all(values is None for _, values in parts):
+        return ids, None
+    filled = [tf.ones_like(ids, tf.float32) if values is None else values for ids, values in parts]
+    return ids, tf.transpose(tf.concat(filled, 0))
 
 
 def _stack(inputs: list[tf.Tensor], shape: tf.Tensor | None) -> tf.Tensor:
@@ -131,22 +121,9 @@ def _stack(inputs: list[tf.Tensor], shape: tf.Tensor | None) -> tf.Tensor:
         return tf.reshape(cells, [len(inputs), -1])
 
 
-def place(
-    fields: Sequence[Field], prepared: Sequence[tf.Tensor | Bag]
-) -> tuple[tf.Tensor, tf.Tensor | None]:
-    """`encode`, from a `Bag` or a `(fields, batch)` matrix for each of `runs(fields)`."""
-    parts = [
-        _PLACE[run[0].kind](run, cells) for run, cells in zip(runs(fields), prepared, strict=True)
-    ]
-    offsets = [field.offset for field in fields for _ in range(field.slots)]
-    ids = tf.transpose(tf.concat([tf.cast(ids, tf.int32) for ids, _ in parts], 0)) + offsets
-    if all(values is None for _, values in parts):
-        return ids, None
-    filled = [tf.ones_like(ids, tf.float32) if values is None else values for ids, values in parts]
-    return ids, tf.transpose(tf.concat(filled, 0))
-
-
-# Each of these returns rows within the field and values, both `(slots, batch)`.
+def place(run: list[Field], cells: tf.Tensor | Bag) -> tuple[tf.Tensor, tf.Tensor | None]:
+    """A `Bag` or `(fields, batch)` -> rows within the field, and values, `(slots, batch)`."""
+    return _PLACE[run[0].kind](run, cells)
 
 
 def _hashed(fields: list[Field], hashes: tf.Tensor) -> tuple[tf.Tensor, None]:
@@ -156,8 +133,8 @@ def _hashed(fields: list[Field], hashes: tf.Tensor) -> tuple[tf.Tensor, None]:
 
 def _listed(fields: list[Field], hashes: tf.Tensor) -> tuple[tf.Tensor, None]:
     """Row 1 is shared by every value that is not in the vocabulary."""
-    known = tf.constant([[*(fields[0].vocabulary or []), 2**63 - 1]], tf.int64)
-    places = tf.searchsorted(known, hashes, out_type=tf.int64)
+    known = tf.constant(np.array([[*(fields[0].vocabulary or []), 2**63 - 1]]))
+    places = tf.raw_ops.LowerBound(sorted_inputs=known, values=hashes, out_type=tf.int64)
     rows = tf.where(tf.gather(known[0], places) == hashes, places + 2, 1)
     return rows * tf.cast(hashes != MISSING, tf.int64), None
 
@@ -166,29 +143,33 @@ def _bucketed(fields: list[Field], numbers: tf.Tensor) -> tuple[tf.Tensor, None]
     boundaries = np.full((len(fields), max(field.rows for field in fields)), np.inf, np.float32)
     for row, field in zip(boundaries, fields, strict=True):
         row[: len(field.boundaries)] = field.boundaries
-    return tf.where(tf.math.is_nan(numbers), 0, tf.searchsorted(boundaries, numbers) + 1), None
+    below = tf.raw_ops.LowerBound(sorted_inputs=boundaries, values=numbers)
+    return tf.where(tf.math.is_nan(numbers), 0, below + 1), None
 
 
 def _scaled(fields: list[Field], numbers: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     scalings = [list(dict(field.scaling or {}).values()) for field in fields]
-    low, high, center, spread = np.array(scalings, np.float32).T[..., None]
+    low, high, center, spread = np.array(scalings).T[..., None]
     missing = tf.math.is_nan(numbers)
     scaled = (tf.minimum(tf.maximum(squash(numbers), low), high) - center) / spread
-    return tf.where(missing, 0, 1), tf.where(missing, 1.0, scaled)
+    return tf.where(missing, 0, 1), tf.where(missing, 1.0, tf.cast(scaled, tf.float32))
 
 
 def _multi(fields: list[Field], bag: Bag) -> tuple[tf.Tensor, tf.Tensor]:
-    field, batch = fields[0], tf.size(bag.lengths)
+    field = fields[0]
     locate = _hashed if field.vocabulary is None else _listed
-    table_rows = locate(fields, bag.fingerprints[None])[0][0]
-    rows = tf.ragged.row_splits_to_segment_ids(tf.concat([[0], tf.cumsum(bag.lengths)], 0))
-    # Values that share a table row merge as well, or the row would be paired with itself.
-    lengths, table_rows, weights = _merged(rows, table_rows, field.rows, bag.weights, batch)
-    slots = tf.range(field.slots, dtype=tf.int64)[:, None]
+    table_rows = tf.reshape(locate(fields, tf.expand_dims(bag.fingerprints, 0))[0], [-1])
+    # Values that share a table row add their weights, or the row would be paired with itself.
+    pairs, pair_of = tf.unique(tf.bitwise.left_shift(bag.rows, 32) + table_rows)
+    rows, table_rows = tf.bitwise.right_shift(pairs, 32), tf.cast(pairs, tf.int32)
+    lengths = tf.math.unsorted_segment_sum(tf.ones_like(rows), rows, bag.batch)
+    weights = tf.math.unsorted_segment_sum(bag.weights, pair_of, tf.size(pairs))
+    slots = tf.constant(np.arange(field.slots)[:, None])
     picks = tf.where(slots < lengths, tf.cumsum(lengths, exclusive=True) + slots + 1, 0)
     ids, values = (tf.gather(tf.pad(part, [[1, 0]]), picks) for part in (table_rows, weights))
     if field.settings.pooling == "mean":
-        values = tf.math.divide_no_nan(values, tf.reduce_sum(tf.abs(values), 0))
+        total = tf.reduce_sum(tf.cast(tf.abs(values), tf.float64), 0)
+        values = tf.math.divide_no_nan(values, tf.cast(total, tf.float32))
     return ids, values
 
 

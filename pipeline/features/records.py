@@ -1,7 +1,7 @@
 """Encoded rows as TFRecords of `tf.train.Example`, and the manifest that indexes them."""
 
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -41,19 +41,10 @@ def block_rows(schema: Schema) -> int:
     return int(np.clip(2 ** (16 - (len(schema.slot_fields) - 1).bit_length()), 16, 1024))
 
 
-def write(
-    path: str, blocks: Iterable[Rows], schema: Schema, layout: str
-) -> tuple[list[list[int]], int]:
-    """Write one TFRecord file. Returns each block's [offset, bytes, rows], and a checksum."""
-    index, offset, checksum = [], 0, 0
-    with files.writing(path) as stream:
-        for rows in blocks:
-            examples = [_pack(rows)] if layout == "packed" else _one_per_row(rows, schema)
-            data = b"".join(frame(e.SerializeToString(deterministic=True)) for e in examples)
-            stream.write(data)
-            index.append([offset, len(data), len(rows["label"])])
-            offset, checksum = offset + len(data), google_crc32c.extend(checksum, data)
-    return index, checksum
+def serialize(block: Rows, schema: Schema, layout: str) -> bytes:
+    """One block, as part of a TFRecord file."""
+    examples = [_pack(block)] if layout == "packed" else _one_per_row(block, schema)
+    return b"".join(frame(example.SerializeToString(deterministic=True)) for example in examples)
 
 
 @dataclass(frozen=True)

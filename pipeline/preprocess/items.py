@@ -9,25 +9,21 @@ from pipeline.features.catalogue import Catalogue
 from pipeline.features.encoder import MISSING
 from pipeline.features.schema import Schema
 from pipeline.preprocess import shards
+from pipeline.preprocess.encoding import encode_table
 from pipeline.preprocess.job import Job
-from pipeline.preprocess.write import encode_table, split_shard
 
 
-def shard_items(shard: shards.Shard, job: Job, cutoffs: shards.Cutoffs | None) -> list[pa.Table]:
-    wanted = {"_row", "_item"} | {
-        name for name, field in job.fields.items() if field.side == "item"
-    }
+def shard_items(
+    shard: shards.Shard, job: Job, cutoffs: shards.Cutoffs | None
+) -> list[pa.Table | None]:
+    fields = [name for name, field in job.fields.items() if field.side == "item"]
     found = []
-    for split, table in split_shard(shard, job, cutoffs):
+    for split, table in shards.by_split(shard, job, cutoffs):
         if split == "train":
-            table = table.select(
-                [name for name in table.column_names if name.split("/")[0] in wanted]
-            )
+            table = table.select(["_row", "_item", "_item/text", *fields])
             table = table.filter(table["_item"].to_numpy() != MISSING)
-            found.append(
-                merge_items([table.append_column("_count", [np.ones(len(table), np.int64)])])
-            )
-    return found
+            found.append(table.append_column("_count", [np.ones(len(table), np.int64)]))
+    return [merge_items(found)]
 
 
 def merge_items(tables: Iterable[pa.Table | None]) -> pa.Table | None:

@@ -15,6 +15,7 @@ class Job:
     inputs: list[tuple[str, str]]  # (split, path)
     staging: str
     frozen: Schema | None = None
+    distributed: bool = False  # only then is it worth a scan to cut a text file into chunks
 
     @property
     def scratch(self) -> str:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import tensorflow as tf
 
 from pipeline import files
 from pipeline.config import FieldConfig
@@ -15,7 +14,9 @@ from pipeline.errors import UserError
 from pipeline.features import encoder
 from pipeline.preprocess import spill
 from pipeline.preprocess.job import Job
-from pipeline.reading import Block, Chunk, read_chunk
+from pipeline.reading import Block, Chunk, block_readers
+from pipeline.reading.coded import coded, distinct_of, plain
+from pipeline.threads import THREADS, ahead
 
 FEW_VALUES = 50  # a field with no more than this many keeps their text, for the report
 HOPELESS_ROWS = 1000
@@ -39,25 +40,28 @@ class Part:
 
 def parse_chunk(numbered: tuple[int, Chunk], job: Job) -> Iterator[tuple[Part, Names]]:
     file, chunk = numbered
-    for block in read_chunk(chunk, job.data, job.columns):
-        if not (len(block.lines) or block.rejects):
-            continue
-        line = min([*block.lines[:1].tolist(), *block.rejects])
-        name = f"{file:05}-{line:012}"
-        examples = _write_rejects(block, chunk.path, f"{job.staging}/rejected/{name}.jsonl")
-        table = block.table.filter(block.good) if block.rejects else block.table
-        if not len(table) and len(block.rejects) >= HOPELESS_ROWS and line <= FEW_VALUES:
-            raise UserError(f"none of the first rows can be read: {examples[0]}")
-        readable = len(table)
-        if job.data.implicit and job.data.label:
-            table = table.filter(pc.greater(table["_label"], 0))
-        prepared, names = _prepare(table, job)
-        path = f"{job.scratch}/{name}.arrow"
-        spill.write(path, prepared)
-        yield (
-            Part(file, line, path, len(table), len(block.rejects), readable - len(table), examples),
-            names,
-        )
+    readers = block_readers(chunk, job.data, job.columns)
+    # With fewer files than cores, each file has to keep several busy.
+    threads = max(THREADS // sum(split == "train" for split, _ in job.inputs), 1)
+    return filter(None, ahead(lambda read: _spill(read(), file, job), readers, threads))
+
+
+def _spill(block: Block, file: int, job: Job) -> tuple[Part, Names] | None:
+    if not len(block):
+        return None
+    line = min([*block.lines[:1].tolist(), *block.rejects])
+    name = f"{file:05}-{line:012}"
+    examples = _write_rejects(block, job.inputs[file][1], f"{job.staging}/rejected/{name}.jsonl")
+    table, rejected = block.only(block.good).table, len(block.rejects)
+    if not len(table) and rejected >= HOPELESS_ROWS and line <= FEW_VALUES:
+        raise UserError(f"none of the first rows can be read: {examples[0]}")
+    readable = len(table)
+    if job.data.implicit and job.data.label:
+        table = table.filter(pc.greater(plain(table["_label"]), 0))
+    prepared, names = _prepare(table, job)
+    path = f"{job.scratch}/{name}.arrow"
+    spill.write(path, prepared)
+    return Part(file, line, path, len(table), rejected, readable - len(table), examples), names
 
 
 def _write_rejects(block: Block, source: str, path: str) -> list[str]:
@@ -69,43 +73,51 @@ def _write_rejects(block: Block, source: str, path: str) -> list[str]:
 
 
 def _prepare(table: pa.Table, job: Job) -> tuple[pa.Table, Names]:
-    """Run the encoder's first half on each column's distinct values."""
+    """Run the encoder's first half on each column's distinct values. Fields stay coded."""
     arrays = {"_label": np.ones(len(table), np.float32)}
     names: Names = {}
+    distinct = {column.name: distinct_of(table[column.name]) for column in job.columns}
+    hashes = _fingerprints({c.name: distinct[c.name][0] for c in job.columns if c.kind == "text"})
     for column in job.columns:
-        cells = table[column.name].combine_chunks()
-        if column.kind in ("text", "list"):
-            coded = pc.dictionary_encode(cells)
-            distinct = encoder.text_tensor(coded.dictionary)
+        cells, indices = distinct[column.name]
         if column.kind == "text":
-            hashes = _fingerprint(distinct).numpy()
-            arrays[column.name] = hashes[np.asarray(coded.indices)]
-            few = len(hashes) <= FEW_VALUES
-            names[column.name] = (
-                dict(zip(hashes.tolist(), coded.dictionary.to_pylist(), strict=True))
-                if few
-                else None
-            )
+            values, names[column.name] = pa.array(hashes[column.name]), None
+            if len(values) <= FEW_VALUES:
+                names[column.name] = dict(zip(values.to_pylist(), cells.to_pylist(), strict=True))
         elif column.kind == "list":
-            lists = _as_lists(distinct, job.fields[column.name])
-            for suffix, part in zip(("", "/weights"), lists, strict=True):
-                arrays[column.name + suffix] = part.take(coded.indices)
+            values = _as_lists(cells, job.fields[column.name])
         else:
-            arrays[column.name] = cells if column.kind == "time" else cells.cast(pa.float32())
+            values = cells if column.kind == "time" else cells.cast(pa.float32())
+        narrow = indices.astype(np.min_scalar_type(len(values)))
+        is_field = column.name in job.fields
+        arrays[column.name] = coded(values, narrow) if is_field else values.take(indices)
     if job.data.item:
-        arrays["_item/text"] = table["_item"]
+        arrays["_item/text"] = plain(table["_item"])
     return pa.table(arrays), names
 
 
-_fingerprint = tf.function(
-    encoder.fingerprint, input_signature=[tf.TensorSpec([None], tf.string)], autograph=False
-)
+def _fingerprints(texts: dict[str, pa.Array]) -> dict[str, np.ndarray]:
+    """In one call, since each call holds up the other threads."""
+    joined = pa.concat_arrays([pa.array([""]), *texts.values()])
+    hashes = encoder.fingerprint(encoder.text_tensor(joined)).numpy()
+    bounds = np.cumsum([1, *map(len, texts.values())])
+    return dict(zip(texts, np.split(hashes, bounds)[1:-1], strict=True))
 
 
-def _as_lists(text: tf.Tensor, settings: FieldConfig) -> list[pa.Array]:
-    lengths, *parts = (part.numpy() for part in encoder.tokenize(text, settings))
-    offsets = np.append(0, lengths.cumsum())
-    return [pa.LargeListArray.from_arrays(offsets, part) for part in parts]
+def _as_lists(cells: pa.Array, settings: FieldConfig) -> pa.Array:
+    """Lists rarely repeat, but their tokens do. Each is given to the encoder as a list of one."""
+    lists = pc.split_pattern(cells, settings.separator)
+    tokens, indices = distinct_of(lists.values)
+    _, kept, *parts = map(np.asarray, encoder.tokenize(encoder.text_tensor(tokens), settings))
+    entries, entry_of = (
+        pa.StructArray.from_arrays(parts, ["fingerprint", "weight"]),
+        np.full(len(tokens), -1),
+    )
+    entry_of[kept] = np.arange(len(kept))
+    picks = entry_of[indices]
+    offsets = lists.offsets.to_numpy()
+    offsets = offsets - np.searchsorted(np.flatnonzero(picks < 0), offsets)
+    return pa.LargeListArray.from_arrays(offsets, entries.take(picks[picks >= 0]))
 
 
 def merge_names(many: list[Names]) -> Names:

@@ -3,14 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numba
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from pipeline.config import FieldConfig
 from pipeline.features.encoder import MISSING
-from pipeline.preprocess import shards
+from pipeline.preprocess import shards, spill
 from pipeline.preprocess.job import Job
+from pipeline.reading.coded import distinct_of
 
 SKETCH_SIZE = 8192
 
@@ -46,39 +47,66 @@ Profile = dict[str, FieldProfile]
 def profile_shard(shard: shards.Shard, job: Job, cutoffs: shards.Cutoffs | None) -> list[Profile]:
     if shard.source != "train":
         return []
-    table = shards.load(shard)
-    training = shards.assign(table, shard, job, cutoffs) == 0
-    numeric = [name for name, field in job.fields.items() if field.type == "numeric"]
-    sample = shards.sample(table.select(["_row", *numeric]).filter(training), shard.total, job)
-    return [
-        {
-            name: _profile(
-                table[name].filter(training), field, sample[name] if name in numeric else None
-            )
-            for name, field in job.fields.items()
-        }
-    ]
+    profiles = []
+    for table in shards.load(shard):
+        training = shards.assign(table, shard, job, cutoffs) == 0
+        sample = np.flatnonzero(training & shards.sampled(table, shard, job))
+        profiles.append(
+            {
+                name: _profile(table[name], field, training, sample)
+                for name, field in job.fields.items()
+            }
+        )
+    return [merge_profiles(profiles)]
 
 
 def _profile(
-    cells: pa.ChunkedArray, field: FieldConfig, sample: pa.ChunkedArray | None
+    cells: pa.ChunkedArray, field: FieldConfig, training: np.ndarray, sample: np.ndarray
 ) -> FieldProfile:
-    rows, lengths = len(cells), np.zeros(1, np.int64)
-    if sample is not None:
-        numbers = sample.to_numpy()
-        keys, counts = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
-        return FieldProfile(
-            keys, counts, None, rows, int(np.isnan(cells.to_numpy()).sum()), lengths
-        )
+    values, indices = spill.distinct_of(cells)
+    counts = _count(indices, training, len(values))
+    rows, lengths = int(counts.sum()), np.zeros(1, np.int64)
+    if field.type == "numeric":
+        numbers = values.to_numpy()
+        missing, drawn = int(counts[np.isnan(numbers)].sum()), numbers[indices[sample]]
+        keys, counts = np.unique(drawn[~np.isnan(drawn)], return_counts=True)
+        return FieldProfile(keys, counts, None, rows, missing, lengths)
     if field.type == "multi":
-        lengths = np.bincount(pc.list_value_length(cells).to_numpy(), minlength=1)
-        cells = pc.list_flatten(cells)
-    keys, counts = np.unique(cells.to_numpy(), return_counts=True)
-    missing, present = int(counts[keys == MISSING].sum() + lengths[0]), keys != MISSING
+        keys, lengths, counts = _list_values(values, counts)
+    else:
+        keys = values.to_numpy()
+    missing, present = counts[keys == MISSING].sum() + lengths[0], (keys != MISSING) & (counts > 0)
     limit = None if field.min_count else SKETCH_SIZE
-    # Copies, so that the whole arrays can be freed.
-    keys, counts = keys[present][:limit].copy(), counts[present][:limit].copy()
-    return FieldProfile(keys, counts, limit, rows, missing, lengths)
+    keys, counts = _tally(keys[present], counts[present], limit)
+    return FieldProfile(keys, counts, limit, rows, int(missing), lengths)
+
+
+def _list_values(lists: pa.Array, counts: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The values, how many rows have each number of them, and how many rows have each."""
+    bag = spill.bag_of(lists)
+    keys, numbers = distinct_of(pa.array(bag.fingerprints))
+    pairs = np.sort(bag.rows << 32 | numbers)
+    pairs = pairs[np.diff(pairs, prepend=-1) > 0]  # a value counts once in a list
+    sizes, used = np.bincount(pairs >> 32, minlength=len(lists)), counts > 0
+    lengths = np.bincount(sizes[used], counts[used], minlength=1).astype(np.int64)
+    return keys.to_numpy(), lengths, np.bincount(pairs & 0xFFFFFFFF, counts[pairs >> 32])
+
+
+@numba.njit(cache=True, nogil=True)
+def _count(indices: np.ndarray, counted: np.ndarray, size: int) -> np.ndarray:
+    counts = np.zeros(size, np.int64)
+    for row in range(len(indices)):
+        counts[indices[row]] += counted[row]
+    return counts
+
+
+def _tally(
+    keys: np.ndarray, counts: np.ndarray, limit: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The smallest `limit` distinct keys, each with the sum of its counts."""
+    keys, places = np.unique(keys, return_inverse=True)
+    # A copy, so that the whole array can be freed.
+    return keys[:limit].copy(), np.bincount(places, counts)[:limit].astype(np.int64)
 
 
 def merge_profiles(profiles: Iterable[Profile]) -> Profile:
@@ -87,11 +115,10 @@ def merge_profiles(profiles: Iterable[Profile]) -> Profile:
 
 
 def _merge(parts: list[FieldProfile]) -> FieldProfile:
-    keys, places = np.unique(np.concatenate([part.keys for part in parts]), return_inverse=True)
-    counts = np.bincount(places, np.concatenate([part.counts for part in parts])).astype(np.int64)
+    limit, keys = parts[0].limit, np.concatenate([part.keys for part in parts])
+    keys, counts = _tally(keys, np.concatenate([part.counts for part in parts]), limit)
     lengths = np.zeros(max(len(part.lengths) for part in parts), np.int64)
     for part in parts:
         lengths[: len(part.lengths)] += part.lengths
-    limit = parts[0].limit
     rows, missing = sum(part.rows for part in parts), sum(part.missing for part in parts)
-    return FieldProfile(keys[:limit].copy(), counts[:limit].copy(), limit, rows, missing, lengths)
+    return FieldProfile(keys, counts, limit, rows, missing, lengths)

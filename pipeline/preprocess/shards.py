@@ -16,8 +16,9 @@ from pipeline.features.records import SPLITS
 from pipeline.preprocess import spill
 from pipeline.preprocess.job import Job
 from pipeline.preprocess.parse import Part
+from pipeline.reading.coded import plain_table
 
-SHARD_ROWS = 1 << 16
+SHARD_ROWS = 1 << 18
 SAMPLE_ROWS = 50_000
 SPLITTING, SAMPLING, THINNING, NAMING, MIXING = range(5)  # independent random streams
 
@@ -76,21 +77,31 @@ def _chance(keys: np.ndarray, stream: int, job: Job) -> np.ndarray:
     return scramble(keys, stream, job.data.split.seed) / 2.0**63
 
 
-def load(shard: Shard) -> pa.Table:
-    """The shard's rows, numbered in `_row`. A row with no group is a group by itself."""
-    table = pa.concat_tables(spill.read(*span) for span in shard.spans)
+def load(shard: Shard) -> Iterator[pa.Table]:
+    """The shard's spans, with rows numbered in `_row`. A row with no group is a group by itself."""
     first = (SPLITS.index(shard.source) << 48) + shard.number * SHARD_ROWS
-    numbers = first + np.arange(len(table))
-    for name in {"_group", "_split"} & set(table.column_names):
-        keys = table[name].to_numpy()
-        keys = np.where(keys == MISSING, scramble(numbers, NAMING), keys)
-        table = table.set_column(table.column_names.index(name), name, [keys])
-    return table.append_column("_row", [numbers])
+    for span in shard.spans:
+        table = spill.read(*span)
+        numbers, first = first + np.arange(len(table)), first + len(table)
+        for name in {"_group", "_split"} & set(table.column_names):
+            keys = table[name].to_numpy()
+            keys = np.where(keys == MISSING, scramble(numbers, NAMING), keys)
+            table = table.set_column(table.column_names.index(name), name, [keys])
+        yield table.append_column("_row", [numbers])
 
 
-def sample(table: pa.Table, total: int, job: Job) -> pa.Table:
-    """This table's part of about `SAMPLE_ROWS` rows out of `total`."""
-    return table.filter(_chance(table["_row"].to_numpy(), SAMPLING, job) < SAMPLE_ROWS / total)
+def by_split(shard: Shard, job: Job, cutoffs: Cutoffs | None) -> Iterator[tuple[str, pa.Table]]:
+    """The rows of each split, no longer coded, so that they can be sorted."""
+    table = pa.concat_tables(map(plain_table, load(shard)))
+    splits = assign(table, shard, job, cutoffs)
+    for number, split in enumerate(SPLITS):
+        if (own := splits == number).any():
+            yield split, table.filter(own)
+
+
+def sampled(table: pa.Table, shard: Shard, job: Job) -> np.ndarray:
+    """Which rows are among about `SAMPLE_ROWS` of all shards."""
+    return _chance(table["_row"].to_numpy(), SAMPLING, job) < SAMPLE_ROWS / shard.total
 
 
 def _shares(job: Job) -> tuple[float, float]:
@@ -101,7 +112,7 @@ def _shares(job: Job) -> tuple[float, float]:
 def sample_times(shard: Shard, job: Job) -> list[np.ndarray]:
     if shard.source != "train":
         return []
-    return [sample(load(shard).select(["_row", "_time"]), shard.total, job)["_time"].to_numpy()]
+    return [table["_time"].to_numpy()[sampled(table, shard, job)] for table in load(shard)]
 
 
 def time_cutoffs(samples: list[np.ndarray], job: Job) -> Cutoffs:

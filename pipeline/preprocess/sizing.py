@@ -87,7 +87,7 @@ def _numeric(profile: FieldProfile, settings: FieldConfig) -> dict[str, Any]:
     if not len(values):
         values, counts = np.zeros(1, np.float32), np.ones(1)
     if settings.encoding == "value":
-        squashed = squash(values).numpy().astype(float)
+        squashed = squash(values).numpy()
         center = np.average(squashed, weights=counts)
         spread = np.sqrt(np.average((squashed - center) ** 2, weights=counts))
         # A value that is nearly always the same would otherwise be huge when it is not.

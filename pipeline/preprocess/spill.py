@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import pyarrow as pa
 
 from pipeline import files
+from pipeline.features.encoder import Bag
+from pipeline.reading import coded
 
-BATCH_ROWS = 8192
+BATCH_ROWS = 1 << 17
 
 
 def write(path: str, table: pa.Table) -> None:
@@ -26,3 +29,16 @@ def read(path: str, start: int = 0, stop: int | None = None) -> pa.Table:
 
 def read_all(paths: Sequence[str]) -> pa.Table:
     return pa.concat_tables(map(read, paths))
+
+
+def distinct_of(column: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
+    """A spilled field's values and each row's index, whether or not it is still coded."""
+    if pa.types.is_dictionary(column.type):
+        return coded.distinct_of(column)
+    return column.combine_chunks(), np.arange(len(column))
+
+
+def bag_of(lists: pa.Array) -> Bag:
+    """A multi-valued field's lists, as NumPy arrays."""
+    rows = np.arange(len(lists)).repeat(np.diff(lists.offsets))
+    return Bag(len(lists), rows, *(part.to_numpy() for part in lists.flatten().flatten()))

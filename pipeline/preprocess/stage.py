@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from pipeline import files
@@ -51,7 +52,7 @@ def make_records(config: Config, beam_args: Sequence[str] = ()) -> Records:
     ):
         raise UserError(f"{target} holds files that xfm did not write. Choose another workdir")
     files.remove_partial(config.workdir)
-    job = make_job(config, files.aside(target))
+    job = replace(make_job(config, files.aside(target)), distributed=bool(beam_args))
     source = {"settings": _settings(config), "files": _stamps(job.inputs), "binary": job.binary}
     source["frozen"] = job.frozen is not None
     try:

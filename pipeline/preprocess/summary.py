@@ -11,7 +11,7 @@ from pipeline.features.schema import Field, Schema
 from pipeline.preprocess.job import Job
 from pipeline.preprocess.parse import Names, Part
 from pipeline.preprocess.profile import FieldProfile, Profile
-from pipeline.preprocess.write import Written
+from pipeline.preprocess.record_file import Written
 from pipeline.reading import format_of
 
 

@@ -34,6 +34,14 @@ class Block:
         for row in np.flatnonzero(bad):
             self.rejects.setdefault(int(self.lines[row]), reason(int(row)))
 
+    def __len__(self) -> int:
+        return len(np.union1d(self.lines, list(self.rejects))) if self.rejects else len(self.lines)
+
+    def only(self, kept: np.ndarray) -> "Block":
+        return (
+            self if kept.all() else Block(self.table.filter(kept), self.lines[kept], self.rejects)
+        )
+
     @property
     def good(self) -> np.ndarray:
         return ~np.isin(self.lines, list(self.rejects))

@@ -1,6 +1,6 @@
 """From the cells of any format to text and numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +10,7 @@ from pipeline import limits
 from pipeline.config import DataConfig
 from pipeline.errors import UserError
 from pipeline.reading.block import Block, Column
+from pipeline.reading.coded import coded, distinct_of
 
 DECIMAL = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 NUMBER = rf"^(?:{DECIMAL}|[-+]?inf(?:inity)?)$"
@@ -19,14 +20,14 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 def typed(block: Block, columns: Sequence[Column], data: DataConfig) -> Block:
-    """`block` with a string or float64 array under each column's name, and its faults noted."""
+    """`block` with coded strings or float64 under each column's name, and its faults noted."""
     result = Block(block.table, block.lines, dict(block.rejects))
     arrays = {}
     for column in columns:
         if column.source in block.table.column_names:
-            cells = block.table[column.source].combine_chunks()
+            cells = block.table[column.source]
             try:
-                arrays[column.name] = _convert(cells, column, data, result)
+                arrays[column.name] = _typed_column(cells, column, data, result)
             except pa.ArrowException as error:
                 raise UserError(
                     f"cannot read the {cells.type} column {column.source!r} as {column.kind}: "
@@ -36,16 +37,30 @@ def typed(block: Block, columns: Sequence[Column], data: DataConfig) -> Block:
     return result
 
 
-def _convert(cells: pa.Array, column: Column, data: DataConfig, block: Block) -> pa.Array:
-    def reject(bad: np.ndarray, fault: str) -> None:
-        block.reject(bad, lambda row: f"{column.source}: {cells[row].as_py() or ''!r:.60} {fault}")
+def _typed_column(
+    cells: pa.ChunkedArray, column: Column, data: DataConfig, block: Block
+) -> pa.Array:
+    if column.kind == "list" and pa.types.is_nested(cells.type):
+        cells = as_text(cells.combine_chunks(), column.separator)
+    values, indices = distinct_of(cells)
 
-    if pa.types.is_dictionary(cells.type):
-        cells = cells.dictionary_decode()
+    def reject(bad: np.ndarray, fault: str) -> None:
+        def reason(row: int) -> str:
+            return f"{column.source}: {values[indices[row]].as_py() or ''!r:.60} {fault}"
+
+        if bad.any():
+            block.reject(bad[indices], reason)
+
+    return coded(_convert(values, column, data, reject), indices)
+
+
+def _convert(
+    cells: pa.Array, column: Column, data: DataConfig, reject: Callable[[np.ndarray, str], None]
+) -> pa.Array:
     if column.kind == "text":
         return as_text(cells)
     if column.kind == "list":
-        text = as_text(cells, column.separator)
+        text = as_text(cells)
         if (pc.max(pc.binary_length(text)).as_py() or 0) >= limits.VALUES_PER_CELL:
             counts = np.asarray(pc.count_substring(text, column.separator)) + 1
             reject(counts > limits.VALUES_PER_CELL, f"has over {limits.VALUES_PER_CELL:,} values")
@@ -98,6 +113,8 @@ def as_numbers(cells: pa.Array, decimal: str = ".") -> tuple[np.ndarray, np.ndar
     unreadable = np.zeros(len(cells), bool)
     if pa.types.is_temporal(cells.type):
         raise pa.ArrowInvalid("a date is no number. Make the field categorical")
+    if pa.types.is_string(cells.type):
+        cells = pc.if_else(pc.equal(cells, ""), None, cells)
     if decimal == "," and pa.types.is_string(cells.type):
         # Beside decimal commas a point groups thousands, or is a slip: neither is guessed at.
         cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
@@ -117,11 +134,10 @@ def _as_times(cells: pa.Array, time_format: str | None) -> np.ndarray:
     """Numbers as they are and dates as seconds since 1970; NaN where it is neither."""
     import pandas as pd
 
-    distinct = pc.dictionary_encode(as_text(cells))
-    text = distinct.dictionary.to_pandas().str.strip()
+    text = as_text(cells).to_pandas().str.strip()
     times = np.full(len(text), np.nan)
     if not time_format:
-        times[:] = as_numbers(distinct.dictionary)[0]
+        times[:] = as_numbers(as_text(cells))[0]
         text = text.mask(text.str.match(DAY_OR_MONTH_FIRST) | ~text.str.contains(r"\d{4}"))
     stamped = pa.types.is_temporal(cells.type)
     for form in [time_format] if time_format and not stamped else ["ISO8601", "mixed"]:
@@ -131,4 +147,4 @@ def _as_times(cells: pa.Array, time_format: str | None) -> np.ndarray:
         except ValueError as error:
             raise UserError(f"data.time_format: {error}") from None
         times[open_] = (dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
-    return times[np.asarray(distinct.indices)]
+    return times

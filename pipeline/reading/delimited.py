@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from pipeline import limits
 from pipeline.config import DataConfig
 from pipeline.errors import UserError, suggest
 from pipeline.reading.block import Block, Column, fold, locate
-from pipeline.reading.framing import BROKEN_QUOTE, LF, Piece
+from pipeline.reading.coded import coded
+from pipeline.reading.framing import BROKEN_QUOTE, NONE, NOT_UTF8, Piece, cell_starts
+from pipeline.reading.spans import coded_spans
 
 SEPARATORS = ",\t;|"
 HEADER_SEARCH_LINES = 50
-NOT_UTF8 = "the bytes are not UTF-8 text"
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,17 @@ class Dialect:
     names: tuple[str, ...]
     header_line: int  # 0 when the file has no header
 
+    @property
+    def marks(self) -> tuple[int, int]:
+        """The separator and the quote, as bytes."""
+        return ord(self.separator), ord('"') if self.quoted else NONE
 
-def readings(start: bytes, data: DataConfig) -> list[Dialect]:
+
+def readings(start: bytes, path: str, data: DataConfig) -> list[Dialect]:
     """Each of the first lines as a header, under each separator that the file may have."""
+    first = start.lstrip().splitlines()[:1]
+    if not data.separator and first and re.fullmatch(rb"[^,\t;|]*::[^,\t;|]*::.*", first[0]):
+        raise UserError(f"{path} has '::' between its cells. Replace that with a tab or a comma")
     quoting: Any = csv.QUOTE_MINIMAL if data.quoted else csv.QUOTE_NONE
     csv.field_size_limit(2 * limits.RECORD_BYTES)
     return [
@@ -49,7 +57,7 @@ def readings(start: bytes, data: DataConfig) -> list[Dialect]:
 
 def find_dialect(start: bytes, path: str, data: DataConfig, columns: Sequence[Column]) -> Dialect:
     """Find the separator, and the header: the first line that names the most of `columns`."""
-    lines, sources = readings(start, data), {fold(column.source) for column in columns}
+    lines, sources = readings(start, path, data), {fold(column.source) for column in columns}
 
     def named(line: Dialect) -> int:
         return len(sources.intersection(map(fold, line.names)))
@@ -111,41 +119,26 @@ def parse(piece: Piece, path: str, dialect: Dialect, columns: Sequence[Column]) 
     rejects = {
         int(piece.lines[record]): fault(int(record)) for record in np.flatnonzero(counted & ~good)
     }
-    wanted = {source: str(place) for source, place in places.items()}
-    if not good.any():
-        return Block(
-            pa.table({name: pa.array([], pa.string()) for name in wanted}), piece.lines[:0], rejects
-        )
-    text = piece.data if good.all() else piece.data[np.repeat(good, np.diff(piece.bounds))]
-    if text[:3].tobytes() == codecs.BOM_UTF8:  # Arrow would drop it, but only where a piece starts
-        text = np.append(np.uint8(LF), text)
-    table = pyarrow.csv.read_csv(
-        pa.BufferReader(pa.py_buffer(text)),
-        pyarrow.csv.ReadOptions(
-            column_names=[str(place) for place in range(width)],
-            use_threads=False,
-            block_size=2 * limits.RECORD_BYTES,
-        ),
-        pyarrow.csv.ParseOptions(
-            delimiter=dialect.separator,
-            quote_char=dialect.quoted and '"',
-            newlines_in_values=bool(piece.multiline),
-        ),
-        pyarrow.csv.ConvertOptions(
-            include_columns=sorted(set(wanted.values())),
-            column_types=dict.fromkeys(wanted.values(), pa.string()),
-            null_values=[""],
-            strings_can_be_null=True,
-            check_utf8=False,
-        ),
-    )
-    return Block(
-        pa.table({name: table[place] for name, place in wanted.items()}), piece.lines[good], rejects
-    )
+    bounds = piece.bounds[:-1][good], piece.bounds[1:][good]
+    starts = cell_starts(piece.data, *bounds, *dialect.marks, width)
+    arrays = [coded_spans(piece.data, starts[at], starts[at + 1] - 1) for at in places.values()]
+    arrays = [_unquoted(cells) if dialect.quoted else cells for cells in arrays]
+    return Block(pa.table(arrays, list(places)), piece.lines[good], rejects)
+
+
+def _unquoted(cells: pa.DictionaryArray) -> pa.DictionaryArray:
+    quoted = pc.starts_with(texts := cells.dictionary, '"')
+    if not quoted.true_count:
+        return cells
+    inner = pc.replace_substring(pc.utf8_slice_codeunits(texts, 1, -1), '""', '"')
+    return coded(pc.if_else(quoted, inner, texts), cells.indices)
 
 
 def _repeated_headers(piece: Piece, dialect: Dialect) -> np.ndarray:
     """Shards joined with `cat` have a header in the middle."""
+    openings = [ord('"'), codecs.BOM_UTF8[0], (dialect.names[0] + dialect.separator).encode()[0]]
+    found = np.isin(piece.data[piece.bounds[:-1]], openings)
     cells = re.escape(dialect.separator).join(f'"?{re.escape(name)}"?' for name in dialect.names)
-    records = piece.records().view(pa.large_string())
-    return np.asarray(pc.match_substring_regex(records, f"^\ufeff?{cells}\\s*$"))
+    records = piece.records().filter(found).view(pa.large_string())
+    found[found.copy()] = pc.match_substring_regex(records, f"^\ufeff?{cells}\\s*$")
+    return found

@@ -9,24 +9,25 @@ import pyarrow as pa
 
 from pipeline import files, limits
 from pipeline.errors import UserError
+from pipeline.reading.spans import WORD
 
 PIECE_BYTES = 1 << 24
 STRIDE = 32
 NONE = 0xFF  # as a separator or a quote: UTF-8 never has this byte
 BROKEN_QUOTE = -1  # as a width
 LF, CR, SPACE = 10, 13, 32
+NOT_UTF8 = "the bytes are not UTF-8 text"
 
 
 @dataclass
 class Piece:
     """Whole records of a text file."""
 
-    data: np.ndarray  # bytes
+    data: np.ndarray  # bytes, and a word more, so that loops can read past the end
     bounds: np.ndarray  # record i is data[bounds[i] : bounds[i + 1]]
     lines: np.ndarray  # the line on which each record starts
     widths: np.ndarray  # cells in each record
     blank: np.ndarray  # nothing but separators and spaces
-    multiline: bool  # whether a quoted cell holds a line break
 
     def record(self, index: int) -> bytes:
         return self.data[self.bounds[index] : self.bounds[index + 1]].tobytes()
@@ -58,10 +59,10 @@ def pieces(
     """Cut a stream, whose first line has the number `line`, at the ends of records."""
     rest, final = np.empty(0, np.uint8), False
     while not final:
-        data = np.empty(len(rest) + (size or PIECE_BYTES), np.uint8)
-        data[: len(rest)] = rest
-        filled = len(rest) + stream.readinto(data[len(rest) :])
-        data, final = data[:filled], filled < len(data)
+        room = np.empty(len(rest) + (size or PIECE_BYTES) + WORD, np.uint8)
+        room[: len(rest)] = rest
+        filled = len(rest) + stream.readinto(room[len(rest) : -WORD])
+        data, final = room[:filled], filled < len(room) - WORD
         ends, breaks, widths, blank = _scan(data, separator, quote, final, limits.RECORD_BYTES).T
         bounds, lines = np.append(0, ends), line + np.append(0, breaks)
         rest, line = data[bounds[-1] :], int(lines[-1])
@@ -71,14 +72,30 @@ def pieces(
             place = f"{path}, line {lines[too_long.argmax()]}"
             raise UserError(f"{place} is longer than the limit of {limits.RECORD_BYTES:,} bytes")
         if len(ends):
-            yield Piece(
-                data[: bounds[-1]],
-                bounds,
-                lines[:-1],
-                widths,
-                blank.astype(bool),
-                breaks[-1] > len(ends),
-            )
+            yield Piece(room, bounds, lines[:-1], widths, blank.astype(bool))
+
+
+@numba.njit(cache=True, nogil=True)
+def cell_starts(
+    data: np.ndarray, starts: np.ndarray, ends: np.ndarray, separator: int, quote: int, width: int
+) -> np.ndarray:
+    """`(width + 1, records)`, for records of that width. A cell ends a byte before the next."""
+    found, own = np.empty((width + 1, len(starts)), np.int32), np.empty(width + 1, np.int32)
+    for record in range(len(starts)):
+        at, end, cell, one = np.uint64(starts[record]), ends[record], np.uint64(1), np.uint64(1)
+        while data[end - 1] == LF or data[end - 1] == CR:
+            end -= 1
+        own[0] = at
+        while at < np.uint64(end):
+            byte = data[at]
+            if byte == quote and own[cell - one] == at:
+                at = np.uint64(_closing_quote(data[:end], np.int64(at), separator, end)[0])
+            own[cell] = at = at + one
+            cell += np.uint64(byte == separator)
+        own[width] = end + 1
+        for place in range(width + 1):
+            found[place, record] = own[place]
+    return found
 
 
 @numba.njit(cache=True, nogil=True)

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from pipeline import limits
 from pipeline.config import FieldConfig
 from pipeline.errors import UserError
 from pipeline.reading.sources import Chunk, pieces_of
-from pipeline.reading.sparse_text import Entries
+from pipeline.reading.sparse_text import Words
+from pipeline.threads import ahead
 
 DENSE_INDICES = 256
 
@@ -18,8 +17,9 @@ def sparse_fields(paths: Sequence[str], file_format: str) -> dict[str, FieldConf
     bag = FieldConfig(type="multi", separator=" ", weighted=True, pooling="sum")
     keys: set[int] = set()
     for path in paths:
-        for piece in pieces_of(Chunk(path, file_format)):
-            keys.update(np.unique(Entries(piece, file_format).keys).tolist())
+        pieces = pieces_of(Chunk(path, file_format))
+        for found in ahead(lambda piece: Words(piece, file_format).numbers_in_use(), pieces):
+            keys.update(found)
             if file_format == "libsvm" and len(keys) > DENSE_INDICES:
                 return {"features": bag}
             if len(keys) > limits.FIELDS:

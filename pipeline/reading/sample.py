@@ -13,6 +13,7 @@ from pipeline.config import DataConfig
 from pipeline.errors import UserError
 from pipeline.reading import delimited, json_lines
 from pipeline.reading.block import Column, locate
+from pipeline.reading.coded import plain_table
 from pipeline.reading.sources import Chunk, format_of, pieces_of, read_files, start_of, whole_file
 
 SAMPLE_ROWS = 100_000
@@ -38,7 +39,7 @@ def sample_file(path: str, label: str) -> tuple[pa.Table, str, dict[str, Any]]:
     label = names[locate([Column("_label", label, "text")], names, path)[label]]
     tables, rows = [], 0
     for block in read_files([path], data, [Column(name, name, "list") for name in names]):
-        tables.append(block.table.filter(block.good))
+        tables.append(plain_table(block.table.filter(block.good)))
         if (rows := rows + len(tables[-1])) >= SAMPLE_ROWS:
             break
     if not rows:
@@ -61,14 +62,14 @@ def _column_names(chunk: Chunk) -> list[str]:
         return [field.name for field in schema if not re.search(r"struct<|map<", str(field.type))]
     if chunk.format != "jsonl":
         return ["label", "qid"]
-    rows = json_lines.objects(next(pieces_of(chunk)))[0]
-    nested = {key for row in rows for key, value in row.items() if isinstance(value, dict)}
-    return [key for key in dict.fromkeys(key for row in rows for key in row) if key not in nested]
+    members = json_lines.Members(next(pieces_of(chunk)))
+    nested = set(members.keys[[isinstance(value, dict) for value in members.values]])
+    return [name for name in members.keys_in_use() if members.names[name] not in nested]
 
 
 def _positional_names(path: str, label: int) -> list[str] | None:
     """Names for a file with no header, or None if its header is 0, 1, 2 and so on."""
-    lines = delimited.readings(start_of(path), DataConfig(train=[path], label="label"))
+    lines = delimited.readings(start_of(path), path, DataConfig(train=[path], label="label"))
     cells = max((line.names for line in lines), key=len, default=())
     if list(cells) == [str(place) for place in range(len(cells))]:
         return None

@@ -2,9 +2,10 @@
 
 import codecs
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,7 @@ from pipeline.errors import UserError
 from pipeline.reading import cells, delimited, framing, json_lines, sparse_text
 from pipeline.reading.block import Block, Column, locate
 
-PARQUET_ROWS = 1 << 16
+PARQUET_ROWS = 1 << 17
 COMPRESSED = re.compile(r"\.(gz|bz2|zst|lz4)$")
 EXTENSIONS = {
     **dict.fromkeys(["csv", "tsv", "tab"], "csv"),
@@ -29,7 +30,7 @@ EXTENSIONS = {
 
 @dataclass(frozen=True)
 class Chunk:
-    """A byte range of a text file, a whole compressed file, or a Parquet row group."""
+    """A byte range of a text file, a whole one, or a Parquet row group."""
 
     path: str
     format: str
@@ -78,8 +79,10 @@ def whole_file(path: str, data: DataConfig, columns: Sequence[Column]) -> Chunk 
     return replace(chunk, dialect=dialect)
 
 
-def split_file(path: str, data: DataConfig, columns: Sequence[Column]) -> Iterator[Chunk]:
-    """Chunks in the file's order. Text is scanned, so that no cut falls inside a quoted cell."""
+def split_file(
+    path: str, data: DataConfig, columns: Sequence[Column], scan: bool = False
+) -> Iterator[Chunk]:
+    """Chunks in the file's order. Text stays whole, unless it is `scan`ned for where to cut."""
     if (whole := whole_file(path, data, columns)) is None:
         return
     with _reading(path):
@@ -88,35 +91,42 @@ def split_file(path: str, data: DataConfig, columns: Sequence[Column]) -> Iterat
             for group in range(metadata.num_row_groups):
                 yield replace(whole, start=group, line=line)
                 line += metadata.row_group(group).num_rows
-        elif COMPRESSED.search(path):
-            yield whole
-        else:
+        elif scan and not COMPRESSED.search(path):
             start = _mark_length(path)
             for piece in pieces_of(whole):
-                yield replace(whole, start=start, length=len(piece.data), line=int(piece.lines[0]))
-                start += len(piece.data)
+                length, line = int(piece.bounds[-1]), int(piece.lines[0])
+                yield replace(whole, start=start, length=length, line=line)
+                start += length
+        else:
+            yield whole
 
 
-def read_chunk(chunk: Chunk, data: DataConfig, columns: Sequence[Column]) -> Iterator[Block]:
-    """Blocks of bounded size, with a typed array for each of `columns`."""
+def block_readers(
+    chunk: Chunk, data: DataConfig, columns: Sequence[Column]
+) -> Iterator[Callable[[], Block]]:
+    """For each block of bounded size, a function that parses it and that any thread can call."""
+
+    def read(raw: Block | framing.Piece) -> Block:
+        block = raw if isinstance(raw, Block) else _parse(raw, chunk, columns)
+        return cells.typed(block, columns, data)
+
     with _reading(chunk.path):
-        for block in _raw_blocks(chunk, columns):
-            yield cells.typed(block, columns, data)
+        is_parquet = chunk.format == "parquet"
+        for raw in _parquet_blocks(chunk, columns) if is_parquet else pieces_of(chunk):
+            yield partial(read, raw)
 
 
 def read_files(
     paths: Sequence[str], data: DataConfig, columns: Sequence[Column]
 ) -> Iterator[Block]:
+    """Blocks with a typed array for each of `columns`."""
     for path in paths:
         for chunk in split_file(path, data, columns):
-            yield from read_chunk(chunk, data, columns)
+            yield from (read() for read in block_readers(chunk, data, columns))
 
 
 def pieces_of(chunk: Chunk, size: int | None = None) -> Iterator[framing.Piece]:
-    marks = [framing.NONE, framing.NONE]
-    if chunk.dialect:
-        marks = [ord(chunk.dialect.separator), ord('"') if chunk.dialect.quoted else framing.NONE]
-    separator, quote = marks
+    separator, quote = chunk.dialect.marks if chunk.dialect else (framing.NONE, framing.NONE)
     if chunk.length is None:
         with files.open_stream(chunk.path) as stream:
             stream.read(_mark_length(chunk.path))
@@ -129,23 +139,20 @@ def pieces_of(chunk: Chunk, size: int | None = None) -> Iterator[framing.Piece]:
             )
 
 
-def _raw_blocks(chunk: Chunk, columns: Sequence[Column]) -> Iterator[Block]:
-    if chunk.format == "parquet":
-        yield from _parquet_blocks(chunk, columns)
-        return
-    for piece in pieces_of(chunk):
-        if chunk.dialect:
-            yield delimited.parse(piece, chunk.path, chunk.dialect, columns)
-        elif chunk.format == "jsonl":
-            yield json_lines.parse(piece, columns)
-        else:
-            yield sparse_text.parse(piece, chunk.path, chunk.format, columns)
+def _parse(piece: framing.Piece, chunk: Chunk, columns: Sequence[Column]) -> Block:
+    if chunk.dialect:
+        return delimited.parse(piece, chunk.path, chunk.dialect, columns)
+    if chunk.format == "jsonl":
+        return json_lines.parse(piece, columns)
+    return sparse_text.parse(piece, chunk.path, chunk.format, columns)
 
 
 def _parquet_blocks(chunk: Chunk, columns: Sequence[Column]) -> Iterator[Block]:
     with files.open_file(chunk.path) as source:
-        file, line = pq.ParquetFile(source), chunk.line
-        names = file.schema_arrow.names
+        schema, line = pq.read_schema(source), chunk.line
+        names = schema.names
+        texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
+        file = pq.ParquetFile(source, read_dictionary=texts)
         stored = {name: names[place] for name, place in locate(columns, names, chunk.path).items()}
         wanted = sorted(set(stored.values()))
         for batch in file.iter_batches(PARQUET_ROWS, [chunk.start], wanted, use_threads=False):

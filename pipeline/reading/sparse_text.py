@@ -7,6 +7,7 @@ Their columns are `label`, `qid`, and `fN` for libsvm's index N or libffm's fiel
 import re
 from collections.abc import Sequence
 
+import numba
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,83 +15,85 @@ import pyarrow.compute as pc
 from pipeline.errors import UserError
 from pipeline.reading.block import Block, Column
 from pipeline.reading.cells import DECIMAL
-from pipeline.reading.delimited import NOT_UTF8
-from pipeline.reading.framing import Piece
+from pipeline.reading.entries import Entries
+from pipeline.reading.framing import NOT_UTF8, SPACE, Piece
 
 ENTRY = {"libsvm": rf"\d{{1,18}}:{DECIMAL}", "libffm": rf"\d{{1,4}}:[^\s:]+:{DECIMAL}"}
 SHAPE = {"libsvm": "index:value", "libffm": "field:index:value"}
+LABEL, QUERY, MALFORMED = -1, -2, -3  # keys of the words that have no number for one
+COMMENT = ord("#")
 
 
-class Entries:
-    """A piece's lines, taken apart."""
+class Words:
+    """A piece's lines, taken apart. Each distinct word has a key and a value."""
 
     def __init__(self, piece: Piece, file_format: str) -> None:
         not_utf8 = piece.not_utf8()
-        text = piece.records().filter(~not_utf8).view(pa.large_string())
-        text = pc.ascii_trim_whitespace(
-            pc.list_element(pc.split_pattern(text, "#", max_splits=1), 0)
-        )
-        grammar = rf"^([^\s:]+(\s+|$))?(qid:\S+(\s+|$))?({ENTRY[file_format]}(\s+|$))*$"
-        valid = np.asarray(pc.match_substring_regex(text, grammar))
-        good = valid & (np.asarray(pc.binary_length(text)) > 0)
-        lines = piece.lines[~not_utf8]
-        self.lines = lines[good]
-        self.rejects = dict.fromkeys(piece.lines[not_utf8].tolist(), NOT_UTF8)
+        spans = _find_words(piece.data, piece.bounds, not_utf8)
+        self.entries = entries = Entries.of(piece.data, spans, len(piece.lines))
+        halves = pc.split_pattern(entries.texts, ":", max_splits=1)
+        starts = halves.offsets.to_numpy()
+        heads, self.values = halves.values.take(starts[:-1]), halves.values.take(starts[1:] - 1)
+        is_entry = pc.match_substring_regex(entries.texts, f"^{ENTRY[file_format]}$")
+        numbers = pc.if_else(is_entry, heads, str(MALFORMED)).cast(pa.int64())
+        is_query = np.asarray(pc.and_(pc.equal(heads, "qid"), pc.not_equal(self.values, "")))
+        self.keys = np.select([np.diff(starts) == 1, is_query], [LABEL, QUERY], numbers)
+
+        # A label comes first in its line, and a query first or straight after the label.
+        others = np.flatnonzero((self.keys < 0)[entries.indices])
+        rows, keys = entries.rows[others], self.keys[entries.indices[others]]
+        first = others == np.searchsorted(entries.rows, rows)
+        after_label = self.keys[entries.indices[others - 1]] == LABEL
+        malformed = rows[(keys == MALFORMED) | ~(first | ((keys == QUERY) & after_label))]
         reason = f"expected `label {SHAPE[file_format]} ...`"
-        self.rejects |= dict.fromkeys(lines[~valid].tolist(), reason)
+        self.rejects = dict.fromkeys(piece.lines[not_utf8].tolist(), NOT_UTF8)
+        self.rejects |= dict.fromkeys(piece.lines[malformed].tolist(), reason)
+        self.good = np.zeros(len(piece.lines), bool)
+        self.good[entries.rows], self.good[malformed] = True, False
 
-        words = pc.ascii_split_whitespace(text.filter(good).cast(pa.string()))
-        rows = np.asarray(pc.list_parent_indices(words))
-        halves = pc.split_pattern(words.flatten(), ":", max_splits=1)
-        heads = np.asarray(halves.offsets)
-        self._parts, is_label = halves.values, np.diff(heads) == 1
-        names = pc.dictionary_encode(self._parts.take(heads[:-1]))
-        is_number = pc.match_substring_regex(names.dictionary, r"^\d{1,18}$")
-        numbers = pc.if_else(is_number, names.dictionary, "-1").cast(pa.int64())
-        keys = np.asarray(numbers)[np.asarray(names.indices)]
-        is_entry, is_query = ~is_label & (keys >= 0), ~is_label & (keys < 0)
-        self.label = self._one_per_row(rows[is_label], heads[:-1][is_label])
-        self.qid = self._one_per_row(rows[is_query], heads[:-1][is_query] + 1)
-        self.rows, self.keys = rows[is_entry], keys[is_entry]
-        self.words, self.tails = words.flatten().filter(is_entry), heads[:-1][is_entry] + 1
-
-    def by_key(self, keys: Sequence[int]) -> list[np.ndarray]:
-        """The entries of each of `keys`, in the order of the file."""
-        order = np.argsort(
-            self.keys.astype(np.min_scalar_type(self.keys.max(initial=0))), kind="stable"
-        )
-        starts, ends = (np.searchsorted(self.keys[order], keys, side) for side in ("left", "right"))
-        return [order[start:end] for start, end in zip(starts, ends, strict=True)]
-
-    def joined(self, entries: np.ndarray) -> pa.Array:
-        """What follows the first colon of these entries, as one text per row."""
-        return self.per_row(self.rows[entries], self._parts.take(self.tails[entries]))
-
-    def per_row(self, rows: np.ndarray, words: pa.Array) -> pa.Array:
-        offsets = np.append(0, np.bincount(rows, minlength=len(self.lines)).cumsum())
-        return pc.binary_join(pa.ListArray.from_arrays(offsets.astype(np.int32), words), " ")
-
-    def _one_per_row(self, rows: np.ndarray, parts: np.ndarray) -> pa.Array:
-        return self.per_row(rows, self._parts.take(parts))
+    def numbers_in_use(self) -> list[int]:
+        """The indices or fields that the good lines have."""
+        used = np.zeros(len(self.keys), bool)
+        used[self.entries.indices[self.good[self.entries.rows]]] = True
+        return np.unique(self.keys[used & (self.keys >= 0)]).tolist()
 
 
 def parse(piece: Piece, path: str, file_format: str, columns: Sequence[Column]) -> Block:
-    entries = Entries(piece, file_format)
-    numbered = {
-        c.source: int(c.source[1:]) for c in columns if re.fullmatch(r"f\d{1,18}", c.source)
+    words = Words(piece, file_format)
+    keys = {"label": LABEL, "qid": QUERY} | {
+        c.source: int(c.source[1:])
+        for c in columns
+        if re.fullmatch(r"f(0|[1-9]\d{0,17})", c.source)
     }
-    arrays = {"label": entries.label, "qid": entries.qid}
-    for name, found in zip(numbered, entries.by_key(list(numbered.values())), strict=True):
-        cells = entries.joined(found)
-        # In libsvm an index that is left out has the value 0.
-        arrays[name] = (
-            cells if file_format == "libffm" else pc.if_else(pc.equal(cells, ""), "0", cells)
-        )
+    # In libsvm an index that is left out has the value 0.
+    absent = ["0" if key >= 0 and file_format == "libsvm" else "" for key in keys.values()]
+    places = pc.index_in(words.keys, pa.array(keys.values(), pa.int64())).fill_null(len(keys))
+    found = words.entries.columns(places.to_numpy(), words.values, absent, join=True)
+    arrays = dict(zip(keys, found, strict=True))
     for column in columns:
         if column.source == "features" and file_format == "libsvm":
-            arrays["features"] = entries.per_row(entries.rows, entries.words)
+            entries = words.entries
+            arrays["features"] = entries.joined(entries.texts, (words.keys >= 0)[entries.indices])
         elif column.source not in arrays and not column.optional:
             raise UserError(
                 f"{path} has no column {column.source!r}: {file_format} has label, qid, f0, f1, ..."
             )
-    return Block(pa.table(arrays), entries.lines, entries.rejects)
+    return Block(pa.table(arrays), piece.lines, words.rejects).only(words.good)
+
+
+@numba.njit(cache=True, nogil=True)
+def _find_words(data: np.ndarray, bounds: np.ndarray, skipped: np.ndarray) -> np.ndarray:
+    """The start, end and row of each word that is not in a comment."""
+    spans, count = np.empty((3, bounds[-1] // 2 + 1), np.int32), 0
+    for row in np.flatnonzero(~skipped):
+        at, end = np.uint32(bounds[row]), np.uint32(bounds[row + 1])
+        while at < end and data[at] != COMMENT:
+            start = at
+            while at < end and data[at] > SPACE and data[at] != COMMENT:
+                at = np.uint32(at + 1)
+            if at > start:
+                spans[0, count], spans[1, count], spans[2, count] = start, at, row
+                count += 1
+            else:
+                at = np.uint32(at + 1)
+    return spans[:, :count]

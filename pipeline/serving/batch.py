@@ -1,9 +1,6 @@
 """Scoring raw files and DataFrames with an export."""
 
-import os
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
@@ -17,14 +14,15 @@ from pipeline.config import Config, DataConfig
 from pipeline.errors import UserError
 from pipeline.features.encoder import text_tensor
 from pipeline.features.schema import columns_of
-from pipeline.reading import Block, Chunk, Column, cells, read_chunk, split_file
+from pipeline.reading import Block, Chunk, Column, block_readers, cells, split_file
 from pipeline.reading.block import locate
+from pipeline.reading.coded import distinct_of, plain
 from pipeline.reading.sources import format_by_extension
 from pipeline.serving.exports import Export
 from pipeline.serving.server import served_export
+from pipeline.threads import ahead
 
 EXPLAIN_ROWS = 16
-THREADS = min(os.cpu_count() or 1, 8)
 
 
 @cache
@@ -53,17 +51,15 @@ class Scorer:
         if self.key:
             self.columns.append(Column("_key", self.key, "text", optional=True))
 
-    def chunks(self, pattern: str) -> Iterator[Chunk]:
+    def chunks(self, pattern: str, scan: bool = False) -> Iterator[Chunk]:
         for path in files.expand([pattern]):
             data: DataConfig = self.data
             if format_by_extension(path):  # new rows need not come in the training logs' format
                 data = data.model_copy(update={"format": None})
-            yield from split_file(path, data, self.columns)
+            yield from split_file(path, data, self.columns, scan)
 
     def read(self, chunk: Chunk) -> Iterator[Block]:
-        for block in read_chunk(chunk, self.data, self.columns):
-            if len(block.lines) or block.rejects:
-                yield block
+        return filter(len, (read() for read in block_readers(chunk, self.data, self.columns)))
 
     def read_frame(self, frame: pd.DataFrame) -> Block:
         places = locate(self.columns, [str(name) for name in frame.columns], "the DataFrame")
@@ -78,7 +74,7 @@ class Scorer:
 
     def run(self, signature: str, table: pa.Table, step: int) -> dict[str, np.ndarray]:
         function = _load(self.folder, self.about["training"]).signatures[signature]  # type: ignore[attr-defined]
-        inputs = {name: _tensor(table[name].combine_chunks()) for name in self.fields}
+        inputs = {name: _tensor(table[name]) for name in self.fields}
         results = [
             function(**{name: tensor[start : start + step] for name, tensor in inputs.items()})
             for start in range(0, len(table), step)
@@ -104,20 +100,14 @@ class Scorer:
         }
         if self.key and "_key" in block.table.column_names:
             result = {
-                self.key: block.table["_key"].take(pc.index_in(lines, pa.array(block.lines)))
+                self.key: plain(block.table["_key"]).take(pc.index_in(lines, pa.array(block.lines)))
             } | result
         return pa.table(result)
 
     def score_all(self, chunks: Iterable[Chunk]) -> Iterator[pa.Table]:
         """In order, with only a few blocks in memory at a time."""
         _load(self.folder, self.about["training"])
-        pending: deque[Future[pa.Table]] = deque()
-        with ThreadPoolExecutor(THREADS) as pool:
-            for block in (block for chunk in chunks for block in self.read(chunk)):
-                pending.append(pool.submit(self.score, block))
-                if len(pending) > THREADS:
-                    yield pending.popleft().result()
-            yield from (future.result() for future in pending)
+        return ahead(self.score, (block for chunk in chunks for block in self.read(chunk)))
 
     def explain(self, block: Block, index: Sequence[object]) -> pd.DataFrame:
         """For each row its terms, largest first. Their shares add up to its logit."""
@@ -149,8 +139,8 @@ class Scorer:
         return result[result["share"] != 0].reset_index(drop=True)
 
 
-def _tensor(column: pa.Array) -> tf.Tensor:
-    if not pa.types.is_string(column.type):
-        return tf.constant(column.cast(pa.float32()).to_numpy(zero_copy_only=False))
-    coded = pc.dictionary_encode(column)
-    return tf.gather(text_tensor(coded.dictionary), np.asarray(coded.indices))
+def _tensor(column: pa.ChunkedArray) -> tf.Tensor:
+    values, indices = distinct_of(column)
+    if pa.types.is_string(values.type):
+        return tf.gather(text_tensor(values), indices.astype(np.int32))
+    return tf.constant(values.cast(pa.float32()).to_numpy()[indices])

@@ -100,7 +100,7 @@ def _scored_by_beam(
 
     folder = files.aside(output)
     try:
-        chunks = beam.Create(list(enumerate(scorer.chunks(source))))
+        chunks = beam.Create(list(enumerate(scorer.chunks(source, scan=True))))
         run_beam(chunks | "Score" >> beam.Map(_score_chunk, scorer, folder), beam_args)
         for name in files.children(folder):
             if not name.startswith("."):

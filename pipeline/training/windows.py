@@ -1,11 +1,11 @@
 """Shuffling in bounded memory."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from pipeline.features.records import BlockPlace, Records, Rows
+from pipeline.threads import ahead
 
 WINDOW_BLOCKS = 128
 
@@ -29,14 +29,4 @@ def plan_windows(records: Records, seed: int, epoch: int) -> list[list[BlockPlac
 
 def read_ahead(records: Records, windows: list[list[BlockPlace]]) -> Iterator[Rows | None]:
     """Each window's rows (None if it has no block), read while the one before is in use."""
-    with ThreadPoolExecutor(1) as pool:
-        upcoming = None
-        for blocks in windows:
-            current, upcoming = (
-                upcoming,
-                pool.submit(lambda own: records.read(own) if own else None, blocks),
-            )
-            if current:
-                yield current.result()
-        if upcoming:
-            yield upcoming.result()
+    return ahead(lambda blocks: records.read(blocks) if blocks else None, windows, threads=1)

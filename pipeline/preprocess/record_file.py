@@ -1,0 +1,80 @@
+"""Writing one file of records."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import google_crc32c
+import numpy as np
+
+from pipeline import files
+from pipeline.features import records
+from pipeline.features.records import Rows, concatenate, take
+from pipeline.features.schema import Schema
+from pipeline.preprocess.job import Job
+
+
+@dataclass(frozen=True)
+class Written:
+    """One record file, and the sums that describe its labels."""
+
+    split: str
+    name: str
+    index: list[list[int]]  # each block's offset, bytes and rows
+    checksum: int
+    weight: float
+    label_sum: float
+    label_squares: float
+    positive_weight: float
+    label_range: tuple[float, float]
+    binary: bool
+
+
+class RecordFile:
+    """The file appears when `stack` closes, unless that is by an error."""
+
+    def __init__(self, split: str, number: int, job: Job, schema: Schema, stack: ExitStack) -> None:
+        self.split, self.name = split, f"{split}-{number:05}.tfrecord"
+        self.schema, self.layout = schema, job.data.layout
+        self.stream = stack.enter_context(files.writing(f"{job.staging}/{self.name}"))
+        self.size = self.checksum = 0
+        self.index: list[list[int]] = []
+        self.targets: list[Rows] = []
+        self.unwritten: list[Rows] = []
+
+    def add(self, rows: Rows, picks: np.ndarray) -> None:
+        """Write these rows in blocks of one size, however they arrive."""
+        size = records.block_rows(self.schema)
+        waiting = sum(len(part["label"]) for part in self.unwritten)
+        *closing, rest = np.split(picks, range(size - waiting, len(picks) + 1, size))
+        for own in closing:
+            self.write(concatenate([*self.unwritten, take(rows, own)]))
+            self.unwritten = []
+        if len(rest):
+            self.unwritten.append(take(rows, rest))
+
+    def write(self, block: Rows) -> None:
+        data = records.serialize(block, self.schema, self.layout)
+        self.stream.write(data)
+        self.index.append([self.size, len(data), len(block["label"])])
+        self.size, self.checksum = self.size + len(data), google_crc32c.extend(self.checksum, data)
+        self.targets.append({name: block[name] for name in block.keys() & {"label", "weight"}})
+
+    def finish(self) -> Written:
+        if self.unwritten:
+            self.write(concatenate(self.unwritten))
+        targets = concatenate(self.targets)
+        labels, weights = targets["label"].astype(float), targets.get("weight", 1.0)
+        terms = np.stack([np.ones(len(labels)), labels, labels**2, labels > 0])
+        weight, total, squares, positive = (terms * weights).sum(axis=1).tolist()
+        return Written(
+            self.split,
+            self.name,
+            self.index,
+            self.checksum,
+            weight,
+            total,
+            squares,
+            positive,
+            label_range=(labels.min(), labels.max()),
+            binary=bool(np.isin(labels, (-1, 0, 1)).all()),
+        )

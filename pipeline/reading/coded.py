@@ -1,0 +1,39 @@
+"""Columns as indices into their distinct values.
+
+A log repeats its values, so parsing, hashing and placing are done on the distinct ones alone.
+"""
+
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+Cells: TypeAlias = pa.Array | pa.ChunkedArray
+
+
+def distinct_of(cells: Cells) -> tuple[pa.Array, np.ndarray]:
+    """Values, no more of them than cells, and each cell's index. A value may be spare or repeat."""
+    if not pa.types.is_dictionary(cells.type):
+        cells = pc.dictionary_encode(cells, null_encoding="encode")
+    if isinstance(cells, pa.ChunkedArray):
+        cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
+    if len(cells.dictionary) <= len(cells) and not cells.indices.null_count:
+        return cells.dictionary, cells.indices.to_numpy()
+    used, indices = distinct_of(cells.indices)
+    return cells.dictionary.take(used), indices
+
+
+def coded(values: pa.Array | np.ndarray, indices: np.ndarray) -> pa.DictionaryArray:
+    return pa.DictionaryArray.from_arrays(indices, values, safe=False)
+
+
+def plain(cells: Cells) -> Cells:
+    if not pa.types.is_dictionary(cells.type):
+        return cells
+    values, indices = distinct_of(cells)
+    return values.take(indices)
+
+
+def plain_table(table: pa.Table) -> pa.Table:
+    return pa.table([plain(column) for column in table.columns], table.column_names)
