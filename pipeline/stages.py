@@ -1,5 +1,6 @@
 """The four stages in order, with their locks. `pipeline.api` is the public face of this."""
 
+import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -51,6 +52,11 @@ def _one_thread_per_op() -> None:
     if not tf.config.threading.get_intra_op_parallelism_threads():
         with suppress(RuntimeError):
             tf.config.threading.set_intra_op_parallelism_threads(1)
+    # This has XLA run a step on the thread that asks. A version without the flag would abort.
+    if tf.__version__.startswith("2.22."):
+        os.environ.setdefault(
+            "XLA_FLAGS", "--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+        )
 
 
 def _preprocess(config: Config, beam_args: Sequence[str]) -> Records:

@@ -40,31 +40,34 @@ class AFM(Interaction):
         return len(self.fields) ** 2 * max(width, self.attention)
 
     def call(self, embeddings: Tensor, training: bool = False) -> Tensor:
-        products, weights = self._attend(embeddings)
-        pooled = self.dropout(ops.sum(products * weights, axis=1), training=training)
-        return ops.sum(pooled * self.projection[:, None], axis=0)
+        return ops.sum(self._pair_terms(embeddings, training), axis=1)
 
     def field_pair_shares(self, embeddings: Tensor) -> Tensor:
-        products, weights = self._attend(embeddings)
-        terms = weights * ops.einsum("kpb,k->pb", products, self.projection)
         membership = np.eye(self.field_count, dtype="float32")[list(self.fields)]
         first, second = (ops.take(membership, slots, axis=0) for slots in self._pairs())
-        shares = ops.einsum("pbf,ph->bfh", terms[..., None] * first[:, None], second)
+        shares = ops.einsum("bpf,ph->bfh", self._pair_terms(embeddings)[..., None] * first, second)
         return (shares + ops.transpose(shares, (0, 2, 1))) / 2
 
     def _pairs(self) -> np.ndarray:
         return np.array(np.triu_indices(len(self.fields), 1), "int32")
 
-    def _attend(self, embeddings: Tensor) -> tuple[Tensor, Tensor]:
-        """z `(dim, pairs, batch)` and P a `(pairs, batch)`. Batch last is twice as fast in XLA."""
-        (first, second), vectors = self._pairs(), ops.transpose(embeddings, (2, 1, 0))
-        products = ops.take(vectors, first, axis=1) * ops.take(vectors, second, axis=1)
-        active = ops.cast(ops.any(ops.not_equal(vectors, 0), axis=0), vectors.dtype)
-        valid = ops.take(active, first, axis=0) * ops.take(active, second, axis=0)
-        hidden = ops.matmul(ops.transpose(self.kernel), ops.reshape(products, (self.dim, -1)))
-        logits = ops.matmul(ops.transpose(self.query), ops.relu(hidden + self.bias[:, None]))
-        weights = ops.softmax(ops.reshape(logits, ops.shape(valid)) + (1 - valid) * MASKED, axis=0)
-        return products, weights * ops.sum(valid, axis=0)
+    def _pair_terms(self, embeddings: Tensor, training: bool = False) -> Tensor:
+        """P a_ij <p, z_ij>, shaped `(batch, pairs)`."""
+        (first, second), slots = self._pairs(), len(self.fields)
+        products = ops.take(embeddings, first, axis=1) * ops.take(embeddings, second, axis=1)
+        hidden = ops.relu(
+            ops.matmul(ops.reshape(products, (-1, self.dim)), self.kernel) + self.bias
+        )
+        active = ops.cast(ops.any(ops.not_equal(embeddings, 0), axis=2), embeddings.dtype)
+        valid = ops.take(active, first, axis=1) * ops.take(active, second, axis=1)
+        logits = (
+            ops.reshape(ops.matmul(hidden, self.query), ops.shape(valid)) + (1 - valid) * MASKED
+        )
+        # Dropping numbers of p is dropping them from the pooled vector, which is never formed.
+        kept = self.dropout(ops.ones_like(embeddings[:, :1]) * self.projection, training=training)
+        values = ops.matmul(embeddings * kept, ops.transpose(embeddings, (0, 2, 1)))
+        values = ops.take(ops.reshape(values, (-1, slots * slots)), first * slots + second, axis=1)
+        return ops.softmax(logits) * ops.sum(valid, axis=1, keepdims=True) * values
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"attention": self.attention, "dropout": self.dropout.rate}

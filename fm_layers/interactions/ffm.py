@@ -23,6 +23,9 @@ class FFM(QuadraticInteraction):
     def vectors_per_feature(self) -> int:
         return self.field_count
 
+    def floats_per_row(self, width: int) -> int:
+        return 2 * len(self.fields) * width  # the embeddings and their partners
+
     def partner(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
         count, dim = self.field_count, self.dim
         pooled = ops.reshape(pool(embeddings, fields, count), (-1, count, count, dim))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fm_layers.optimizers.base import RowOptimizer
-from fm_layers.optimizers.compiled import AHEAD, blend, kernel, prefetch
+from fm_layers.optimizers.compiled import AHEAD, LANES, kernel, load, prefetch, store
 
 
 @dataclass
@@ -57,4 +57,5 @@ def _update(
         state[row, 0] += squares / np.float32(width)
         step = np.float32(rate) / np.sqrt(np.float32(start) + state[row, 0])
         keep = np.float32(1) / (np.float32(1) + step * np.float32(l2) * counts[index])
-        blend(table, row, keep, gradients, index, -step * keep)
+        for k in range(0, width, LANES):
+            store(table, row, k, (load(table, row, k) + load(gradients, index, k) * -step) * keep)

@@ -1,35 +1,108 @@
-"""Numba settings and the two machine instructions that it has no name for.
+"""Numba settings, and the machine instructions that it has no name for.
 
-Loops over rows index whole arrays and take no slices: each slice costs two atomic operations.
+A table's rows are too short for the compiler to vectorise by itself, so loops `load`, combine
+and `store` them a cache line at a time. They take no slices: each costs two atomic operations.
 """
 
+import operator
 from typing import Any
 
 import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16  # floats in a cache line
 AHEAD = 12  # rows
+INT32, VECTOR = ir.IntType(32), ir.VectorType(ir.FloatType(), LANES)
 
 # Reordering sums lets loops vectorise; NaN and infinity keep their meaning.
 kernel = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 
 
-def _row(context: Any, builder: Any, kind: Any, array: Any, index: Any) -> tuple[Any, Any]:
-    """The address and the width of a row of a contiguous matrix."""
+class Line(types.Type):
+    """`LANES` floats in a register. It adds to another, and multiplies by another or a float32."""
+
+
+LINE = Line("Line")
+register_model(Line)(lambda manager, kind: models.PrimitiveModel(manager, kind, VECTOR))
+
+
+def _address(context: Any, builder: Any, kind: Any, array: Any, row: Any, start: Any) -> Any:
+    """Where array[row, start] is, and how many numbers the row has from there on."""
+    assert kind.is_c_contig
     matrix = context.make_array(kind)(context, builder, array)
     width = builder.extract_value(matrix.shape, 1)
-    return builder.gep(matrix.data, [builder.mul(index, width)]), width
+    offset = builder.add(builder.mul(row, width), start)
+    return builder.gep(matrix.data, [offset]), builder.sub(width, start)
 
 
-def _times(builder: Any, factor: Any, address: Any, vector: Any) -> Any:
-    """The vector at `address`, times a number."""
-    first = builder.insert_element(vector(None), factor, ir.IntType(32)(0))
-    spread = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), vector.count)(None))
-    return builder.fmul(spread, builder.load(address, align=4))
+def _spread(builder: Any, number: Any) -> Any:
+    first = builder.insert_element(ir.VectorType(number.type, LANES)(None), number, INT32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(INT32, LANES)(None))
+
+
+def _masked(builder: Any, name: str, result: Any, *arguments: Any, count: Any) -> Any:
+    """LLVM's load or store of the first `count` lanes."""
+    lanes = ir.VectorType(INT32, LANES)(list(range(LANES)))
+    mask = builder.icmp_signed("<", lanes, _spread(builder, builder.trunc(count, INT32)))
+    given = [*arguments, INT32(4), mask, *([VECTOR(None)] if name == "load" else [])]
+    shape = ir.FunctionType(result, [argument.type for argument in given])
+    function = cgutils.get_or_insert_function(
+        builder.module, shape, f"llvm.masked.{name}.v16f32.p0"
+    )
+    return builder.call(function, given)
+
+
+@intrinsic
+def load(typing: Any, matrix: Any, row: Any, start: Any) -> Any:
+    """matrix[row, start : start + LANES], with zeros past the end of the row."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address, count = _address(context, builder, matrix, *arguments)
+        return _masked(builder, "load", VECTOR, address, count=count)
+
+    return (
+        (LINE(matrix, types.intp, types.intp), generate) if matrix.dtype == types.float32 else None
+    )
+
+
+@intrinsic
+def store(typing: Any, matrix: Any, row: Any, start: Any, line: Any) -> Any:
+    """matrix[row, start : start + LANES] = line, up to the end of the row."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address, count = _address(context, builder, matrix, *arguments[:3])
+        _masked(builder, "store", ir.VoidType(), arguments[3], address, count=count)
+
+    signature = types.void(matrix, types.intp, types.intp, LINE)
+    return (signature, generate) if matrix.dtype == types.float32 else None
+
+
+@intrinsic
+def filled(typing: Any, number: Any) -> Any:
+    """A line with `number` in every lane."""
+    return LINE(types.float32), lambda context, builder, _, given: _spread(builder, given[0])
+
+
+def _define(operation: Any, instruction: str) -> None:
+    @intrinsic
+    def combine(typing: Any, one: Any, other: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return getattr(builder, instruction)(*arguments, flags=["contract"])
+
+        return LINE(LINE, LINE), generate
+
+    @overload(operation)
+    def implement(one, other):  # type: ignore[no-untyped-def]
+        if one == LINE and other == LINE:
+            return lambda one, other: combine(one, other)
+        return (lambda one, other: combine(one, filled(other))) if one == LINE else None
+
+
+_define(operator.add, "fadd")
+_define(operator.mul, "fmul")
 
 
 @intrinsic
@@ -37,52 +110,13 @@ def prefetch(typing: Any, table: Any, row: Any) -> Any:
     """Start loading table[row], which is rarely in the cache."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        start, width = _row(context, builder, table, *arguments)
-        number, address = ir.IntType(32), ir.IntType(8).as_pointer()
-        shape = ir.FunctionType(ir.VoidType(), [address, number, number, number])
+        zero = arguments[1].type(0)
+        start, width = _address(context, builder, table, *arguments, zero)
+        address = ir.IntType(8).as_pointer()
+        shape = ir.FunctionType(ir.VoidType(), [address, INT32, INT32, INT32])
         hint = builder.module.declare_intrinsic("llvm.prefetch", [address], shape)
-        with cgutils.for_range_slice(builder, width.type(0), width, width.type(LANES)) as (k, _):
+        with cgutils.for_range_slice(builder, zero, width, width.type(LANES)) as (k, _):
             line = builder.bitcast(builder.gep(start, [k]), address)
-            builder.call(hint, [line, number(0), number(3), number(1)])
+            builder.call(hint, [line, INT32(0), INT32(3), INT32(1)])
 
     return types.void(table, types.intp), generate
-
-
-@intrinsic
-def blend(typing: Any, target: Any, to: Any, keep: Any, source: Any, row: Any, add: Any) -> Any:
-    """target[to] = keep * target[to] + add * source[row], a cache line at a time.
-
-    Rows are too short for the compiler to vectorise by itself. A `keep` of None overwrites.
-    """
-    if not all(array.dtype == types.float32 and array.is_c_contig for array in (target, source)):
-        return None
-    overwrite = keep == types.none
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        written, width = _row(context, builder, target, *arguments[0:2])
-        read, _ = _row(context, builder, source, *arguments[3:5])
-
-        def move(k: Any, lanes: int) -> None:
-            vector = ir.VectorType(ir.FloatType(), lanes)
-            into, out_of = (
-                builder.bitcast(builder.gep(start, [k]), vector.as_pointer())
-                for start in (written, read)
-            )
-            value = _times(builder, arguments[5], out_of, vector)
-            if not overwrite:
-                value = builder.fadd(value, _times(builder, arguments[2], into, vector))
-            builder.store(value, into, align=4)
-
-        done = width.type(0)
-        with builder.if_else(builder.icmp_signed("==", width, width.type(LANES))) as (usual, other):
-            with usual:
-                move(done, LANES)
-            with other:
-                for lanes in (LANES, 4, 1):
-                    end = builder.and_(width, width.type(-lanes))
-                    with cgutils.for_range_slice(builder, done, end, width.type(lanes)) as (k, _):
-                        move(k, lanes)
-                    done = end
-
-    kept = types.none if overwrite else types.float32
-    return types.void(target, types.intp, kept, source, types.intp, types.float32), generate

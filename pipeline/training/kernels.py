@@ -2,26 +2,21 @@
 
 import numpy as np
 
-from fm_layers.optimizers.compiled import AHEAD, blend, kernel, prefetch
+from fm_layers.optimizers.compiled import AHEAD, LANES, filled, kernel, load, prefetch, store
 
 
 @kernel
-def fetch(table: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
-    """out[i] = table[rows[i]], for a table too large for the cache."""
-    for index in range(len(rows)):
-        prefetch(table, rows[min(index + 2 * AHEAD, len(rows) - 1)])
-        blend(out, index, None, table, rows[index], 1)
-
-
-@kernel
-def expand(compact: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
-    """out[i] = compact[places[i]]"""
+def gather(table: np.ndarray, rows: np.ndarray, out: np.ndarray, cached: bool) -> None:
+    """out[i] = table[rows[i]]"""
     if out.shape[1] == 1:
-        for index in range(len(places)):
-            out[index, 0] = compact[np.uint32(places[index]), 0]
-    else:
-        for index in range(len(places)):
-            blend(out, index, None, compact, places[index], 1)
+        for index in range(len(rows)):
+            out[index, 0] = table[np.uint32(rows[index]), 0]
+        return
+    for index in range(len(rows)):
+        if not cached:
+            prefetch(table, rows[min(index + 2 * AHEAD, len(rows) - 1)])
+        for k in range(0, out.shape[1], LANES):
+            store(out, index, k, load(table, rows[index], k))
 
 
 @kernel
@@ -31,9 +26,11 @@ def sum_by_place(source: np.ndarray, places: np.ndarray, out: np.ndarray) -> Non
     if out.shape[1] == 1:
         for index in range(len(places)):
             out[np.uint32(places[index]), 0] += source[index, 0]
-    else:
-        for index in range(len(places)):
-            blend(out, places[index], 1, source, index, 1)
+        return
+    for index in range(len(places)):
+        place = places[index]
+        for k in range(0, out.shape[1], LANES):
+            store(out, place, k, load(out, place, k) + load(source, index, k))
 
 
 @kernel
@@ -42,51 +39,48 @@ def sum_slots(
     values: np.ndarray,
     weights: np.ndarray,
     factors: np.ndarray,
-    spare: np.ndarray,
     linear: np.ndarray,
     total: np.ndarray,
     squares: np.ndarray,
 ) -> None:
     """Fill the last three with each row's sums of x w, x v and (x v)^2."""
-    squared, flat, flat_squared = spare[0], factors.ravel(), spare[0].ravel()
-    for index in range(len(flat)):
-        flat_squared[index] = flat[index] * flat[index]
-    linear[:] = total.ravel()[:] = squares.ravel()[:] = 0
-    # A few rows take turns, so that no addition has to wait for the one before it.
-    for first in range(0, len(places), 8):
+    for row in range(len(places)):
+        weighted = np.float32(0)
         for slot in range(places.shape[1]):
-            for row in range(np.uint32(first), np.uint32(min(first + 8, len(places)))):
-                place, x = np.uint32(places[row, slot]), values[row, slot]
-                if x != 0:
-                    linear[row] += x * weights[place, 0]
-                    blend(total, row, 1, factors, place, x)
-                    blend(squares, row, 1, squared, place, x * x)
+            weighted += values[row, slot] * weights[np.uint32(places[row, slot]), 0]
+        linear[row] = weighted
+        for k in range(0, factors.shape[1], LANES):
+            first = second = filled(0)
+            for slot in range(places.shape[1]):
+                embedding = load(factors, places[row, slot], k) * values[row, slot]
+                first, second = first + embedding, second + embedding * embedding
+            store(total, row, k, first)
+            store(squares, row, k, second)
 
 
 @kernel
 def sum_slots_backward(
     places: np.ndarray,
     values: np.ndarray,
-    weights: np.ndarray,
     factors: np.ndarray,
-    spare: np.ndarray,
+    of_weights: np.ndarray,
+    of_factors: np.ndarray,
     linear: np.ndarray,
     total: np.ndarray,
     squares: np.ndarray,
 ) -> None:
-    """From the gradients of the three sums, replace `weights` and `factors` with their own."""
-    direct, through_squares, flat = spare[0], spare[1], factors.ravel()
-    flat_direct, flat_through = direct.ravel()[: len(flat)], through_squares.ravel()[: len(flat)]
-    weights.ravel()[:] = flat_direct[:] = flat_through[:] = 0
+    """From the gradients of the three sums, fill in those of the weights and the factors."""
+    of_weights.ravel()[:] = of_factors.ravel()[:] = 0
     for row in range(len(places)):
+        slope = linear[row]
         for slot in range(places.shape[1]):
-            place, x = np.uint32(places[row, slot]), values[row, slot]
-            if x != 0:
-                weights[place, 0] += x * linear[row]
-                blend(direct, place, 1, total, row, x)
-                blend(through_squares, place, 1, squares, row, x * x)
-    for index in range(len(flat)):
-        flat[index] = flat_direct[index] + np.float32(2) * flat[index] * flat_through[index]
+            of_weights[np.uint32(places[row, slot]), 0] += values[row, slot] * slope
+        for k in range(0, factors.shape[1], LANES):
+            first, second = load(total, row, k), load(squares, row, k) * 2
+            for slot in range(places.shape[1]):
+                place, x = places[row, slot], values[row, slot]
+                gradient = (first + second * (load(factors, place, k) * x)) * x
+                store(of_factors, place, k, load(of_factors, place, k) + gradient)
 
 
 @kernel

@@ -51,7 +51,7 @@ class Lane:
     def forward(self) -> None:
         """Fill the head's buffers from the distinct rows."""
         for compact, by_slot in zip((self.weights, self.factors), self.for_head, strict=False):
-            kernels.expand(compact, self.places.ravel(), by_slot.reshape(compact.shape))
+            kernels.gather(compact, self.places.ravel(), by_slot.reshape(compact.shape), True)
 
     def backward(self, gradients: list[np.ndarray]) -> None:
         """Replace the distinct rows with their gradients."""
@@ -76,15 +76,19 @@ class Lane:
 
     def fetch(self) -> None:
         """Copy what this batch needs of the model."""
-        kernels.fetch(self.model.weights, self.rows, self.weights)
-        kernels.fetch(self.model.factors, self.rows, self.factors)
+        kernels.gather(self.model.weights, self.rows, self.weights, False)
+        kernels.gather(self.model.factors, self.rows, self.factors, False)
         self.dense[:] = self.model.dense
 
     def compute(self) -> Update:
         count = len(self.rows)
         if count:
             self.forward()
-            dense, *found = (np.asarray(memoryview(part)) for part in self.gradients(*self.inputs))
+            # Calling the function itself would check its arguments, and take twice as long.
+            outputs = self.gradients.inference_fn.call_flat(
+                *self.inputs, *self.gradients.captured_inputs
+            )
+            dense, *found = (np.asarray(memoryview(part)) for part in outputs)
             self.backward(found)
         else:
             dense = np.zeros(len(self.dense) + 1, np.float32)
@@ -116,7 +120,7 @@ class SummingLane(Lane):
     and the whole step stays in the cache."""
 
     def make_buffers(self) -> list[np.ndarray]:
-        self.spare = aligned_zeros((2, *self.factors.shape))
+        self.spare = aligned_zeros(self.factors.shape)
         size, width = len(self.places), self.factors.shape[1]
         return [aligned_zeros((size,)), aligned_zeros((size, width)), aligned_zeros((size, width))]
 
@@ -126,14 +130,12 @@ class SummingLane(Lane):
         return Summed(*tensors), tensors
 
     def forward(self) -> None:
-        kernels.sum_slots(*self._slots(), *self.for_head)
+        kernels.sum_slots(self.places, self.values, self.weights, self.factors, *self.for_head)
 
     def backward(self, gradients: list[np.ndarray]) -> None:
-        kernels.sum_slots_backward(*self._slots(), *gradients)
-
-    def _slots(self) -> tuple[np.ndarray, ...]:
-        count = len(self.rows)
-        return self.places, self.values, self.weights[:count], self.factors[:count], self.spare
+        self.factors, self.spare = self.spare, self.factors
+        found = self.weights[: len(self.rows)], self.factors[: len(self.rows)]
+        kernels.sum_slots_backward(self.places, self.values, self.spare, *found, *gradients)
 
 
 def _share(array: np.ndarray) -> tf.Tensor:
