@@ -82,11 +82,8 @@ def table_size() -> Lines:
 
 
 def _random_log(fields: int, tags: int = 0, **changes: Any) -> Config:
-    path, rows, random = (
-        FOLDER / f"random-{fields}-{tags}.parquet",
-        50_000,
-        np.random.default_rng(0),
-    )
+    path = FOLDER / f"random-{fields}-{tags}.parquet"
+    rows, random = 50_000, np.random.default_rng(0)
     settings = {
         f"f{index}": {"type": "categorical", "side": "item" if index % 2 else "context"}
         for index in range(fields)

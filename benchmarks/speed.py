@@ -38,11 +38,8 @@ MODELS: dict[str, tuple[dict[str, Any], str]] = {
 def ours(config: Config, command: str = "train") -> dict[str, float]:
     """A run from the start. Its speed is the median epoch's, reading and shuffling included."""
     shutil.rmtree(config.run_dir, ignore_errors=True)
-    ran, records, trained = (
-        xfm(command, config),
-        Records(config.records_dir),
-        Trained.current(config.run_dir),
-    )
+    ran = xfm(command, config)
+    records, trained = Records(config.records_dir), Trained.current(config.run_dir)
     seconds = median(entry["seconds"] for entry in trained.progress.history)
     loss = measure(score_split(trained.model, records, "test", config), config)["logloss"] or 0
     return {

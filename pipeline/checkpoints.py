@@ -54,6 +54,10 @@ class DamagedCheckpoint(UserError):
     pass
 
 
+def _tables(model: Model, row_state: Arrays) -> Arrays:
+    return {"weights": model.weights, "factors": model.factors, **row_state}
+
+
 def save(
     path: str, progress: Progress, model: Model, row_state: Arrays, other_state: Arrays
 ) -> None:
@@ -63,11 +67,7 @@ def save(
     def entries() -> Iterator[tuple[str, np.ndarray]]:
         yield "progress", np.array(progress.model_dump_json())
         yield from {"rows": rows, "dense": model.dense, **other_state}.items()
-        for name, table in {
-            "weights": model.weights,
-            "factors": model.factors,
-            **row_state,
-        }.items():
+        for name, table in _tables(model, row_state).items():
             step = PIECE_FLOATS // max(table.shape[1], 1)
             for start in range(0, len(rows), step):
                 yield f"{name}/{start}", table.take(rows[start : start + step], 0)
@@ -80,7 +80,7 @@ def save(
 
 def restore(path: str, model: Model, row_state: Arrays, other_state: Arrays) -> Progress:
     """Fill the model and the given arrays. The archive's checksums reveal any damage."""
-    tables = {"weights": model.weights, "factors": model.factors, **row_state}
+    tables = _tables(model, row_state)
     for table in tables.values():
         table[model.live] = 0
     model.live[:] = False
@@ -120,10 +120,14 @@ class Trained:
     reusable: Model | None = field(default=None, compare=False)  # already compiled and allocated
 
     @classmethod
+    def named(cls, run_dir: str, training: str) -> "Trained":
+        return cls(f"{run_dir}/checkpoints/{training}")
+
+    @classmethod
     def current(cls, run_dir: str) -> "Trained":
         if not files.exists(f"{run_dir}/model.json"):
             raise UserError(f"{run_dir} holds no trained model. Run `xfm train` first")
-        return cls(f"{run_dir}/checkpoints/{files.read_json(f'{run_dir}/model.json')['id']}")
+        return cls.named(run_dir, files.read_versioned(f"{run_dir}/model.json", VERSION)["id"])
 
     def make_current(self, run_dir: str) -> None:
         """Make this the run's model, with copies of its files at the top of the run folder."""
@@ -146,7 +150,7 @@ class Trained:
     def summary(self) -> dict[str, Any]:
         return files.read_versioned(f"{self.folder}/trained.json", VERSION)
 
-    @property
+    @cached_property
     def progress(self) -> Progress:
         return Progress(**self.summary["progress"])
 

@@ -178,6 +178,8 @@ def predict(
         f"{rows:,} rows in {output}, by version {scorer.folder.rpartition('/')[2]}"
         + (f"; {bad:,} have an error and no score" if bad else ""),
     )
+    if silent := scorer.silent_fields(source):
+        say("predict", f"the model knows none of the first rows' values of: {', '.join(silent)}")
 
 
 @app.command()

@@ -34,10 +34,8 @@ def ad_log(rows: int, seed: int = 0, users: int = 1000, ads: int = 300) -> pd.Da
     ad_topics = np.array([world.choice(len(TOPICS), 2, replace=False) for _ in range(ads)])
     ad_topics[::3, 1] = ad_topics[::3, 0]  # a third of the ads have one topic
     prices, appeal = world.lognormal(3, 0.9, ads).round(2), world.normal(0, 0.4, ads)
-    tastes, peak_hours = (
-        world.normal(0, 1.3, (users, len(TOPICS))),
-        world.integers(24, size=len(TOPICS)),
-    )
+    tastes = world.normal(0, 1.3, (users, len(TOPICS)))
+    peak_hours = world.integers(24, size=len(TOPICS))
 
     user, ad = (random.random((2, rows)) ** 2 * [[users], [ads]]).astype(int)
     site, hour = random.integers(len(sites), size=rows), random.integers(24, size=rows)

@@ -15,11 +15,13 @@ from pipeline import files, limits
 from pipeline.config.root import field_name_for
 from pipeline.errors import UserError
 from pipeline.reading.cells import DECIMAL, as_numbers
+from pipeline.reading.coded import distinct_of
 from pipeline.reading.sample import sample_file
 
 ID_NAME = re.compile(r"(?i:(^|[^a-z])(id|user|item|zip|code|key|uid|sku)s?$)|[a-z]I[dD]$")
 TIME_NAME = re.compile(r"(?i)time|date|(^|_)(ts|at)$")
 FEW_INTEGERS = 32
+LEAK_ROWS = 20  # in each group of rows whose labels are compared
 
 
 def draft_config(pattern: str, label: str) -> str:
@@ -44,7 +46,7 @@ def draft_config(pattern: str, label: str) -> str:
             lines, objective = [*lines, "  group: qid"], "lambda"
         lines.append("# The fields come from the file.")
     else:
-        lines += _field_lines(table.drop_columns(label), data.get("decimal", "."))
+        lines += _field_lines(table.drop_columns(label), labels, data.get("decimal", "."))
     lines += [
         "model:",
         "  interaction: fm  # `xfm compare` tries others",
@@ -54,7 +56,7 @@ def draft_config(pattern: str, label: str) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _field_lines(table: pa.Table, decimal: str) -> list[str]:
+def _field_lines(table: pa.Table, labels: np.ndarray, decimal: str) -> list[str]:
     if table.num_columns > limits.FIELDS:
         raise UserError(
             f"there are {table.num_columns:,} columns; the limit is {limits.FIELDS:,} fields"
@@ -62,7 +64,10 @@ def _field_lines(table: pa.Table, decimal: str) -> list[str]:
     roles: dict[str, str] = {}
     lines, names = [], set()
     for column in table.column_names:
-        settings, note = _guess(column, table[column].combine_chunks(), decimal)
+        text = table[column].combine_chunks()
+        settings, note = _guess(column, text, decimal)
+        if isinstance(settings, dict) and _gives_away(labels, text, decimal):
+            settings, note = None, "it gives the label away, so it is probably not known in time"
         if isinstance(settings, dict):
             name = field_name_for(column)
             while name.lower() in names:
@@ -76,7 +81,9 @@ def _field_lines(table: pa.Table, decimal: str) -> list[str]:
             if settings:
                 roles.setdefault(settings, _quoted(column))
     if not names:
-        raise UserError("no column can be a field: each is constant, or different in every row")
+        raise UserError(
+            "no column can be a field: each is constant, unique or gives the label away"
+        )
     head = [f"  key: {roles['key']}"] if "key" in roles else []
     if "time" in roles:
         head.append(f"  # time: {roles['time']}  # uncomment to test on the latest rows")
@@ -112,6 +119,23 @@ def _guess(name: str, text: pa.Array, decimal: str) -> tuple[dict[str, Any] | st
     if _looks_like_counts(numbers):
         return {"type": "numeric"}, f"{note}; make it categorical if these are ids"
     return {"type": "categorical"}, f"{note}; make it numeric if these are amounts"
+
+
+def _gives_away(labels: np.ndarray, text: pa.Array, decimal: str) -> bool:
+    """Whether the column's common values, or its rank as a number, explain nearly all the label."""
+    known = np.isfinite(labels)
+    labels, text = labels[known], text.filter(known)
+    if len(labels) < 10 * LEAK_ROWS:
+        return False
+    values = distinct_of(text)[1] + 1
+    values[np.bincount(values)[values] < LEAK_ROWS] = 0
+    numbers = as_numbers(text, decimal)[0]
+    edges = np.sort(numbers)[::LEAK_ROWS]
+    for groups in (values, np.searchsorted(edges, numbers)):
+        means = np.bincount(groups, labels) / np.maximum(np.bincount(groups), 1)
+        if np.var(labels - means[groups]) < 0.02 * np.var(labels):
+            return True
+    return False
 
 
 def _multi(present: pa.Array, distinct: int) -> dict[str, Any] | None:

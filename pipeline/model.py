@@ -91,7 +91,9 @@ class Model:
         row_floats = len(head.fields) * max(head.factor_width, 1)
         if isinstance(head.interaction, fm_layers.Interaction):
             row_floats = max(head.interaction.floats_per_row(head.factor_width), 1)
-        self.batch_limit = int(np.clip(2 ** int(np.log2(CACHE_FLOATS / row_floats)), 32, 1024))
+        # Every step goes over all dense weights, so with many of those a larger batch is faster.
+        floats = max(CACHE_FLOATS, 4 * self.trainable)
+        self.batch_limit = int(np.clip(2 ** int(np.log2(floats / row_floats)), 32, 1024))
 
     def view(self, variable: keras.Variable) -> np.ndarray:
         """The part of `dense` that is this variable of the head."""

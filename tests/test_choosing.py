@@ -91,3 +91,16 @@ def test_tune_resumes_and_its_best_config_reproduces(ads, tmp_path, capsys):
     losses = [float(value) for value in re.findall(r"of \d: logloss ([\d.]+)", printed)]
     assert api.train(best)["validation.logloss"].min() == pytest.approx(min(losses), abs=1e-4)
     assert min(losses) < losses[0]
+
+
+def test_init_leaves_out_columns_that_give_the_label_away(ads, tmp_path):
+    random, click = np.random.default_rng(0), ads["click"]
+    leaks = {
+        "landed": click.map({0: "", 1: "yes"}),
+        "seconds": click * random.exponential(30, 4000),
+        "margin": click - random.random(4000),
+    }
+    ads.assign(hint=click + random.normal(0, 0.3, 4000), **leaks).to_csv(tmp_path / "log.csv")
+    fields = drafted(tmp_path / "log.csv", "click").fields
+    assert {"hint", "user", "price"} <= set(fields)
+    assert not set(leaks) & set(fields)

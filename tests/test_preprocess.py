@@ -2,7 +2,9 @@ import json
 import os
 import pickle
 import socket
+import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -298,3 +300,22 @@ def test_a_portable_runner_writes_the_same_records(tmp_path, monkeypatch, change
     remote = change(local, workdir=str(tmp_path / "remote"))
     api.preprocess(remote, os.environ["XFM_BEAM_ARGS"].split())
     assert records_id(remote) == records_id(local)
+
+
+def test_memory_does_not_grow_with_the_log(tmp_path):
+    def peak(rows):
+        log = pd.DataFrame(np.random.default_rng(0).integers(2, size=(rows, 41))).add_prefix("f")
+        config = make_config(tmp_path / str(rows), log, categorical(*log.columns[1:]), "f0")
+        tracemalloc.start()
+        api.preprocess(config)
+        try:
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    with (
+        mock.patch.object(shards, "SHARD_ROWS", 10_000),
+        mock.patch.object(framing, "PIECE_BYTES", 400_000),
+    ):
+        _, small, large = peak(1000), peak(20_000), peak(120_000)
+    assert large - small < 0.5 * 100_000 * 40 * 4  # half of the extra rows' ids

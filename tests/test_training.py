@@ -430,3 +430,11 @@ def test_updates_know_their_past_through_retries_and_roll_backs(tmp_path):
     api.update(config, days[3])
     assert len(Trained.current(config.run_dir).summary["recipes"]) == 2
     assert Trained.current(config.run_dir) != through_day_2
+
+
+def test_an_update_points_out_a_shifted_label(tmp_path, capsys):
+    api.run(config := make_config(tmp_path, xor_log(), categorical("a", "b")))
+    for day, log in enumerate([xor_log(3000), xor_log().eval("click = a * b")]):
+        log.to_csv(tmp_path / f"{day}.csv")
+        api.update(config, [str(tmp_path / f"{day}.csv")])
+        assert ("their mean label is 0.2" in capsys.readouterr().out) == bool(day)

@@ -111,7 +111,7 @@ def prefetch(typing: Any, table: Any, row: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         zero = arguments[1].type(0)
-        start, width = _address(context, builder, table, *arguments, zero)
+        start, width = _address(context, builder, table, arguments[0], arguments[1], zero)
         address = ir.IntType(8).as_pointer()
         shape = ir.FunctionType(ir.VoidType(), [address, INT32, INT32, INT32])
         hint = builder.module.declare_intrinsic("llvm.prefetch", [address], shape)

@@ -32,20 +32,14 @@ class DiscreteFM:
         balance: float,
         seed: int = 0,
     ) -> None:
-        self.features, self.values, self.labels, self.row_weights = (
-            features,
-            values,
-            labels,
-            weights,
-        )
+        self.features, self.values = features, values
+        self.labels, self.row_weights = labels, weights
         rows = np.arange(len(labels)).repeat(features.shape[1])
         self.matrix = scipy.sparse.csc_array((values.ravel(), (rows, features.ravel())))
         self.matrix.eliminate_zeros()
+        self.by_feature = self.matrix.indptr, self.matrix.indices, self.matrix.data, weights
         count, random = self.matrix.shape[1], np.random.default_rng(seed)
-        self.codes, self.targets = (
-            random.normal(0, 0.1, (count, bits)),
-            np.zeros((count, bits)),
-        )
+        self.codes, self.targets = random.normal(0, 0.1, (count, bits)), np.zeros((count, bits))
         self.weights, self.numbers = np.zeros(count), np.array([0.0, 0.25 / bits])  # w0 and c
         self.beta = balance * self.numbers[1]
         self.state = {
@@ -90,9 +84,8 @@ class DiscreteFM:
         )
 
     def update_codes(self, relaxed: bool = False) -> None:
-        matrix = (self.matrix.indptr, self.matrix.indices, self.matrix.data, self.row_weights)
         _update_codes(
-            matrix,
+            self.by_feature,
             self.codes,
             self.targets,
             self.sums,
@@ -113,8 +106,7 @@ class DiscreteFM:
         self.targets[:] = np.sqrt(count) * left @ right
 
     def update_weights(self, fit_scale: bool = True) -> None:
-        matrix = (self.matrix.indptr, self.matrix.indices, self.matrix.data, self.row_weights)
-        _update_weights(matrix, self.weights, self.residuals)
+        _update_weights(self.by_feature, self.weights, self.residuals)
         ones = np.ones(len(self.labels))
         columns = np.column_stack([ones, self._pair_terms() if fit_scale else 0 * ones])
         weighted = columns.T * self.row_weights

@@ -34,10 +34,8 @@ class SketchedFTRL:
         """Predict, then learn, each row in turn; return the summed loss. Classes are -1 and +1."""
         features = np.pad(features, [(0, 0), (0, 1)], constant_values=len(self.weights) - 1)
         values = np.pad(values, [(0, 0), (0, 1)], constant_values=1)
-        rows, model = (
-            (features, values, labels, weights),
-            (self.weights, self.sketches, self.filled),
-        )
+        rows = features, values, labels, weights
+        model = self.weights, self.sketches, self.filled
         position, total = 0, 0.0
         while position < len(labels):
             position, loss = _learn_until_full(

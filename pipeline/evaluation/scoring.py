@@ -1,7 +1,6 @@
 """Running a model over a split's records."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -10,11 +9,10 @@ from pipeline.evaluation.metrics import Scored
 from pipeline.features.feedback import Feedback
 from pipeline.features.records import BlockPlace, Records, Rows, concatenate, take
 from pipeline.model import Model
+from pipeline.threads import ahead
 
 BLOCKS_AT_ONCE = 16
-CATALOGUE_ROWS = (
-    20_000  # ranking a whole catalogue is costly: at most this many rows, evenly spaced
-)
+CATALOGUE_ROWS = 20_000  # ranking all items is costly, so only this many rows are measured
 SCORES_AT_ONCE = 1 << 22
 NOT_IN_CATALOGUE = 1e30
 
@@ -32,8 +30,7 @@ def score_split(model: Model, records: Records, split: str, config: Config) -> S
     parts = [
         blocks[start : start + BLOCKS_AT_ONCE] for start in range(0, len(blocks), BLOCKS_AT_ONCE)
     ]
-    with ThreadPoolExecutor(config.train.threads) as pool:
-        rows = concatenate(list(pool.map(score, parts)))
+    rows = concatenate(list(ahead(score, parts)))
     squared = config.train.objective == "squared"
     return _scored(model.link(rows["output"]).numpy() if squared else rows["output"], rows)
 

@@ -11,7 +11,7 @@ from pipeline.config import Config
 from pipeline.evaluation.metrics import Scored, measure
 from pipeline.explanation import shares
 from pipeline.features.encoder import encode
-from pipeline.features.records import Records, Rows, take
+from pipeline.features.records import Records, Rows, mean_label, take
 from pipeline.model import Model
 
 SLICED_FIELDS, SLICES_PER_FIELD, MIN_SLICE_ROWS = 6, 8, 30
@@ -29,12 +29,7 @@ def metrics_table(found: dict[str, Any]) -> pd.DataFrame:
 
 def splits_table(report: dict[str, Any]) -> pd.DataFrame:
     return pd.DataFrame(
-        {
-            "split": split,
-            "rows": own["rows"],
-            "positive share": own["positive_share"],
-            "mean label": own["label_mean"],
-        }
+        {"split": split, "rows": own["rows"], "mean label": mean_label(own)}
         for split, own in report["splits"].items()
         if own["rows"]
     )
@@ -90,9 +85,8 @@ def slices_table(
     """Metrics for the commonest values of the most important fields that have few values."""
     schema, described = records.schema, records.report["fields"]
     by_name = {field.name: field for field in schema.fields}
-    fields = [by_name[name] for name in importance.index if described[name]["values"]][
-        :SLICED_FIELDS
-    ]
+    named = [name for name in importance.index if described[name]["values"]]
+    fields = [by_name[name] for name in named[:SLICED_FIELDS]]
     slots = [schema.slot_fields.index(schema.fields.index(field)) for field in fields]
     ids = np.concatenate([rows["ids"][:, slots] for rows in records.stream(split)])
     lines = []

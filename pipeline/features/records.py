@@ -36,6 +36,11 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
+def mean_label(split: dict) -> float:
+    """From a split's part of the report. A class of -1 counts as 0."""
+    return float(split["positive_share" if split["binary"] else "label_mean"])
+
+
 def block_rows(schema: Schema) -> int:
     """Rows in a block, the unit in which training reads and shuffles: about 256 KB of ids."""
     return int(np.clip(2 ** (16 - (len(schema.slot_fields) - 1).bit_length()), 16, 1024))
@@ -83,6 +88,10 @@ class Records:
 
     def rows(self, split: str) -> int:
         return int(self.report["splits"][split]["rows"])
+
+    @property
+    def mean_label(self) -> float:
+        return mean_label(self.report["splits"]["train"])
 
     def blocks(self, split: str) -> list[BlockPlace]:
         indexes = self.manifest["splits"][split].items()

@@ -109,10 +109,8 @@ def _as_lists(cells: pa.Array, settings: FieldConfig) -> pa.Array:
     lists = pc.split_pattern(cells, settings.separator)
     tokens, indices = distinct_of(lists.values)
     _, kept, *parts = map(np.asarray, encoder.tokenize(encoder.text_tensor(tokens), settings))
-    entries, entry_of = (
-        pa.StructArray.from_arrays(parts, ["fingerprint", "weight"]),
-        np.full(len(tokens), -1),
-    )
+    entries = pa.StructArray.from_arrays(parts, ["fingerprint", "weight"])
+    entry_of = np.full(len(tokens), -1)  # the encoder drops empty tokens
     entry_of[kept] = np.arange(len(kept))
     picks = entry_of[indices]
     offsets = lists.offsets.to_numpy()

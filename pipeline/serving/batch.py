@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,7 +27,8 @@ EXPLAIN_ROWS = 16
 
 
 @cache
-def _load(folder: str, training: str) -> object:
+def _load(folder: str, training: str) -> Any:
+    """`training` keeps apart two exports that had one folder at different times."""
     with Export(folder).on_disk() as local:
         return tf.saved_model.load(local)
 
@@ -36,12 +38,8 @@ class Scorer:
 
     def __init__(self, config: Config, version: int | None = None) -> None:
         export = Export.numbered(config.run_dir, version) if version else served_export(config)
-        self.folder, self.about, self.data, self.key = (
-            export.folder,
-            export.about,
-            config.data,
-            config.data.key,
-        )
+        self.folder, self.about = export.folder, export.about
+        self.data, self.key = config.data, config.data.key
         # The config may have renamed a column since the export.
         self.fields = {
             name: own.model_copy(update={"column": config.fields.get(name, own).column})
@@ -73,7 +71,7 @@ class Scorer:
         return cells.typed(Block(pa.table(arrays), np.arange(len(frame))), self.columns, self.data)
 
     def run(self, signature: str, table: pa.Table, step: int) -> dict[str, np.ndarray]:
-        function = _load(self.folder, self.about["training"]).signatures[signature]  # type: ignore[attr-defined]
+        function = _load(self.folder, self.about["training"]).signatures[signature]
         inputs = {name: _tensor(table[name]) for name in self.fields}
         results = [
             function(**{name: tensor[start : start + step] for name, tensor in inputs.items()})
@@ -108,6 +106,24 @@ class Scorer:
         """In order, with only a few blocks in memory at a time."""
         _load(self.folder, self.about["training"])
         return ahead(self.score, (block for chunk in chunks for block in self.read(chunk)))
+
+    def first_rows(self, pattern: str, count: int) -> Block:
+        blocks = (block for chunk in self.chunks(pattern) for block in self.read(chunk))
+        if (block := next(blocks, None)) is None:
+            raise UserError(f"{pattern} has no rows")
+        lines = block.lines[:count]
+        last = lines[-1] if len(lines) else np.inf
+        rejects = {line: why for line, why in block.rejects.items() if line <= last}
+        return Block(block.table.slice(0, count), lines, rejects)
+
+    def silent_fields(self, pattern: str) -> list[str]:
+        """Fields that add nothing to the first rows, as when none of their values is known."""
+        block = self.first_rows(pattern, 4 * EXPLAIN_ROWS)
+        if len(table := block.only(block.good).table) < EXPLAIN_ROWS:
+            return []
+        found = self.run("explain", table, EXPLAIN_ROWS)
+        heard = found["fields"].any(0) | found["pairs"].any((0, 1)) | found["pairs"].any((0, 2))
+        return np.array(list(self.fields))[~heard].tolist()
 
     def explain(self, block: Block, index: Sequence[object]) -> pd.DataFrame:
         """For each row its terms, largest first. Their shares add up to its logit."""

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from pipeline import files
 from pipeline.console import console, show
 from pipeline.errors import UserError
-from pipeline.reading import Block, Chunk
+from pipeline.reading import Chunk
 from pipeline.reading.cells import DECIMAL
 from pipeline.reading.sources import format_by_extension
 from pipeline.serving.batch import Scorer
@@ -110,21 +110,12 @@ def _scored_by_beam(
 
 
 def show_explanations(scorer: Scorer, source: str, rows: int, top: int) -> None:
-    blocks = (block for chunk in scorer.chunks(source) for block in scorer.read(chunk))
-    if (block := next(blocks, None)) is None:
-        raise UserError(f"{source} has no rows")
-    lines = block.lines[:rows]
-    rejects = {
-        line: why for line, why in block.rejects.items() if not len(lines) or line <= lines[-1]
-    }
-    block = Block(block.table.slice(0, rows), lines, rejects)
-    explained = scorer.explain(block, lines.tolist()).groupby("row")
+    block = scorer.first_rows(source, rows)
+    explained = scorer.explain(block, block.lines.tolist()).groupby("row")
     for cells, (line, terms) in zip(block.table.to_pylist(), explained, strict=False):
         key = f" ({cells['_key']})" if "_key" in cells else ""
-        console.print(
-            f"\nline {line}{key}: score {terms['score'].iloc[0]:.4f}, "
-            f"logit {terms['logit'].iloc[0]:.4f}"
-        )
+        score, total = terms[["score", "logit"]].iloc[0]
+        console.print(f"\nline {line}{key}: score {score:.4f}; the shares add up to {total:.4f}")
         largest = terms[["term", "share"]].iloc[:top]
         values = [
             " x ".join(str(cells.get(name, ""))[:40] for name in term.split(" x "))

@@ -53,10 +53,8 @@ def route(config: Config, moves: dict[str, int]) -> None:
     for number in moves.values():
         Export.numbered(config.run_dir, number)
     current = _model_config(config)
-    labels, listed = (
-        dict(current.version_labels),
-        set(current.model_version_policy.specific.versions),
-    )
+    labels = dict(current.version_labels)
+    listed = set(current.model_version_policy.specific.versions)
     if waiting := set(moves.values()) - listed:
         # A running server refuses to move a label to a version that it has not loaded.
         _write_models_config(config, labels, listed | waiting)
@@ -65,7 +63,7 @@ def route(config: Config, moves: dict[str, int]) -> None:
     if moves:
         _write_models_config(config, labels := labels | moves, set())
         # After a roll-back, the next update must not build on the model that was withdrawn.
-        served = Trained(f"{config.run_dir}/checkpoints/{served_export(config).about['training']}")
+        served = Trained.named(config.run_dir, served_export(config).about["training"])
         if served.finished:
             with files.locked(config.run_dir):
                 served.make_current(config.run_dir)

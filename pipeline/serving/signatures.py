@@ -56,9 +56,8 @@ class Signatures:
 
     def candidates(self, raw: Tensors) -> Tensors:
         context = self._gather(self.context, raw)
-        count = tf.shape(tf.raw_ops.EnsureShape(input=raw[self.items[0].name], shape=[None, None]))[
-            1
-        ]
+        first = tf.raw_ops.EnsureShape(input=raw[self.items[0].name], shape=[None, None])
+        count = tf.shape(first)[1]
         items = self._gather(self.items, raw, tf.stack([tf.shape(context.factors)[0], count]))
         return {"score": self.model.link(self.model.split.candidates(context, items, count))}
 

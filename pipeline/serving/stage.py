@@ -114,7 +114,7 @@ def _validation(model: Model, key: str, config: Config, records: Records) -> flo
 def _check_gate(model: Model, config: Config, records: Records) -> None:
     assert config.export.gate
     gate, served = config.export.gate, served_export(config)
-    rival = Trained(f"{config.run_dir}/checkpoints/{served.about['training']}")
+    rival = Trained.named(config.run_dir, served.about["training"])
     if not rival.finished or served.schema != model.schema:
         raise UserError(
             f"export.gate cannot score version {served.number} on these records: it has another "

@@ -16,6 +16,8 @@ class StoredTable(tf.Module):
 
     def __init__(self, table: np.ndarray, encoding: str) -> None:
         super().__init__()
+        if encoding == "int8" and table.shape[1] <= 2:  # too few numbers to gain from one scale
+            encoding = "float16"
         self.encoding, self.width = encoding, table.shape[1]
         if encoding == "int8":
             scales = (np.abs(table).max(axis=1, keepdims=True) / 127).astype(np.float16)
@@ -54,16 +56,8 @@ class ServedTables(tf.Module):
                 np.append(kept, 2**31 - 1).astype(np.int32)[None], trainable=False
             )
             weights, factors = weights[np.append(kept, 0)], factors[np.append(kept, 0)]
-        # One or two numbers gain nothing from sharing a scale.
-        self.weights, self.factors = (
-            StoredTable(
-                table, "float16" if encoding == "int8" and table.shape[1] <= 2 else encoding
-            )
-            for table, encoding in (
-                (weights, precision),
-                (factors, "bits" if optimizer == "discrete" else precision),
-            )
-        )
+        self.weights = StoredTable(weights, precision)
+        self.factors = StoredTable(factors, "bits" if optimizer == "discrete" else precision)
 
     def __call__(self, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         if self.kept is None:
@@ -85,10 +79,8 @@ def as_served(model: Model, precision: str) -> Model:
     if precision == "float32":
         return model
     tables, rounded, rows = ServedTables(model, precision), copy.copy(model), model.nonzero_rows()
-    rounded.weights, rounded.factors = (
-        np.zeros(model.weights.shape, "f4"),
-        np.zeros(model.factors.shape, "f4"),
-    )
+    rounded.weights = np.zeros(model.weights.shape, np.float32)
+    rounded.factors = np.zeros(model.factors.shape, np.float32)
     for start in range(0, len(rows), ROWS_AT_ONCE):
         ids = rows[start : start + ROWS_AT_ONCE]
         weights, factors = tables(tf.constant(ids[:, None], tf.int32))

@@ -57,21 +57,11 @@ def verify(export: Export, model: Model, rows: Inputs) -> None:
         for signature in set(export.about["signatures"]) - {"retrieve", "context_vector"}:
             inputs = requests[signature]
             served = export.run(signature, inputs)["score"].ravel()
-            flat = (
-                rows
-                if signature == "examples"
-                else {
-                    name: np.broadcast_to(cells.ravel(), served.shape)
-                    for name, cells in inputs.items()
-                }
-            )
-            expected = _scores(model, flat)
-            if not (gap := np.abs(served - expected).max()) <= TOLERANCE * max(
-                1, np.abs(expected).max()
-            ):
-                raise _refusal(
-                    f"its {signature} scores are up to {gap:.2g} from the trained model's"
-                )
+            flat = {name: np.broadcast_to(c.ravel(), served.shape) for name, c in inputs.items()}
+            expected = _scores(model, rows if signature == "examples" else flat)
+            gap = np.abs(served - expected).max()
+            if not gap <= TOLERANCE * max(1, np.abs(expected).max()):
+                raise _refusal(f"its {signature} scores are up to {gap:.2g} from the model's")
     except tf.errors.OpError as error:
         raise _refusal(f"a request failed: {error.message[:300]}") from None
 

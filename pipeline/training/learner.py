@@ -63,16 +63,17 @@ class GradientLearner(Learner):
             threads,
             lambda update: cluster.combine(update, self.model.trainable),
         )
+        self.average = Average(self.model, config.train.average) if config.train.average else None
+        self._keep("{}_state", self.updater.state)
+        self._keep("waiting_{}", self.average.waiting if self.average else {})
         self.other_state["steps"] = self.updater.steps
         if config.train.table_l2:
             self.row_state["waiting_since"] = self.updater.paid_until
-        self.average = Average(self.model, config.train.average) if config.train.average else None
-        for name, array in self.average.waiting.items() if self.average else ():
-            (self.other_state if name == "dense" else self.row_state)[f"waiting_{name}"] = array
-        for name, state in self.updater.state.items():
-            (self.row_state if name in ("weights", "factors") else self.other_state)[
-                f"{name}_state"
-            ] = state
+
+    def _keep(self, pattern: str, arrays: dict[str, np.ndarray]) -> None:
+        for name, array in arrays.items():
+            kept = self.row_state if name in ("weights", "factors") else self.other_state
+            kept[pattern.format(name)] = array
 
     def _batch_size(self) -> int:
         if self.config.train.ranks:

@@ -25,7 +25,7 @@ def training_of(config: Config, records: Records) -> Trained:
             return parent  # the same update, asked for again
         if recipe in parent.summary["recipes"]:
             raise UserError("this run's model has already learned these logs, and later ones")
-    return Trained(f"{config.run_dir}/checkpoints/{files.digest(recipe, parent and parent.id)}")
+    return Trained.named(config.run_dir, files.digest(recipe, parent and parent.id))
 
 
 def lineage_of(config: Config, records: Records) -> dict[str, Any]:

@@ -61,9 +61,8 @@ class Logistic(Objective):
     ) -> tf.Tensor:
         # Sampling negatives raises the odds by 1 / keep. Adding that here, and only here, leaves
         # the model's own logit calibrated.
-        logits = self.model.head.score(rows, training=True) - np.log(
-            self.config.data.keep_negatives
-        )
+        correction = np.log(self.config.data.keep_negatives)
+        logits = self.model.head.score(rows, training=True) - correction
         errors = tf.where(labels > 0, -logits, logits)
         if robust := self.config.train.robust:
             assert isinstance(rows, Gathered)

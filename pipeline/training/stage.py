@@ -60,10 +60,8 @@ def _fit(
     progress = loop.run()
     if cluster.is_chief:
         summary = {"version": checkpoints.VERSION, "architecture": model.architecture.model_dump()}
-        files.write_json(
-            f"{trained.folder}/trained.json",
-            summary | lineage_of(config, records) | {"progress": progress.model_dump()},
-        )
+        summary |= {"mean_label": records.mean_label, "progress": progress.model_dump()}
+        files.write_json(f"{trained.folder}/trained.json", summary | lineage_of(config, records))
         trained.reusable = model
         _ = trained.model  # be sure of the checkpoint that stays before the others go
         loop.prune(keep_latest=0)

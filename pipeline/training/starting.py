@@ -18,6 +18,8 @@ from pipeline.model import Architecture, Model, build_head
 from pipeline.training.learner import GradientLearner, Learner
 from pipeline.training.updates import floats_per_row
 
+SUSPECT_SHIFT = 1.5
+
 
 def new_model(config: Config, records: Records) -> Model:
     """A model that predicts the mean label, if the labels suit it and it fits in memory."""
@@ -78,6 +80,9 @@ def inherit(learner: Learner, config: Config) -> None:
         raise UserError(f"{source} was trained with another schema than data.frozen_schema")
     (_continue if config.train.continue_from else _start_from_fm)(learner, parent, source)
     say("train", f"starting from the model in {source}")
+    before, now = parent.summary["mean_label"], learner.records.mean_label
+    if not 1 / SUSPECT_SHIFT < (now / before if before else 1) < SUSPECT_SHIFT:
+        say("train", f"check these logs: their mean label is {now:.4g}, and was {before:.4g}")
 
 
 def _continue(learner: GradientLearner, parent: Trained, source: str) -> None:

@@ -89,10 +89,8 @@ class Updater:
     """The optimizers and their state."""
 
     def __init__(self, model: Model, config: Config, rows: int, batch_size: int) -> None:
-        self.model, self.train = (
-            model,
-            with_defaults(config, model.head.field_count, rows, batch_size),
-        )
+        self.model = model
+        self.train = with_defaults(config, model.head.field_count, rows, batch_size)
         self.rules = optimizers(self.train)
         self.init_scale = config.model.init_scale or config.model.entry.init_scale
         self.epoch, self.steps = 0, np.zeros(1, np.int64)
