@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from time import perf_counter
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -101,8 +102,9 @@ def _random_log(fields: int, tags: int = 0, **changes: Any) -> Config:
     )
 
 
+@mock.patch("pipeline.training.learner.MIN_STEPS", 1)
 def models() -> Lines:
-    """training rows per second on 50,000 random rows, at default settings"""
+    """training rows per second on 50,000 random rows, with the batch size of a large log"""
     shapes = {
         "10 fields": _random_log(10),
         "100 fields": _random_log(100),
@@ -111,7 +113,7 @@ def models() -> Lines:
     }
     choices: dict[str, dict[str, Any]] = {
         name: {"model.interaction": name}
-        for name in ("none", "fm", "ffm", "fwfm", "fvfm", "fmfm", "nfm", "hofm")
+        for name in ("none", "fm", "ffm", "fwfm", "fvfm", "fmfm", "afm", "nfm", "hofm")
     }
     choices |= {"deepfm": {"model.deep": {}}, "robust": {"train.robust": {}}}
     choices |= {name: {"train.optimizer": name} for name in ("adam", "ftrl")}
@@ -120,8 +122,7 @@ def models() -> Lines:
             shape: _speed(changed(config, changes), 0.5) for shape, config in shapes.items()
         }
     implicit = {"data.implicit": True, "data.group": "f0", "data.item": "f1"}
-    choices = {"afm": {"model.interaction": "afm"}}
-    choices |= {name: {"train.optimizer": name} for name in ("sketched_ftrl", "discrete")}
+    choices = {name: {"train.optimizer": name} for name in ("sketched_ftrl", "discrete")}
     choices |= {
         name: {"train.objective": name, "data.group": "query"} for name in ("pairwise", "lambda")
     }

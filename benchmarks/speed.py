@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import Any
 
 from benchmarks import peer_data
-from benchmarks.click_log import click_config, log_file
+from benchmarks.click_log import COUNTS, NAMES, click_config, log_file
 from benchmarks.harness import FOLDER, Lines, Ran, main, run, xfm
 from pipeline.checkpoints import Trained
 from pipeline.config import Config
@@ -24,6 +24,16 @@ PEERS, PEER_PYTHON = Path(__file__).parent / "peers", ".venv-peers/bin/python"
 XLEARN = {
     "fm": {"k": 16, "lr": 0.2, "lambda": 2e-5, "normalise": True, "epoch": 3},
     "ffm": {"k": 4, "lr": 0.5, "lambda": 2e-5, "normalise": True, "epoch": 2},
+}
+# Ours against each, on the large log. The second was also chosen on the validation rows.
+ANSWERS: dict[str, dict[str, Any]] = {
+    "fm": {},
+    "ffm": {
+        "model__interaction": "fwfm",
+        "train__dense_learning_rate": 0.003,
+        "fields": {name: {"type": "numeric", "buckets": 256} for name in NAMES[:COUNTS]}
+        | {name: {"type": "categorical", "min_count": 30} for name in NAMES[COUNTS:]},
+    },
 }
 MODELS: dict[str, tuple[dict[str, Any], str]] = {
     "fm": ({"interaction": "fm"}, "xLearn"),
@@ -88,10 +98,9 @@ def epochs() -> Lines:
     peer_data.from_records(Records(config.records_dir), folder)
     for model, (settings, name) in [*MODELS.items(), ("fm", ({}, "stock fit"))]:
         own = click_config(SMALL, model=settings, train__epochs=1 if model == "afm" else 3)
-        # The shortest contest is repeated. Each figure is already a median of epochs or steps.
+        # The short contests are repeated. Each figure is already a median of epochs or steps.
         rounds = [
-            (ours(own), peer(model, name, folder))
-            for _ in range(ROUNDS if (model, name) == ("fm", "xLearn") else 1)
+            (ours(own), peer(model, name, folder)) for _ in range(ROUNDS if name == "xLearn" else 1)
         ]
         us, them = (
             {key: median(side[key] for side in sides) for key in ("rows/s", "logloss", "GB")}
@@ -135,9 +144,9 @@ def memory() -> Lines:
 
 def end_to_end() -> Lines:
     """seconds from a raw 10,000,000-row log to a saved model; xLearn pays up to its best epoch"""
-    folder, answers = FOLDER / "peers-large", {"fm": ("fm", 1), "ffm": ("fwfm", 1)}
-    for kind, (interaction, count) in answers.items():
-        config = click_config(LARGE, model__interaction=interaction, train__epochs=count)
+    folder = FOLDER / "peers-large"
+    for kind, changes in ANSWERS.items():
+        config = click_config(LARGE, train__epochs=1, **changes)
         folder.mkdir(exist_ok=True)
         started = perf_counter()
         for split in SPLITS:
@@ -157,7 +166,7 @@ def end_to_end() -> Lines:
             "converting s": converting,
             "its s": theirs,
             "its logloss": last_json(ran)["logloss"],
-            "ours": f"{interaction}, {count} epoch",
+            "ours": config.model.interaction,
             "s": us["s"],
             "logloss": us["logloss"],
             "ratio": theirs / us["s"],

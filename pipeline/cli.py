@@ -178,8 +178,8 @@ def predict(
         f"{rows:,} rows in {output}, by version {scorer.folder.rpartition('/')[2]}"
         + (f"; {bad:,} have an error and no score" if bad else ""),
     )
-    if silent := scorer.silent_fields(source):
-        say("predict", f"the model knows none of the first rows' values of: {', '.join(silent)}")
+    for name, share in scorer.unknown_shares(source).items():
+        say("predict", f"{name}: the model does not know {share:.0%} of the first rows' values")
 
 
 @app.command()

@@ -20,6 +20,9 @@ from pipeline.reading.sample import sample_file
 
 ID_NAME = re.compile(r"(?i:(^|[^a-z])(id|user|item|zip|code|key|uid|sku)s?$)|[a-z]I[dD]$")
 TIME_NAME = re.compile(r"(?i)time|date|(^|_)(ts|at)$")
+AMOUNT_NAME = re.compile(
+    r"(?i)(^|[^a-z])(age|amount|count|distance|duration|length|price|size|time|year)s?$"
+)
 FEW_INTEGERS = 32
 LEAK_ROWS = 20  # in each group of rows whose labels are compared
 
@@ -101,7 +104,7 @@ def _guess(name: str, text: pa.Array, decimal: str) -> tuple[dict[str, Any] | st
     numbers, unreadable = as_numbers(present, decimal)
     numbers = numbers[np.isfinite(numbers)]
     numeric = len(numbers) > 0 and unreadable.mean() <= 0.005
-    dated = _share(present, r"^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})\b") > 0.99
+    dated = _share(present, r"^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})(\b|T)") > 0.99
     if distinct > FEW_INTEGERS and (
         dated or (numeric and TIME_NAME.search(name) and numbers.min() > 1e8)
     ):
@@ -116,7 +119,7 @@ def _guess(name: str, text: pa.Array, decimal: str) -> tuple[dict[str, Any] | st
         return "key", "it is different in every row"
     if not numeric or distinct <= FEW_INTEGERS or ID_NAME.search(name) or _share(present, r"^0\d"):
         return {"type": "categorical"}, note
-    if _looks_like_counts(numbers):
+    if AMOUNT_NAME.search(name) or _looks_like_counts(numbers):
         return {"type": "numeric"}, f"{note}; make it categorical if these are ids"
     return {"type": "categorical"}, f"{note}; make it numeric if these are amounts"
 

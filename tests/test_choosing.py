@@ -104,3 +104,12 @@ def test_init_leaves_out_columns_that_give_the_label_away(ads, tmp_path):
     fields = drafted(tmp_path / "log.csv", "click").fields
     assert {"hint", "user", "price"} <= set(fields)
     assert not set(leaks) & set(fields)
+
+
+def test_init_knows_iso_times_and_amounts_by_name(ads, tmp_path):
+    hours = pd.date_range("2024-01-01", periods=100, freq="h").strftime("%Y-%m-%dT%H:%M:%SZ")
+    even = np.arange(4000) % 100
+    ads.assign(start=hours[even], age=even, shop=even).to_csv(tmp_path / "log.csv")
+    fields = drafted(tmp_path / "log.csv", "click").fields
+    assert (fields["age"].type, fields["shop"].type) == ("numeric", "categorical")
+    assert "start" not in fields

@@ -326,7 +326,7 @@ def test_explanations_add_up_under_the_frames_index(base, ads):
 
 
 def test_a_field_whose_values_are_all_unknown_is_found(base, ads, tmp_path):
-    ads.to_csv(tmp_path / "same.csv")
+    ads.assign(topics="").to_csv(tmp_path / "same.csv")
     ads.assign(ad="ID:new").to_csv(tmp_path / "respelt.csv")
-    assert Scorer(base).silent_fields(str(tmp_path / "same.csv")) == []
-    assert Scorer(base).silent_fields(str(tmp_path / "respelt.csv")) == ["ad"]
+    assert Scorer(base).unknown_shares(str(tmp_path / "same.csv")) == {}
+    assert Scorer(base).unknown_shares(str(tmp_path / "respelt.csv")) == {"ad": 1}

@@ -57,5 +57,8 @@ def _update(
         state[row, 0] += squares / np.float32(width)
         step = np.float32(rate) / np.sqrt(np.float32(start) + state[row, 0])
         keep = np.float32(1) / (np.float32(1) + step * np.float32(l2) * counts[index])
+        if width == 1:  # a whole line would reach into the next one, which is not in the cache
+            table[row, 0] = (table[row, 0] - gradients[index, 0] * step) * keep
+            continue
         for k in range(0, width, LANES):
             store(table, row, k, (load(table, row, k) + load(gradients, index, k) * -step) * keep)

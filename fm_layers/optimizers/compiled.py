@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 16  # floats in a cache line
-AHEAD = 12  # rows
+AHEAD = 36  # rows
 INT32, VECTOR = ir.IntType(32), ir.VectorType(ir.FloatType(), LANES)
 
 # Reordering sums lets loops vectorise; NaN and infinity keep their meaning.
@@ -43,6 +43,11 @@ def _spread(builder: Any, number: Any) -> Any:
     return builder.shuffle_vector(first, first, ir.VectorType(INT32, LANES)(None))
 
 
+def _if_whole(builder: Any, count: Any) -> Any:
+    """A mask costs as much as the load or store itself, so a whole line goes without."""
+    return builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)))
+
+
 def _masked(builder: Any, name: str, result: Any, *arguments: Any, count: Any) -> Any:
     """LLVM's load or store of the first `count` lanes."""
     lanes = ir.VectorType(INT32, LANES)(list(range(LANES)))
@@ -61,7 +66,15 @@ def load(typing: Any, matrix: Any, row: Any, start: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address, count = _address(context, builder, matrix, *arguments)
-        return _masked(builder, "load", VECTOR, address, count=count)
+        line = cgutils.alloca_once(builder, VECTOR)
+        with _if_whole(builder, count) as (whole, part):
+            with whole:
+                builder.store(
+                    builder.load(builder.bitcast(address, VECTOR.as_pointer()), align=4), line
+                )
+            with part:
+                builder.store(_masked(builder, "load", VECTOR, address, count=count), line)
+        return builder.load(line)
 
     return (
         (LINE(matrix, types.intp, types.intp), generate) if matrix.dtype == types.float32 else None
@@ -74,7 +87,11 @@ def store(typing: Any, matrix: Any, row: Any, start: Any, line: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         address, count = _address(context, builder, matrix, *arguments[:3])
-        _masked(builder, "store", ir.VoidType(), arguments[3], address, count=count)
+        with _if_whole(builder, count) as (whole, part):
+            with whole:
+                builder.store(arguments[3], builder.bitcast(address, VECTOR.as_pointer()), align=4)
+            with part:
+                _masked(builder, "store", ir.VoidType(), arguments[3], address, count=count)
 
     signature = types.void(matrix, types.intp, types.intp, LINE)
     return (signature, generate) if matrix.dtype == types.float32 else None

@@ -113,7 +113,7 @@ class TrainConfig(Section):
     decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     average: Rate = 0.0
     l2: NonNegativeFloat | None = None
-    table_l2: NonNegativeFloat = 0.0
+    table_l2: NonNegativeFloat | None = None
     linear_l2: NonNegativeFloat = 0.0
     threads: Annotated[int, Field(ge=1, le=16)] = 2
     init_from: Location | None = None

@@ -95,7 +95,7 @@ def _numeric(profile: FieldProfile, settings: FieldConfig) -> dict[str, Any]:
         return {
             "scaling": Scaling(low=squashed[0], high=squashed[-1], center=center, spread=spread)
         }
-    buckets = settings.buckets or int(np.clip(profile.rows ** (1 / 3) / 2, 8, 64))
+    buckets = settings.buckets or int(np.clip(profile.rows ** (1 / 3) / 2, 8, 256))
     boundaries = values
     if len(values) > buckets:
         shares = np.arange(1, buckets) / buckets

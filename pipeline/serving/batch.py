@@ -17,7 +17,7 @@ from pipeline.features.encoder import text_tensor
 from pipeline.features.schema import columns_of
 from pipeline.reading import Block, Chunk, Column, block_readers, cells, split_file
 from pipeline.reading.block import locate
-from pipeline.reading.coded import distinct_of, plain
+from pipeline.reading.coded import distinct_of, plain, plain_table
 from pipeline.reading.sources import format_by_extension
 from pipeline.serving.exports import Export
 from pipeline.serving.server import served_export
@@ -116,14 +116,18 @@ class Scorer:
         rejects = {line: why for line, why in block.rejects.items() if line <= last}
         return Block(block.table.slice(0, count), lines, rejects)
 
-    def silent_fields(self, pattern: str) -> list[str]:
-        """Fields that add nothing to the first rows, as when none of their values is known."""
+    def unknown_shares(self, pattern: str) -> dict[str, float]:
+        """Fields whose values mostly add nothing to the first rows' scores, and how often."""
         block = self.first_rows(pattern, 4 * EXPLAIN_ROWS)
-        if len(table := block.only(block.good).table) < EXPLAIN_ROWS:
-            return []
-        found = self.run("explain", table, EXPLAIN_ROWS)
-        heard = found["fields"].any(0) | found["pairs"].any((0, 1)) | found["pairs"].any((0, 2))
-        return np.array(list(self.fields))[~heard].tolist()
+        if not len(table := plain_table(block.only(block.good).table)):
+            return {}
+        found, shares = self.run("explain", table, EXPLAIN_ROWS), {}
+        adds = (found["fields"] != 0) | found["pairs"].any(1) | found["pairs"].any(2)
+        for (name, field), own in zip(self.fields.items(), adds.T, strict=True):
+            given = own[table[name].to_numpy() != ""] if field.type != "numeric" else own[:0]
+            if len(given) >= EXPLAIN_ROWS and given.mean() < 0.5:
+                shares[name] = float(1 - given.mean())
+        return shares
 
     def explain(self, block: Block, index: Sequence[object]) -> pd.DataFrame:
         """For each row its terms, largest first. Their shares add up to its logit."""

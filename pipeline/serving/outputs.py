@@ -118,10 +118,14 @@ def show_explanations(scorer: Scorer, source: str, rows: int, top: int) -> None:
         console.print(f"\nline {line}{key}: score {score:.4f}; the shares add up to {total:.4f}")
         largest = terms[["term", "share"]].iloc[:top]
         values = [
-            " x ".join(str(cells.get(name, ""))[:40] for name in term.split(" x "))
+            " x ".join(_shown(cells.get(name, "")) for name in term.split(" x "))
             for term in largest["term"]
         ]
         rest = pd.DataFrame(
             {"term": ["the rest"], "values": [""], "share": [terms["share"].iloc[top:].sum()]}
         )
         show(pd.concat([largest.assign(values=values), rest])[["term", "values", "share"]])
+
+
+def _shown(cell: str | float) -> str:
+    return cell[:40] if isinstance(cell, str) else f"{cell:.10g}"

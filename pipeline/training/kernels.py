@@ -14,7 +14,7 @@ def gather(table: np.ndarray, rows: np.ndarray, out: np.ndarray, cached: bool) -
         return
     for index in range(len(rows)):
         if not cached:
-            prefetch(table, rows[min(index + 2 * AHEAD, len(rows) - 1)])
+            prefetch(table, rows[min(index + AHEAD, len(rows) - 1)])
         for k in range(0, out.shape[1], LANES):
             store(out, index, k, load(table, rows[index], k))
 

@@ -67,7 +67,7 @@ class GradientLearner(Learner):
         self._keep("{}_state", self.updater.state)
         self._keep("waiting_{}", self.average.waiting if self.average else {})
         self.other_state["steps"] = self.updater.steps
-        if config.train.table_l2:
+        if self.updater.train.table_l2:
             self.row_state["waiting_since"] = self.updater.paid_until
 
     def _keep(self, pattern: str, arrays: dict[str, np.ndarray]) -> None:

@@ -65,12 +65,12 @@ def _fit(
         trained.reusable = model
         _ = trained.model  # be sure of the checkpoint that stays before the others go
         loop.prune(keep_latest=0)
-    sent = (
-        f"; each worker sent {cluster.bytes_sent // max(cluster.steps, 1):,} bytes a step"
-        if cluster.size > 1
-        else ""
-    )
-    say("train", f"kept epoch {progress.best + 1} of {progress.epoch}{sent}")
+    kept = f"kept epoch {progress.best + 1} of {progress.epoch}"
+    if progress.best + 1 == progress.epoch > 1 and records.rows("validation"):
+        kept += "; more train.epochs may help"
+    if cluster.size > 1:
+        kept += f"; each worker sent {cluster.bytes_sent // max(cluster.steps, 1):,} bytes a step"
+    say("train", kept)
     cluster.share("done")
 
 

@@ -28,11 +28,16 @@ def with_defaults(config: Config, fields: int, rows: int, batch_size: int) -> Tr
     """`config.train` with rates and penalties that suit the data's shape.
 
     All of a row's fields move its score at once, so more fields need smaller steps. L2 is paid on
-    every occurrence, so more rows need less of it.
+    every occurrence, so more rows need less of it. A small log also needs its rare features shrunk,
+    unless they were learned before.
     """
     train = config.train
     rate = min(0.3 / fields**0.5, 0.1) / (30 if train.optimizer == "adam" else 1)
+    shrinks = train.optimizer == "adagrad" and not (
+        train.ranks or train.continue_from or train.init_from
+    )
     defaults = {
+        "table_l2": shrinks * float(np.interp(rows, [100_000, 200_000], [10, 0])),
         "learning_rate": rate,
         "dense_learning_rate": config.model.entry.dense_learning_rate,
         "l2": min(2 / rows**0.5, 0.02),
