@@ -18,12 +18,13 @@ class Entry:
     dim: int = 16
     init_scale: float = 0.01
     dense_learning_rate: float = 0.001
+    small_log_table_l2: float = 10
 
 
 INTERACTIONS = {
     "none": Entry(None, quadratic=True),
     "fm": Entry("fm_layers:FM", quadratic=True),
-    "ffm": Entry("fm_layers:FFM", quadratic=True, dim=4),
+    "ffm": Entry("fm_layers:FFM", quadratic=True, dim=4, small_log_table_l2=0),
     "fwfm": Entry("fm_layers:FwFM", quadratic=True, dense_learning_rate=0.01),
     "fvfm": Entry("fm_layers:FvFM", quadratic=True, dense_learning_rate=0.01),
     "fmfm": Entry("fm_layers:FmFM", quadratic=True, dense_learning_rate=0.003),

@@ -33,11 +33,11 @@ def with_defaults(config: Config, fields: int, rows: int, batch_size: int) -> Tr
     """
     train = config.train
     rate = min(0.3 / fields**0.5, 0.1) / (30 if train.optimizer == "adam" else 1)
-    shrinks = train.optimizer == "adagrad" and not (
-        train.ranks or train.continue_from or train.init_from
-    )
+    afresh = not (train.continue_from or train.init_from)
+    shrinks = afresh and train.optimizer == "adagrad" and not train.ranks
+    small_log_l2 = config.model.entry.small_log_table_l2 if shrinks else 0
     defaults = {
-        "table_l2": shrinks * float(np.interp(rows, [100_000, 200_000], [10, 0])),
+        "table_l2": float(np.interp(rows, [100_000, 200_000], [small_log_l2, 0])),
         "learning_rate": rate,
         "dense_learning_rate": config.model.entry.dense_learning_rate,
         "l2": min(2 / rows**0.5, 0.02),
