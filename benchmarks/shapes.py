@@ -61,6 +61,7 @@ def _preprocessing(path: Path) -> float:
     return perf_counter() - started
 
 
+@mock.patch("pipeline.training.learner.MIN_STEPS", 1)  # the batch size of a large log
 def _speed(config: Config, seconds: float = 2) -> float:
     """Rows per second, after a first stretch that compiles."""
     with stages.using_records(config, build=True) as records:
@@ -102,7 +103,6 @@ def _random_log(fields: int, tags: int = 0, **changes: Any) -> Config:
     )
 
 
-@mock.patch("pipeline.training.learner.MIN_STEPS", 1)
 def models() -> Lines:
     """training rows per second on 50,000 random rows, with the batch size of a large log"""
     shapes = {
