@@ -256,6 +256,11 @@ def test_json_lines(folder):
     assert sorted(rejects) == [4, 5, 6, 7]
 
 
+def test_two_spellings_of_one_json_key_both_get_its_cells(folder):
+    columns = [Column("_group", "User", "text"), Column("user", "user", "text")]
+    assert read(folder / "two.jsonl", b'{"user": "u1"}', columns) == ([("u1", "u1")], {})
+
+
 def test_parquet_types(folder):
     table = {
         "y": [True, False, True],

@@ -90,10 +90,14 @@ def check_keys(piece: Piece, path: str, columns: Sequence[Column]) -> None:
 
 def parse(piece: Piece, columns: Sequence[Column]) -> Block:
     """A key that is absent is a missing value."""
-    members, sources = Members(piece), list({c.source: c for c in columns}.values())
-    names, places = members.keys_in_use(), np.full(len(members.names), len(sources))
-    for place, column in enumerate(sources):
-        places[[members.names[names[found]] for found in same_name(column.source, names)]] = place
+    members = Members(piece)
+    names = members.keys_in_use()
+    # Two columns may spell one key differently, and then share its cells.
+    spellings = {column.source: tuple(same_name(column.source, names)) for column in columns}
+    readers = {spellings[column.source]: column for column in columns}
+    sources, places = list(readers.values()), np.full(len(members.names), len(readers))
+    for place, own in enumerate(readers):
+        places[[members.names[names[index]] for index in own]] = place
     keys, texts = places[members.keys], [""] * len(members.keys)
     faults = np.zeros(len(keys), bool)
     for member, (key, value) in enumerate(zip(keys.tolist(), members.values, strict=True)):
@@ -103,7 +107,8 @@ def parse(piece: Piece, columns: Sequence[Column]) -> Block:
             except ValueError:
                 faults[member] = True
     found = members.entries.columns(keys, pa.array(texts, pa.string()), [""] * len(sources))
-    table = pa.table(found, [column.source for column in sources])
+    arrays = dict(zip(readers, found, strict=True))
+    table = pa.table({source: arrays[own] for source, own in spellings.items()})
     readable = members.good.copy()
     for key in np.unique(keys[faults]):
         reason = f"{sources[key].source}: a list, an object or broken text, and not one value"

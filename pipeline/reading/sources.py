@@ -107,8 +107,9 @@ def block_readers(
     """For each block of bounded size, a function that parses it and that any thread can call."""
 
     def read(raw: Block | framing.Piece) -> Block:
-        block = raw if isinstance(raw, Block) else _parse(raw, chunk, columns)
-        return cells.typed(block, columns, data)
+        with _reading(chunk.path):
+            block = raw if isinstance(raw, Block) else _parse(raw, chunk, columns)
+            return cells.typed(block, columns, data)
 
     with _reading(chunk.path):
         is_parquet = chunk.format == "parquet"
