@@ -134,10 +134,11 @@ def _as_times(cells: pa.Array, time_format: str | None) -> np.ndarray:
     """Numbers as they are and dates as seconds since 1970; NaN where it is neither."""
     import pandas as pd
 
-    text = as_text(cells).to_pandas().str.strip()
+    written = as_text(cells)
+    text = written.to_pandas().str.strip()
     times = np.full(len(text), np.nan)
     if not time_format:
-        times[:] = as_numbers(as_text(cells))[0]
+        times[:] = as_numbers(written)[0]
         text = text.mask(text.str.match(DAY_OR_MONTH_FIRST) | ~text.str.contains(r"\d{4}"))
     stamped = pa.types.is_temporal(cells.type)
     for form in [time_format] if time_format and not stamped else ["ISO8601", "mixed"]:

@@ -39,7 +39,7 @@ def sample_file(path: str, label: str) -> tuple[pa.Table, str, dict[str, Any]]:
     label = names[locate([Column("_label", label, "text")], names, path)[label]]
     tables, rows = [], 0
     for block in read_files([path], data, [Column(name, name, "list") for name in names]):
-        tables.append(plain_table(block.table.filter(block.good)))
+        tables.append(plain_table(block.only(block.good).table))
         if (rows := rows + len(tables[-1])) >= SAMPLE_ROWS:
             break
     if not rows:

@@ -84,7 +84,7 @@ class Scorer:
         good, lines = block.good, np.union1d(block.lines, np.array(list(block.rejects), int))
         scores = np.full(len(lines), np.nan, np.float32)
         if good.any():
-            table = block.table if good.all() else block.table.filter(good)
+            table = block.only(good).table
             found = self.run("serving_default", table, self.about["batch_rows"])["score"]
             scores[np.searchsorted(lines, block.lines[good])] = found
         errors = (
