@@ -10,14 +10,14 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.preprocessing import OneHotEncoder
 
-from benchmarks.harness import FOLDER, Lines, main
+from benchmarks.harness import FOLDER, Lines, main, trained_of
 from pipeline import api
-from pipeline.checkpoints import Trained
 from pipeline.config import Config
 from pipeline.config.loading import changed
 from pipeline.evaluation.metrics import measure
 from pipeline.evaluation.scoring import rank_by_popularity, score_split
-from pipeline.features.records import SPLITS, Records, concatenate
+from pipeline.features.records import SPLITS, concatenate
+from pipeline.planning import prepared_records
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 # AUC and log loss on the BARS leaderboard for Frappe_x1; "best" is its top entry, FinalMLP.
@@ -44,8 +44,8 @@ def config_of(path: str, workdir: str | None = None, **changes: Any) -> Config:
 def tested(config: Config) -> dict[str, Any]:
     api.preprocess(config)
     api.train(config)
-    model = Trained.current(config.run_dir).model
-    return measure(score_split(model, Records(config.records_dir), "test", config), config)
+    model = trained_of(config).model
+    return measure(score_split(model, prepared_records(config), "test", config), config)
 
 
 def frappe() -> Lines:
@@ -84,7 +84,7 @@ def hashing() -> Lines:
 
 def _logistic_regression(config: Config) -> float:
     """scikit-learn on the same split and values, with C chosen on the validation rows."""
-    records = Records(config.records_dir)
+    records = prepared_records(config)
     train, validation, test = (concatenate(list(records.stream(split))) for split in SPLITS)
     one_hot = OneHotEncoder(handle_unknown="ignore").fit(train["ids"]).transform
     fitted = [
@@ -137,7 +137,7 @@ def implicit() -> Lines:
     for name in ("bpr", "static", "dynamic", "rank_aware", "softmax"):
         yield {"config": name} | tested(config := config_of(f"frappe/implicit/{name}"))
     yield {"config": "popularity"} | measure(
-        rank_by_popularity(Records(config.records_dir), "test"), config
+        rank_by_popularity(prepared_records(config), "test"), config
     )
 
 

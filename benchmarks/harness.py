@@ -10,9 +10,12 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from pipeline.checkpoints import Trained
 from pipeline.config import Config
 from pipeline.config.loading import to_yaml
 from pipeline.console import console
+from pipeline.runs.matching import entry_of
+from pipeline.runs.run import Run
 
 FOLDER = Path(os.environ.get("XFM_BENCH_DIR", "runs/bench")).absolute()
 Lines = Iterable[dict[str, Any]]
@@ -45,6 +48,11 @@ def xfm(command: str, config: Config, *arguments: object) -> Ran:
     FOLDER.mkdir(parents=True, exist_ok=True)
     (FOLDER / "config.yaml").write_text(to_yaml(config))
     return run(sys.executable, "-m", "pipeline", command, FOLDER / "config.yaml", *arguments)
+
+
+def trained_of(config: Config) -> Trained:
+    run = Run.of(config)
+    return Trained(run.folder.training(entry_of(run, config).id))
 
 
 def main(*parts: Callable[[], Lines]) -> None:

@@ -12,11 +12,11 @@ import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 from benchmarks.click_log import NAMES, click_config, log_file
-from benchmarks.harness import FOLDER, Lines, main, xfm
+from benchmarks.harness import FOLDER, Lines, main, trained_of, xfm
 from pipeline import api
-from pipeline.checkpoints import Trained
 from pipeline.features.encoder import encode
 from pipeline.model import Model
+from pipeline.runs.run import Run
 from pipeline.serving.exports import Export
 from pipeline.serving.signatures import input_dtype
 
@@ -84,8 +84,8 @@ def latency() -> Lines:
     for name, deep in (("fm", None), ("deepfm", {})):
         config = click_config(100_000, name=name, model__deep=deep, train__epochs=1, **sides)
         api.run(config)
-        export = Export.newest(config.run_dir)
-        usual = _table_per_field(Trained.current(config.run_dir).model, str(FOLDER / "per-field"))
+        export = Export.of(Run.of(config))
+        usual = _table_per_field(trained_of(config).model, str(FOLDER / "per-field"))
         slow, fast = _medians(
             _request(export, "serving_default", flat), _request(export, "candidates", nested)
         )

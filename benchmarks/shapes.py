@@ -17,13 +17,12 @@ from benchmarks import peer_data
 from benchmarks.click_log import click_config, log_file
 from benchmarks.harness import FOLDER, Lines, main, run, xfm
 from benchmarks.speed import PEERS, last_json
-from pipeline import api, stages
+from pipeline import api
 from pipeline.config import Config
 from pipeline.config.loading import changed
-from pipeline.features.records import Records
+from pipeline.planning import planning, prepared_records
 from pipeline.training.cluster import Cluster
-from pipeline.training.learner import GradientLearner
-from pipeline.training.stage import LEARNERS
+from pipeline.training.stage import new_learner
 from pipeline.training.starting import new_model
 
 ROWS = 1_000_000
@@ -61,12 +60,12 @@ def _preprocessing(path: Path) -> float:
     return perf_counter() - started
 
 
-@mock.patch("pipeline.training.learner.MIN_STEPS", 1)  # the batch size of a large log
+@mock.patch("pipeline.training.settings.MIN_STEPS", 1)  # the batch size of a large log
 def _speed(config: Config, seconds: float = 2) -> float:
     """Rows per second, after a first stretch that compiles."""
-    with stages.using_records(config, build=True) as records:
-        kind = LEARNERS.get(config.train.optimizer, GradientLearner)
-        learner = kind(new_model(config, records), config, records, Cluster())
+    with planning(config, build=True) as planner:
+        records = planner.afresh().needed_records()
+        learner = new_learner(new_model(config, records), config, records, Cluster())
         stretches = (stretch for epoch in range(1000) for stretch in learner.epoch(epoch, 0))
         next(stretches)
         started, rows = perf_counter(), 0
@@ -137,7 +136,7 @@ def models() -> Lines:
 def stock_fit() -> Lines:
     """rows per second of the layers under Keras's own `fit`, 39 fields and 2^20 table rows"""
     api.preprocess(config := click_config(100_000, workdir=str(FOLDER / "stock")))
-    peer_data.from_records(Records(config.records_dir), FOLDER / "stock")
+    peer_data.from_records(prepared_records(config), FOLDER / "stock")
     for layer in ("FM", "FFM", "FwFM", "FvFM", "FmFM", "AFM", "NFM", "HigherOrderFM"):
         ran = run(sys.executable, PEERS / "stock_fit.py", layer, FOLDER / "stock", 5 * 4096)
         yield {"layer": layer, "rows/s": last_json(ran)["rows_per_second"]}

@@ -11,12 +11,13 @@ from typing import Any
 
 from benchmarks import peer_data
 from benchmarks.click_log import COUNTS, NAMES, click_config, log_file
-from benchmarks.harness import FOLDER, Lines, Ran, main, run, xfm
-from pipeline.checkpoints import Trained
+from benchmarks.harness import FOLDER, Lines, Ran, main, run, trained_of, xfm
 from pipeline.config import Config
 from pipeline.evaluation.metrics import measure
 from pipeline.evaluation.scoring import score_split
-from pipeline.features.records import SPLITS, Records
+from pipeline.features.records import SPLITS
+from pipeline.planning import prepared_records
+from pipeline.runs.layout import RunFolder
 
 SMALL, LARGE, ROUNDS = 1_000_000, 10_000_000, 3
 PEERS, PEER_PYTHON = Path(__file__).parent / "peers", ".venv-peers/bin/python"
@@ -47,9 +48,9 @@ MODELS: dict[str, tuple[dict[str, Any], str]] = {
 
 def ours(config: Config, command: str = "train") -> dict[str, float]:
     """A run from the start. Its speed is the median epoch's, reading and shuffling included."""
-    shutil.rmtree(config.run_dir, ignore_errors=True)
+    shutil.rmtree(RunFolder.of(config).path, ignore_errors=True)
     ran = xfm(command, config)
-    records, trained = Records(config.records_dir), Trained.current(config.run_dir)
+    records, trained = prepared_records(config), trained_of(config)
     seconds = median(entry["seconds"] for entry in trained.progress.history)
     loss = measure(score_split(trained.model, records, "test", config), config)["logloss"] or 0
     return {
@@ -95,7 +96,7 @@ def epochs() -> Lines:
     """training rows per second on 1,000,000 rows and 2^20 table rows"""
     config, folder = click_config(SMALL), FOLDER / "peers"
     xfm("preprocess", config)
-    peer_data.from_records(Records(config.records_dir), folder)
+    peer_data.from_records(prepared_records(config), folder)
     for model, (settings, name) in [*MODELS.items(), ("fm", ({}, "stock fit"))]:
         own = click_config(SMALL, model=settings, train__epochs=1 if model == "afm" else 3)
         # The short contests are repeated. Each figure is already a median of epochs or steps.
@@ -138,7 +139,7 @@ def memory() -> Lines:
     for count in (SMALL, LARGE):
         config = click_config(count, train__epochs=1)
         xfm("preprocess", config)
-        tables = Records(config.records_dir).schema.table_rows * (16 + 3) * 4 / 1e9
+        tables = prepared_records(config).schema.table_rows * (16 + 3) * 4 / 1e9
         yield {"rows": count, "tables and state GB": tables} | ours(config)
 
 

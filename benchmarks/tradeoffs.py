@@ -10,12 +10,12 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from benchmarks.accuracy import CONFIGS, config_of, tested
 from benchmarks.click_log import click_config
-from benchmarks.harness import Lines, main
+from benchmarks.harness import Lines, main, trained_of
 from pipeline import api
-from pipeline.checkpoints import Trained
 from pipeline.evaluation.metrics import measure
 from pipeline.evaluation.scoring import score_split
-from pipeline.features.records import Records, concatenate
+from pipeline.features.records import concatenate
+from pipeline.planning import prepared_records
 from pipeline.serving.tables import ServedTables, as_served
 
 
@@ -52,16 +52,14 @@ def sketch() -> Lines:
         results = []
         for rate in (0.02, 0.05, 0.1, 0.2, 0.4) if name != "sketched_ftrl" else (None,):
             found = tested(config := config_of("coupon", **changes, train__learning_rate=rate))
-            results.append(
-                (Trained.current(config.run_dir).progress.history[0]["loss"], found["auc"])
-            )
+            results.append((trained_of(config).progress.history[0]["loss"], found["auc"]))
         yield {"model": name, "progressive logloss": min(results)[0], "test auc": min(results)[1]}
 
 
 def discrete() -> Lines:
     """Frappe at dim 64; bytes of factors for each feature"""
     for config in (config_of("frappe/fm_64"), config_of("frappe/discrete")):
-        found, trained = tested(config), Trained.current(config.run_dir)
+        found, trained = tested(config), trained_of(config)
         stored = ServedTables(trained.model, "float32").factors.rows
         yield {
             "config": config.name,
@@ -75,8 +73,8 @@ def robust() -> Lines:
     """Frappe: test AUC and log loss when values are perturbed, and the time of an epoch"""
     for config in (config_of("frappe/fm"), config_of("frappe/robust")):
         tested(config)
-        trained, random = Trained.current(config.run_dir), np.random.default_rng(0)
-        rows = concatenate(list(Records(config.records_dir).stream("test")))
+        trained, random = trained_of(config), np.random.default_rng(0)
+        rows = concatenate(list(prepared_records(config).stream("test")))
         noises = {
             "clean": np.ones(rows["ids"].shape),
             "x +-30%": random.uniform(0.7, 1.3, rows["ids"].shape),
@@ -98,7 +96,7 @@ def robust() -> Lines:
 def precision() -> Lines:
     """Frappe FM at dim 10"""
     tested(config := config_of("frappe/fm"))
-    model, records = Trained.current(config.run_dir).model, Records(config.records_dir)
+    model, records = trained_of(config).model, prepared_records(config)
     parameters = 4 * api.load_model(config).count_params() / 1e6
     for name in ("float32", "float16", "int8"):
         found = measure(score_split(as_served(model, name), records, "test", config), config)

@@ -1,26 +1,29 @@
-"""The stages as Python functions, for notebooks and schedulers.
+"""The commands as Python functions, for notebooks and schedulers.
 
 Each takes a `Config` from `load_config`, and raises `UserError` for a mistake in it or the data.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from fm_layers import DeepXFM
-from pipeline import stages
 from pipeline.checkpoints import Trained
 from pipeline.compare import compare_models
 from pipeline.config import Config, load_config
-from pipeline.config.variants import next_day
+from pipeline.daily import next_day
 from pipeline.errors import UserError
-from pipeline.evaluation.stage import evaluate_model
+from pipeline.evaluation.versions import evaluate_version
+from pipeline.planning import planning, prepared_records
+from pipeline.runs import pointer
+from pipeline.runs.commands import prune, rollback, status
+from pipeline.runs.matching import entry_of
+from pipeline.runs.run import Run
 from pipeline.serving.batch import Scorer
-from pipeline.serving.stage import export_model, write_item_vectors
-from pipeline.training.cluster import join_cluster
-from pipeline.training.lineage import with_updates
-from pipeline.training.stage import train_model
+from pipeline.serving.stage import write_item_vectors
+from pipeline.stages import Stages
 
 __all__ = [
     "Config",
@@ -33,58 +36,87 @@ __all__ = [
     "load_model",
     "predict",
     "preprocess",
+    "prune",
+    "rollback",
     "run",
+    "status",
     "train",
     "tune",
     "update",
 ]
 
 
-def run(config: Config, beam_args: Sequence[str] = ()) -> dict[str, Any]:
-    """All four stages, skipping what is up to date. Returns the metrics (none on other workers)."""
-    config = with_updates(config)
-    with stages.using_records(config, build=True, beam_args=beam_args) as records:
-        if (cluster := join_cluster()).is_chief:
-            return stages.run_on(config, records)[1]
-        train_model(config, records, cluster)
-        return {}
+def run(config: Config, beam_args: Sequence[str] = (), restart: bool = False) -> dict[str, Any]:
+    """All four stages, skipping what is up to date. Returns the metrics (none on other workers).
+
+    Only with `restart` does it replace a model that has daily updates.
+    """
+    with planning(config, build=True, beam_args=beam_args) as planner:
+        choose = planner.afresh if restart else partial(planner.plan, publishing=True)
+        return Stages(planner, choose).all(restart)
 
 
-def update(config: Config, data: Sequence[str]) -> dict[str, Any]:
-    """Continue the run's model on new logs, and export the next version."""
-    return run(next_day(config, data))
+def update(config: Config, data: str | Sequence[str], force: bool = False) -> dict[str, Any]:
+    """Continue the served model on the logs that are new to it, and publish the next version.
+
+    With `force`, it publishes although the checks fail.
+    """
+    with planning(config, build=True) as planner:
+        today = next_day(planner.run, planner.config, [data] if isinstance(data, str) else data)
+        stages = Stages(planner, partial(planner.update, today, force), force)
+        if stages.plan.is_served:
+            pointer.refresh(stages.run)
+            return stages.entry.metrics or {}
+        return stages.all()
 
 
 def preprocess(config: Config, beam_args: Sequence[str] = ()) -> dict[str, Any]:
     """Raw files to records, unless they are up to date. Returns the data report."""
-    config = with_updates(config)
-    with stages.using_records(config, build=True, beam_args=beam_args) as records:
-        return records.report
+    return prepared_records(config, beam_args).report
 
 
 def train(config: Config) -> pd.DataFrame:
     """Train or resume. Returns a row per epoch."""
-    config = with_updates(config)
-    with stages.using_records(config, build=False) as records, stages.owning_run(config) as cluster:
-        history = train_model(config, records, cluster).progress.history
+    with planning(config, build=False) as planner:
+        stages = Stages(planner, planner.plan)
+        stages.train()
+        history = stages.plan.trained.progress.history
     return pd.json_normalize(history).set_axis(pd.RangeIndex(1, len(history) + 1, name="epoch"))
 
 
-def evaluate(config: Config) -> dict[str, Any]:
-    """Write metrics.json and report.html. Returns the metrics."""
-    config = with_updates(config)
-    with stages.using_records(config, build=False) as records, stages.owning_run(config):
-        return evaluate_model(config, stages.finished_training(config, records), records)
+def evaluate(
+    config: Config, data: str | Sequence[str] | None = None, version: int | None = None
+) -> dict[str, Any]:
+    """Write metrics.json and report.html, and return the metrics.
+
+    With `data`, return the served export's (or that `version`'s) on those labelled files instead,
+    and write nothing.
+    """
+    if data is not None:
+        return evaluate_version(config, [data] if isinstance(data, str) else data, version)
+    if version is not None:
+        raise UserError("a version is evaluated on a file of yours: give --data too")
+    with planning(config, build=False) as planner:
+        stages = Stages(planner, planner.plan)
+        found = stages.evaluate()
+        pointer.show_training(stages.run, stages.entry.id, results_only=True)
+        return found
 
 
 def export(config: Config, item_vectors: str | None = None) -> str:
     """Publish the next version, and perhaps item vectors as Parquet. Returns its folder."""
-    config = with_updates(config)
-    with stages.using_records(config, build=False) as records, stages.owning_run(config):
-        trained = stages.finished_training(config, records)
+    with planning(config, build=False) as planner:
+        stages = Stages(planner, planner.plan)
+        if item_vectors and not (
+            config.data.item and stages.plan.trained.model.split.is_dot_product
+        ):
+            raise UserError(
+                "item vectors need data.item, and a quadratic interaction with no tower"
+            )
+        folder = stages.export()
         if item_vectors:
-            write_item_vectors(config, trained, item_vectors)
-        return export_model(config, trained, records).folder
+            write_item_vectors(config, stages.plan.trained, item_vectors)
+        return folder
 
 
 def predict(config: Config, rows: pd.DataFrame, version: int | None = None) -> pd.DataFrame:
@@ -112,5 +144,6 @@ def tune(config: Config, trials: int) -> Config:
 
 
 def load_model(config: Config) -> DeepXFM:
-    """The run's trained model as a Keras model, from the ids of the records to logits."""
-    return Trained.current(config.run_dir).model.to_keras()
+    """The model trained with this config, or else the served one, from encoded ids to logits."""
+    run = Run.of(config)
+    return Trained(run.folder.training(entry_of(run, config).id)).model.to_keras()

@@ -1,10 +1,9 @@
-"""Checkpoint files, and the trained model that a run folder points to.
+"""Checkpoint files, and a finished training. A training's folder holds:
 
-NAME/model.json                     which training is the run's current model
-NAME/checkpoints/ID/                one training: one config on one set of records
-    schema.json, config.yaml
-    epoch-003-00000.npz             all state, as of that epoch and stretch
-    trained.json                    written last: the best checkpoint, and the history
+schema.json, config.yaml
+epoch-003-00000.npz     all state, as of that epoch and stretch
+final.npz               in place of that, once an update has learned its held-out rows
+trained.json            written last: the best epoch, and the history
 """
 
 import json
@@ -21,9 +20,11 @@ from pipeline import files
 from pipeline.errors import UserError
 from pipeline.features.schema import Schema
 from pipeline.model import Architecture, Model, build_head
+from pipeline.runs.layout import TRAINING_MARKER
 
 VERSION = 1
 PIECE_FLOATS = 1 << 22
+FINAL = "final.npz"
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -119,36 +120,24 @@ class Trained:
     folder: str
     reusable: Model | None = field(default=None, compare=False)  # already compiled and allocated
 
-    @classmethod
-    def named(cls, run_dir: str, training: str) -> "Trained":
-        return cls(f"{run_dir}/checkpoints/{training}")
-
-    @classmethod
-    def current(cls, run_dir: str) -> "Trained":
-        if not files.exists(f"{run_dir}/model.json"):
-            raise UserError(f"{run_dir} holds no trained model. Run `xfm train` first")
-        return cls.named(run_dir, files.read_versioned(f"{run_dir}/model.json", VERSION)["id"])
-
-    def make_current(self, run_dir: str) -> None:
-        """Make this the run's model, with copies of its files at the top of the run folder."""
-        for name in ("schema.json", "config.yaml", "metrics.json", "report.html"):
-            if files.exists(f"{self.folder}/{name}"):
-                files.write_bytes(f"{run_dir}/{name}", files.read_bytes(f"{self.folder}/{name}"))
-            else:
-                files.remove(f"{run_dir}/{name}")
-        files.write_json(f"{run_dir}/model.json", {"version": VERSION, "id": self.id})
-
     @property
     def id(self) -> str:
         return self.folder.rpartition("/")[2]
 
     @property
     def finished(self) -> bool:
-        return files.exists(f"{self.folder}/trained.json")
+        return files.exists(f"{self.folder}/{TRAINING_MARKER}")
+
+    def finish(self, summary: dict[str, Any]) -> None:
+        files.write_json(f"{self.folder}/{TRAINING_MARKER}", {"version": VERSION} | summary)
+
+    @property
+    def has_learned_held_out(self) -> bool:
+        return "held_out_rows_learned" in self.summary
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        return files.read_versioned(f"{self.folder}/trained.json", VERSION)
+        return files.read_versioned(f"{self.folder}/{TRAINING_MARKER}", VERSION)
 
     @cached_property
     def progress(self) -> Progress:
@@ -164,7 +153,8 @@ class Trained:
 
     @property
     def checkpoint(self) -> str:
-        return f"{self.folder}/{self.progress.best_file_name}"
+        name = FINAL if self.has_learned_held_out else self.progress.best_file_name
+        return f"{self.folder}/{name}"
 
     @cached_property
     def model(self) -> Model:

@@ -2,10 +2,12 @@
 
 import atexit
 import gc
+import json
 import logging
 import os
 import sys
 import warnings
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -52,7 +54,7 @@ def _show_metrics(found: dict[str, Any]) -> None:
     from pipeline.console import console, show
     from pipeline.evaluation.tables import metrics_table
 
-    if found.keys() & {"validation", "test"}:
+    if found.keys() & {"validation", "test", "before_update"}:
         console.print()
         show(metrics_table(found))
 
@@ -85,26 +87,33 @@ def init(
 
 
 @app.command()
-def run(path: ConfigFile, beam_args: BeamArgs = None, sets: Sets = None) -> None:
+def run(
+    path: ConfigFile,
+    beam_args: BeamArgs = None,
+    restart: Annotated[
+        bool, typer.Option("--restart", help="Replace a model that has daily updates.")
+    ] = False,
+    sets: Sets = None,
+) -> None:
     """Preprocess, train, evaluate and export, skipping what is up to date."""
     config = _load(path, sets, beam_args)
     from pipeline import api
 
-    _show_metrics(api.run(config, beam_args or ()))
+    _show_metrics(api.run(config, beam_args or (), restart))
 
 
 @app.command()
 def preprocess(path: ConfigFile, beam_args: BeamArgs = None, sets: Sets = None) -> None:
     """Turn raw logs into TFRecords, and print the data report."""
     config = _load(path, sets, beam_args)
-    from pipeline import api
     from pipeline.console import console, say, show
     from pipeline.evaluation.tables import fields_table, splits_table
-    from pipeline.features.records import Records
+    from pipeline.planning import prepared_records
     from pipeline.training.starting import describe_memory
 
-    report = api.preprocess(config, beam_args or ())
-    say("preprocess", describe_memory(config, Records(config.records_dir).schema))
+    records = prepared_records(config, beam_args or ())
+    report = records.report
+    say("preprocess", describe_memory(config, records.schema))
     for table in (splits_table(report), fields_table(report)):
         console.print()
         show(table)
@@ -120,12 +129,34 @@ def train(path: ConfigFile, sets: Sets = None) -> None:
 
 
 @app.command()
-def evaluate(path: ConfigFile, sets: Sets = None) -> None:
-    """Write metrics.json and report.html."""
+def evaluate(
+    path: ConfigFile,
+    data: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Score an export on labelled rows instead.")
+    ] = None,
+    version: Version = None,
+    output: Annotated[
+        str | None, typer.Option(metavar="FILE.json", help="Also write the metrics here.")
+    ] = None,
+    sets: Sets = None,
+) -> None:
+    """Write metrics.json and report.html, or print an export's metrics on a file."""
     config = _load(path, sets)
-    from pipeline import api
+    if output and not output.lower().endswith(".json"):
+        raise UserError(f"cannot write {output}: metrics go to a .json file")
+    from pipeline import api, files
+    from pipeline.console import console
 
-    _show_metrics(api.evaluate(config))
+    if output and data and files.absolute(output) in files.expand([data]):
+        raise UserError(f"{output} is an input. Choose another output")
+    with redirect_stdout(sys.stderr) if data else nullcontext():  # the JSON stands alone
+        found = api.evaluate(config, data, version)
+    if output:
+        files.write_json(output, found)
+    if data:
+        console.print(json.dumps(found), soft_wrap=True)
+    else:
+        _show_metrics(found)
 
 
 @app.command()
@@ -147,13 +178,14 @@ def export(
 def update(
     path: ConfigFile,
     data: Annotated[list[str], typer.Argument(metavar="DATA...", help="The new logs.")],
+    force: Annotated[bool, typer.Option("--force", help="Publish although checks fail.")] = False,
     sets: Sets = None,
 ) -> None:
-    """Continue the run's model on new logs, and export the next version."""
+    """Continue the served model on new logs, and export the next version."""
     config = _load(path, sets)
     from pipeline import api
 
-    _show_metrics(api.update(config, data))
+    _show_metrics(api.update(config, data, force))
 
 
 @app.command()
@@ -213,11 +245,12 @@ def compare(
         variant(config, name)
     from pipeline import api
     from pipeline.console import console, show
+    from pipeline.runs.layout import RunFolder
 
     table = api.compare(config, names)
     console.print()
     show(table)
-    picked = f"{config.run_dir}-{table['model'][0]}/config.yaml"
+    picked = RunFolder.of(variant(config, table["model"][0])).copy_of("config.yaml")
     console.print(f"\nNext: use {picked} with xfm tune, predict or update", soft_wrap=True)
 
 
@@ -256,10 +289,54 @@ def route(
 ) -> None:
     """Point the server's stable and canary labels at versions."""
     config = _load(path, sets)
-    from pipeline.serving import server
+    from pipeline.runs import commands
 
     moves = {"stable": stable, "canary": canary}
-    server.route(config, {label: number for label, number in moves.items() if number is not None})
+    commands.route(config, {label: number for label, number in moves.items() if number is not None})
+
+
+@app.command()
+def status(
+    path: ConfigFile,
+    as_json: Annotated[bool, typer.Option("--json", help="Everything, for programs.")] = False,
+    sets: Sets = None,
+) -> None:
+    """List the run's versions, and say which is served."""
+    config = _load(path, sets)
+    from pipeline.runs import commands
+    from pipeline.runs.status import show_status
+
+    found = commands.status(config)
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        show_status(found, config)
+
+
+@app.command()
+def rollback(
+    path: ConfigFile,
+    to: Annotated[int | None, typer.Option(min=1, help="Default: the version before.")] = None,
+    sets: Sets = None,
+) -> None:
+    """Serve an earlier version. The next update builds on it."""
+    config = _load(path, sets)
+    from pipeline.runs import commands
+
+    commands.rollback(config, to)
+
+
+@app.command()
+def prune(
+    path: ConfigFile,
+    keep: Annotated[int, typer.Option(min=0, help="How many of the newest versions stay.")],
+    sets: Sets = None,
+) -> None:
+    """Delete older checkpoints, records and exports; never a served or labelled one."""
+    config = _load(path, sets)
+    from pipeline.runs import commands
+
+    commands.prune(config, keep)
 
 
 def quieten() -> None:

@@ -2,20 +2,26 @@
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pipeline import files, stages
+from pipeline import files
+from pipeline.checkpoints import Trained
 from pipeline.config import Config
+from pipeline.config.loading import changed
 from pipeline.config.variants import BASELINE, variant
 from pipeline.console import say
 from pipeline.errors import UserError
 from pipeline.evaluation import charts, metrics, report
 from pipeline.evaluation.metrics import Scored
 from pipeline.evaluation.scoring import score_split
+from pipeline.planning import Plan, first_training, planning
+from pipeline.runs.layout import RunFolder
 from pipeline.serving.exports import Export
 from pipeline.serving.requests import made_up_rows
+from pipeline.stages import Stages
 
 RESAMPLES = 100
 REQUESTS = 200
@@ -23,16 +29,19 @@ REQUESTS = 200
 
 def compare_models(config: Config, models: Sequence[str]) -> pd.DataFrame:
     """One row per model, the best on validation first."""
+    config = first_training(config)
     configs = {name: variant(config, name) for name in dict.fromkeys([BASELINE, *models])}
     watched, lines, histories = config.train.watched, [], {}
     scored: dict[str, dict[str, Scored]] = {}
-    with stages.using_records(config, build=True) as records:
+    with planning(config, build=True) as planner:
+        base = planner.afresh()
+        records = base.needed_records()
         if not records.rows("validation"):
             raise UserError("compare picks by the validation rows, and there are none")
         splits = [split for split in ("validation", "test") if records.rows(split)]
         for name, own in configs.items():
             say("compare", f"{name}: {report.describe(own)}")
-            trained, found, export = stages.run_on(own, records)
+            trained, found, export = _run_on(own, base)
             history = trained.progress.history
             histories[name] = [entry["validation"][watched] for entry in history]
             for split in splits:
@@ -80,7 +89,7 @@ def compare_models(config: Config, models: Sequence[str]) -> pd.DataFrame:
     headline = {"picked": best} | {
         name: float(table[name][0]) for name in table if name.endswith(f" {watched}")
     }
-    path = f"{config.run_dir}-compare/report.html"
+    path = RunFolder.of(config).comparison
     files.write_bytes(
         path,
         report.render(
@@ -89,6 +98,22 @@ def compare_models(config: Config, models: Sequence[str]) -> pd.DataFrame:
     )
     say("compare", f"picked {best}; the report is {path}")
     return table
+
+
+def _run_on(config: Config, base: Plan) -> tuple[Trained, dict[str, Any], Export]:
+    """As `xfm run`, on the records of `base`. A model that is now updated daily stays served."""
+    records = base.needed_records()
+    if base.parent:
+        config = changed(config, {"data.frozen_schema": f"{records.folder}/schema.json"})
+    with planning(config, build=False) as planner:
+        entry = planner.entry(config, records, base.entry.inputs, None)
+        stages = Stages(planner, lambda: Plan(planner.run, config, entry, records))
+        if stages.run.has_updates or stages.run.withdrawn_version(entry):
+            stages.train()
+            found = stages.evaluate(again=False)
+        else:
+            found = stages.all()
+        return stages.plan.trained, found, Export.of(stages.run)
 
 
 def difference(one: Scored, other: Scored, config: Config) -> tuple[float, float]:

@@ -62,12 +62,12 @@ def children(folder: str, recursive: bool = False) -> list[str]:
     return sorted(posixpath.relpath(entry.path, inner) for entry in kept)
 
 
-def expand(patterns: Sequence[str]) -> list[str]:
+def expand(patterns: Sequence[str], missing_ok: bool = False) -> list[str]:
     """The files that paths, globs and folders stand for, each once."""
     paths: list[str] = []
     for pattern in patterns:
         matches = [file for match in _matches(pattern) for file in _data_files(match)]
-        if not matches:
+        if not matches and not missing_ok:
             raise UserError(f"no file matches {pattern}")
         paths += map(absolute, matches)
     return list(dict.fromkeys(paths))
@@ -156,9 +156,38 @@ def write_json(path: str, value: Any) -> None:
     write_bytes(path, json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
 
 
+def mirror(source: str, target: str) -> None:
+    """Make `target` a copy of a small file, or absent if that is. An equal copy is left alone."""
+    if not exists(source):
+        remove(target)
+    elif not exists(target) or read_bytes(target) != read_bytes(source):
+        write_bytes(target, read_bytes(source))
+
+
+def is_link(path: str) -> bool:
+    return os.path.islink(path)
+
+
+def link(path: str, target: str | None) -> None:
+    """Point a symbolic link at `target` in one step, or remove it. A bucket has no links."""
+    if target is None:
+        os.unlink(path)
+    elif is_local(path) and os.path.realpath(path) != os.path.realpath(target):
+        os.symlink(os.path.relpath(target, os.path.dirname(path)), partial := aside(path))
+        os.replace(partial, path)
+
+
+def size_of(folder: str) -> int:
+    """Bytes in all of its files; 0 if it does not exist."""
+    system, inner = _resolve(folder)
+    return sum(file.size or 0 for file in system.get_file_info(fs.FileSelector(inner, True, True)))
+
+
 def remove(path: str) -> None:
     system, inner = _resolve(path)
-    if exists(path):
+    if is_link(path):
+        os.unlink(path)
+    elif exists(path):
         (system.delete_file if info(path).is_file else system.delete_dir)(inner)
 
 

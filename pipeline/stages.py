@@ -1,106 +1,121 @@
-"""The four stages in order, with their locks. `pipeline.api` is the public face of this."""
+"""The stages in order. `pipeline.api` is the public face of this."""
 
-import os
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import tensorflow as tf
-
-from pipeline import files
-from pipeline.checkpoints import Trained
-from pipeline.config import Config
+from pipeline.config.loading import changed
 from pipeline.console import say
+from pipeline.daily import Update
 from pipeline.errors import UserError
-from pipeline.evaluation.stage import evaluate_model, stored_metrics
-from pipeline.features.records import SPLITS, Records
-from pipeline.preprocess.stage import current_records, input_files, make_records
-from pipeline.serving.exports import Export
-from pipeline.serving.stage import current_export, export_model
-from pipeline.training.cluster import Cluster, join_cluster
-from pipeline.training.lineage import training_of
-from pipeline.training.stage import train_model
+from pipeline.evaluation.stage import evaluate_model
+from pipeline.evaluation.tensorboard import log_epoch
+from pipeline.planning import Plan, Planner, discarding_updates
+from pipeline.runs import pointer
+from pipeline.runs.ledger import model_settings
+from pipeline.serving.stage import check_gate, export_model, export_settings
+from pipeline.training.cluster import join_cluster
+from pipeline.training.stage import Start, fit, new_learner
+from pipeline.training.starting import new_model
 
 
-@contextmanager
-def using_records(config: Config, build: bool, beam_args: Sequence[str] = ()) -> Iterator[Records]:
-    """Up-to-date records, which no other process replaces meanwhile."""
-    _one_thread_per_op()
-    cluster = join_cluster()
-    with cluster.chief_first(), files.locked(config.workdir, wait=True):
-        if build:
-            input_files(config)  # a missing file is a mistake, even if its records exist
-        records = current_records(config)
-        if records is None and build and cluster.is_chief:
-            with files.locked(config.records_dir):
-                records = _preprocess(config, beam_args)
-        elif records is None:
+class Stages:
+    """Training, evaluating and publishing one entry, with the run folder locked."""
+
+    def __init__(self, planner: Planner, choose: Callable[[], Plan], force: bool = False) -> None:
+        self.cluster = join_cluster()
+        with self.cluster.chief_first():
+            planner.own_run()
+            self.plan = plan = choose()
+        self.run, self.config, self.entry = plan.run, plan.config, plan.entry
+        self.update = Update(planner, plan, force) if plan.parent and plan.entry.parent else None
+
+    def all(self, restart: bool = False) -> dict[str, Any]:
+        """Each stage that is not up to date. Returns the metrics (none on other workers)."""
+        self.train()
+        if not self.cluster.is_chief:
+            return {}
+        found = self.evaluate(again=False)
+        served = self.run.served
+        if not (
+            served
+            and (served.entry, served.export) == (self.entry.id, export_settings(self.config))
+            and self.run.folder.is_exported(served.number)
+        ):
+            self.export(restart)
+        else:
+            say("export", f"up to date: {self.run.folder.export(served.number)}")
+            pointer.refresh(self.run)
+        say("evaluate", f"{self.run.folder.copy_of('metrics.json')} and report.html")
+        return found
+
+    def train(self) -> None:
+        """Train, resume, or find that the work is done."""
+        cluster, folder = self.cluster, self.run.folder
+        if len(set(cluster.share(self.entry.id))) > 1:
+            raise UserError("the workers have different configs or records")
+        with cluster.chief_first():
+            if self.update and cluster.is_chief:
+                self.update.check_day()
+        if cluster.share(folder.is_trained(self.entry.id))[0]:
+            say("train", "up to date")
+        else:
+            self._fit()
+        if cluster.is_chief and not self.run.served:
+            pointer.show_training(self.run, self.entry.id)
+
+    def _fit(self) -> None:
+        plan, entry, config, folder = self.plan, self.entry, self.config, self.run.folder
+        if entry.used:  # a checkpoint goes on as it began, whatever the defaults are by now
+            model, train = model_settings(entry.used)
+            starts = config.train.model_dump(include={"init_from", "continue_from"})
+            config = changed(config, {"model": model, "train": train | starts})
+        elif self.update:
+            config = changed(config, {"train.epochs": self.update.epochs()})
+        records = plan.needed_records()
+        learner = new_learner(new_model(config, records), config, records, self.cluster)
+        entry.used, entry.metrics = learner.config.model_dump(), None
+        if self.cluster.is_chief:
+            self.run.save(entry)
+        backlog = self.update.backlog if self.update else None
+        start = Start(plan.parent, backlog) if plan.parent else None
+        on_epoch = partial(log_epoch, folder.tensorboard(entry.id))
+        plan.trained = fit(learner, folder.training(entry.id), start, on_epoch)
+
+    def evaluate(self, again: bool = True) -> dict[str, Any]:
+        """An update's metrics cannot be taken again, since it has learned those rows."""
+        plan, entry, trained = self.plan, self.entry, self.plan.trained
+        if not entry.metrics or (again and plan.records and not trained.has_learned_held_out):
+            lineage = self.run.lineage(entry)
+            days = [each.before.metrics for each in lineage if each.before]
+            entry.metrics = evaluate_model(self.config, trained, plan.needed_records(), days)
+            self.run.save(entry)
+        return entry.metrics
+
+    def export(self, restart: bool = False) -> str:
+        """Check the model, and publish it as the next version. Returns its folder."""
+        plan, run, model = self.plan, self.run, self.plan.trained.model
+        if self.update:
+            self.evaluate(again=False)
+            self.update.finish()
+        else:
+            if not (plan.is_served or restart):
+                self._check_replacing()
+            reason = check_gate(run, self.config, model, plan.records)
+            if not plan.is_served:
+                self.entry.faults = {"gate": reason} if reason else {}
+                run.save(self.entry)
+            if reason:
+                raise UserError(
+                    f"the export is withheld: {reason}. The model stays in {plan.trained.folder}"
+                )
+        return export_model(run, self.config, self.entry, plan.trained, plan.records)
+
+    def _check_replacing(self) -> None:
+        if self.run.has_updates:
+            raise discarding_updates(self.run)
+        if version := self.run.withdrawn_version(self.entry):
             raise UserError(
-                f"{config.records_dir} holds no records of this data and these fields. Run "
-                "`xfm preprocess` or `xfm run` first"
+                f"this model was version {version.number}, which was rolled back. To serve it "
+                "again, use `xfm run --restart`"
             )
-        elif build:
-            say("preprocess", "up to date")
-    with files.locked(config.records_dir, shared=True):
-        yield records
-
-
-def _one_thread_per_op() -> None:
-    """Our own threads fill the cores. TensorFlow's would only make them wait, and would make
-    sums depend on the machine. A program that has already chosen, or run an op, is left alone."""
-    if not tf.config.threading.get_intra_op_parallelism_threads():
-        with suppress(RuntimeError):
-            tf.config.threading.set_intra_op_parallelism_threads(1)
-    # This has XLA run a step on the thread that asks. A version without the flag would abort.
-    if tf.__version__.startswith("2.22."):
-        os.environ.setdefault(
-            "XLA_FLAGS", "--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
-        )
-
-
-def _preprocess(config: Config, beam_args: Sequence[str]) -> Records:
-    started = time.perf_counter()
-    records = make_records(config, beam_args)
-    report, rows = records.report, records.report["rows"]
-    splits = ", ".join(f"{records.rows(split):,} {split}" for split in SPLITS)
-    say("preprocess", f"{rows['read']:,} rows in {time.perf_counter() - started:.1f} s: {splits}")
-    if rows["sampled_out"]:
-        say("preprocess", f"{rows['sampled_out']:,} negative rows left out")
-    if rows["rejected"]:
-        say("preprocess", f"{rows['rejected']:,} bad rows, listed in {config.records_dir}/rejected")
-    for name, field in report["fields"].items():
-        if share := field["truncated_share"]:
-            say(
-                "preprocess", f"{name}: {share:.2%} of the lists are cut to {field['slots']} values"
-            )
-    return records
-
-
-@contextmanager
-def owning_run(config: Config) -> Iterator[Cluster]:
-    cluster = join_cluster()
-    with files.locked(config.run_dir) if cluster.is_chief else nullcontext():
-        yield cluster
-
-
-def finished_training(config: Config, records: Records) -> Trained:
-    trained = training_of(config, records)
-    if not trained.finished:
-        raise UserError(
-            f"{config.run_dir} holds no model trained with this config and these records. "
-            "Run `xfm train` first"
-        )
-    trained.make_current(config.run_dir)
-    return trained
-
-
-def run_on(config: Config, records: Records) -> tuple[Trained, dict[str, Any], Export]:
-    """Train, evaluate and export, each unless it is up to date. For the chief alone."""
-    with owning_run(config) as cluster:
-        trained = train_model(config, records, cluster)
-        found = stored_metrics(trained) or evaluate_model(config, trained, records)
-        say("evaluate", f"{config.run_dir}/metrics.json and report.html")
-        if export := current_export(config, trained):
-            say("export", f"up to date: {config.run_dir}/export/{export.number}")
-        return trained, found, export or export_model(config, trained, records)

@@ -6,15 +6,17 @@ import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
 
-from pipeline import files, stages
+from pipeline import files
 from pipeline.config import Config
 from pipeline.config.loading import changed, to_yaml
 from pipeline.console import console, say
 from pipeline.errors import Diverged, UserError
 from pipeline.evaluation.metrics import LOWER_IS_BETTER
-from pipeline.features.records import Records
+from pipeline.planning import Plan, first_training, planning
+from pipeline.runs.layout import RunFolder
 from pipeline.training.cluster import Cluster
-from pipeline.training.stage import train_model
+from pipeline.training.stage import Start, fit, new_learner
+from pipeline.training.starting import new_model
 
 TOWERS = {"128-64": [128, 64], "256-128": [256, 128], "400-400-400": [400, 400, 400]}
 ENDED = (TrialState.COMPLETE, TrialState.PRUNED)
@@ -62,11 +64,14 @@ def search_space(trial: optuna.Trial, config: Config) -> dict[str, Any]:
 
 def tune_model(config: Config, trials: int) -> Config:
     """Search until `trials` trials have ended, earlier calls included. Never reads test rows."""
-    folder, watched = f"{config.run_dir}-tune", config.train.watched
+    config = first_training(config)
+    folder, watched = RunFolder.of(config).tuning, config.train.watched
     if not files.is_local(folder):
         raise UserError("tune keeps its journal in a local file, and needs a local workdir")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    with files.locked(folder), stages.using_records(config, build=True) as records:
+    with files.locked(folder), planning(config, build=True) as planner:
+        plan = planner.afresh()
+        records = plan.needed_records()
         if not records.rows("validation"):
             raise UserError("tune needs validation rows, and there are none")
         search = files.digest(records.id, config.model.model_dump(), config.train.model_dump())
@@ -79,7 +84,7 @@ def tune_model(config: Config, trials: int) -> Config:
         )
         study.sampler = optuna.samplers.TPESampler(seed=config.train.seed + len(study.trials))
         while len(ended := study.get_trials(states=ENDED)) < trials:
-            study.optimize(lambda trial: _try(trial, config, records, first=not ended), n_trials=1)
+            study.optimize(lambda trial: _try(trial, plan, first=not ended), n_trials=1)
             last = study.trials[-1]
             result = (
                 f"{watched} {last.value:.4f}" if last.state == TrialState.COMPLETE else "pruned"
@@ -98,23 +103,27 @@ def tune_model(config: Config, trials: int) -> Config:
     return best
 
 
-def _try(trial: optuna.Trial, config: Config, records: Records, first: bool) -> float:
+def _try(trial: optuna.Trial, plan: Plan, first: bool) -> float:
     """The first trial is the config as it stands, so the result is never worse than that."""
+    config, records, watched = plan.config, plan.needed_records(), plan.config.train.watched
     changes = {} if first else search_space(trial, config)
     trial.set_user_attr("changes", changes)
-    own = changed(config, changes | {"workdir": f"{config.run_dir}-tune", "name": "trial"})
+    own, folder = changed(config, changes), f"{plan.run.folder.tuning}/trial"
+    files.remove(folder)  # a killed search may have left another trial's checkpoints
 
-    def on_epoch(epoch: int, value: float) -> None:
-        trial.report(value, epoch)
+    def on_epoch(epoch: int, results: dict[str, Any]) -> None:
+        trial.report(results["validation"][watched], epoch)
         if trial.should_prune():
             raise optuna.TrialPruned
 
     quiet, console.quiet = console.quiet, True
     try:
-        progress = train_model(own, records, Cluster(), on_epoch).progress
+        learner = new_learner(new_model(own, records), own, records, Cluster())
+        start = Start(plan.parent) if plan.parent else None
+        progress = fit(learner, folder, start, on_epoch).progress
     except Diverged:
         raise optuna.TrialPruned from None
     finally:
         console.quiet = quiet
-        files.remove(own.run_dir)
-    return float(progress.history[progress.best]["validation"][config.train.watched])
+        files.remove(folder)
+    return float(progress.history[progress.best]["validation"][watched])

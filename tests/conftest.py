@@ -18,3 +18,11 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 def ads():
     """A small synthetic log. Tests must not change it."""
     return ad_log(4000, users=40, ads=30)
+
+
+@pytest.fixture
+def no_report():
+    """Drawing the report takes a third of a small run's time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pipeline.evaluation.stage.run_report", lambda *_: "")
+        yield patch

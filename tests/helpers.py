@@ -7,8 +7,11 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
+from pipeline.checkpoints import Trained
 from pipeline.config.loading import changed, to_yaml, validate
 from pipeline.features.records import SPLITS, Records, concatenate
+from pipeline.runs.matching import entry_of
+from pipeline.runs.run import Run
 
 XFM = [sys.executable, "-m", "pipeline"]
 AD_FIELDS = {
@@ -58,17 +61,17 @@ def xfm(*arguments, **options):
 
 
 def read_split(config, split="train"):
-    return concatenate(list(Records(config.records_dir).stream(split)))
+    return concatenate(list(Records(records_dir(config)).stream(split)))
 
 
 def all_rows(config):
-    records = Records(config.records_dir)
+    records = Records(records_dir(config))
     return concatenate([read_split(config, split) for split in SPLITS if records.rows(split)])
 
 
 def records_id(config):
     """Equal only if the schema and every byte of every record are."""
-    return Records(config.records_dir).id
+    return Records(records_dir(config)).id
 
 
 def raw_inputs(frame, fields=AD_FIELDS):
@@ -98,3 +101,17 @@ def in_session(folder):
 def xor_log(rows=4000):
     a, b = np.random.default_rng(0).integers(2, size=(2, rows))
     return pd.DataFrame({"a": a, "b": b, "click": a ^ b})
+
+
+def run_dir(config):
+    return f"{config.workdir}/{config.name}"
+
+
+def records_dir(config):
+    """The records that were last asked for."""
+    return f"{config.workdir}/records"
+
+
+def trained_of(config):
+    run = Run.of(config)
+    return Trained(run.folder.training(entry_of(run, config).id))

@@ -31,6 +31,7 @@ def blocks(page, language):
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("pipeline.runs.pointer.SEEN_AFTER_SECONDS", 0)
     write_demo(Path("xfm-demo"), rows=6000)
     programs = blocks(page, "python")
     for program in programs:

@@ -7,14 +7,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+from helpers import records_dir, trained_of
 from scipy.special import expit
 
 from fm_layers import Head
 from pipeline import api, checkpoints
-from pipeline.checkpoints import Trained
 from pipeline.config.loading import validate
 from pipeline.features.records import Records
 from pipeline.model import Architecture
+from pipeline.runs.run import Run
 from pipeline.serving.stage import export_model
 
 AD_1 = 2514724137454418591  # the fingerprint of "ad-1"
@@ -78,14 +79,17 @@ def config(tmp_path):
     architecture = {"layer": "fm_layers:FM", "options": {}, "dim": 2, "linear": "weight"}
     architecture |= {"tower": None, "objective": "logistic", "optimizer": "adagrad"}
     summary = {"version": 1, "architecture": architecture, "progress": progress}
+    summary |= {"recipes": ["ghi"], "train": ["/gone.csv"]}
     (training / "trained.json").write_text(json.dumps(summary))
     (tmp_path / "run/model.json").write_text('{"version": 1, "id": "abc"}')
     data = {"train": "gone.csv", "label": "click"}
-    return validate({"name": "run", "workdir": str(tmp_path), "data": data}, "test")
+    settings = {"name": "run", "workdir": str(tmp_path), "data": data}
+    (training / "config.yaml").write_text(json.dumps(settings))
+    return validate(settings, "test")
 
 
 def test_records_and_checkpoint(config):
-    records, trained = Records(config.records_dir), Trained.current(config.run_dir)
+    records, trained = Records(records_dir(config)), trained_of(config)
     [rows] = records.stream("train")
     assert records.schema == trained.schema
     assert trained.model.logits(rows) == pytest.approx([expected_logit()], abs=1e-5)
@@ -97,7 +101,8 @@ def test_records_and_checkpoint(config):
 
 
 def test_the_schema_still_means_the_same_rows(config):
-    export_model(config, Trained.current(config.run_dir), Records(config.records_dir))
+    run = Run.of(config)
+    export_model(run, config, run.model_entry(), trained_of(config), None)
     [score] = api.predict(config, pd.DataFrame([RAW]))["score"]
     assert score == pytest.approx(expit(expected_logit()), abs=1e-5)
 

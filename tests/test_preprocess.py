@@ -10,14 +10,24 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
-from helpers import AD_FIELDS, all_rows, categorical, change, make_config, read_split, records_id
+from helpers import (
+    AD_FIELDS,
+    all_rows,
+    categorical,
+    change,
+    make_config,
+    read_split,
+    records_dir,
+    records_id,
+)
 
 from pipeline import api
 from pipeline.errors import UserError
 from pipeline.features.records import SPLITS, Records
 from pipeline.preprocess import parse, shards, write
-from pipeline.preprocess.stage import make_job
+from pipeline.preprocess.stage import Order, make_job
 from pipeline.reading import framing, split_file
+from pipeline.runs.ledger import InputFile
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +63,7 @@ def test_both_layouts_are_valid_examples_of_the_same_rows(ads, tmp_path):
     np.testing.assert_equal(read_split(standard), rows)
 
     def examples(config):
-        paths = sorted(map(str, Path(config.records_dir).glob("train-*.tfrecord")))
+        paths = sorted(map(str, Path(records_dir(config)).glob("train-*.tfrecord")))
         return [
             tf.train.Example.FromString(r.numpy()).features.feature
             for r in tf.data.TFRecordDataset(paths)
@@ -79,7 +89,7 @@ def test_held_out_rows_never_reach_the_schema(ads, tmp_path):
         99,
     ]
     other, _ = preprocessed(tmp_path / "b", log.sample(frac=1, random_state=0), data__time="when")
-    assert Records(other.records_dir).schema == Records(config.records_dir).schema
+    assert Records(records_dir(other)).schema == Records(records_dir(config)).schema
 
 
 def test_a_split_by_column_keeps_each_user_on_one_side(ads, tmp_path):
@@ -97,7 +107,7 @@ def test_scattered_groups_come_together_and_a_huge_one_is_cut(ads, tmp_path, mon
     monkeypatch.setattr(write, "GROUP_ROWS", 100)
     log = ads.assign(query=np.where(ads.index % 2, "huge", ads.index % 400))
     config, _ = preprocessed(tmp_path, log, data__group="query")
-    records, blocks_of = Records(config.records_dir), {}
+    records, blocks_of = Records(records_dir(config)), {}
     for split in SPLITS:
         for place in records.blocks(split):
             assert place.rows < 1024 + 100
@@ -125,7 +135,7 @@ def test_every_row_is_written_rejected_or_sampled_out(ads, tmp_path):
     ]
     rejected = [
         json.loads(path.read_text())
-        for path in sorted(Path(config.records_dir, "rejected").iterdir())
+        for path in sorted(Path(records_dir(config), "rejected").iterdir())
     ]
     reason = "price: 'free' is not a number"
     assert rejected == [
@@ -142,7 +152,7 @@ def test_too_many_bad_rows_publish_nothing_and_keep_the_old_records(ads, tmp_pat
         preprocessed(tmp_path, ads.assign(click=np.where(ads.index % 50, ads["click"], 7)))
     assert "while running" not in str(error.value)
     assert records_id(config) == before
-    assert os.listdir(config.workdir) == ["records"]
+    assert sorted(os.listdir(config.workdir)) == ["records", "records.d"]
 
 
 @pytest.mark.parametrize(
@@ -194,7 +204,7 @@ def test_the_report_describes_the_training_rows(tmp_path):
 def test_a_frozen_schema_encodes_new_days_and_refuses_other_fields(ads, tmp_path):
     first, _ = preprocessed(tmp_path / "one", ads, data__split={"validation": 0, "test": 0})
     frozen = {
-        "data__frozen_schema": f"{first.records_dir}/schema.json",
+        "data__frozen_schema": f"{records_dir(first)}/schema.json",
         "data__split": {"validation": 0, "test": 0},
     }
     second, _ = preprocessed(tmp_path / "two", ads[:50], **frozen)
@@ -223,11 +233,11 @@ def test_changed_input_and_settings_are_noticed(ads, tmp_path, capsys):
 
 def test_damaged_records_and_another_schema_are_refused(ads, tmp_path):
     config, _ = preprocessed(tmp_path, ads)
-    path = Path(config.records_dir, "train-00001.tfrecord")
+    path = Path(records_dir(config), "train-00001.tfrecord")
     path.write_bytes(path.read_bytes()[:500] + b"?" + path.read_bytes()[501:])
     with pytest.raises(UserError, match="checksum does not match"):
         api.train(config)
-    schema = Path(config.records_dir, "schema.json")
+    schema = Path(records_dir(config), "schema.json")
     schema.write_text(schema.read_text().replace('"offset": 0', '"offset": 1'))
     with pytest.raises(UserError, match="not the schema that they were written with"):
         api.train(config)
@@ -244,14 +254,14 @@ def test_a_folder_that_is_not_ours_is_not_replaced(ads, tmp_path):
 
 
 def test_a_retried_bundle_changes_nothing(ads, tmp_path):
-    job = pickle.loads(
-        pickle.dumps(make_job(make_config(tmp_path, ads), str(tmp_path / "staging")))
-    )
-    chunks = list(split_file(job.inputs[0][1], job.data, job.columns, scan=True))
+    config = make_config(tmp_path, ads)
+    order = Order(config, [InputFile(split="train", path=config.data.train[0])])
+    job = pickle.loads(pickle.dumps(make_job(order, str(tmp_path / "staging"))))
+    chunks = list(split_file(job.inputs[0].path, job.data, job.columns, scan=True))
 
     def attempt():
         parts = [part for chunk in chunks for part, _ in parse.parse_chunk((0, chunk), job)]
-        return parts, {path: path.read_bytes() for path in Path(job.scratch).iterdir()}
+        return repr(parts), {path: path.read_bytes() for path in Path(job.scratch).iterdir()}
 
     assert len(chunks) > 1
     assert attempt() == attempt()

@@ -10,7 +10,16 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import XFM, change, config_file, in_session, make_config, raw_inputs, xfm
+from helpers import (
+    XFM,
+    change,
+    config_file,
+    in_session,
+    make_config,
+    raw_inputs,
+    run_dir,
+    xfm,
+)
 
 from pipeline import api
 from pipeline.demo import ad_log
@@ -56,9 +65,9 @@ def test_a_run_killed_in_each_stage_ends_with_the_same_metrics(ads, tmp_path):
         "run/.partial-*export/variables",
     ):
         kill_when(subprocess.Popen([*XFM, "run", path]), config.workdir, moment)
-        assert not list(Path(config.run_dir).glob("export/*"))
+        assert not list(Path(run_dir(config)).glob("export/*"))
     assert api.run(config) == expected
-    assert in_session(f"{config.run_dir}/export/1")(raw_inputs(ads))["score"].shape == (4000,)
+    assert in_session(f"{run_dir(config)}/export/1")(raw_inputs(ads))["score"].shape == (4000,)
     assert not list(Path(config.workdir).rglob(".partial-*"))
 
 
@@ -95,7 +104,7 @@ def test_two_workers_match_one_and_recover_from_a_kill(tmp_path):
     path, workers = config_file(config, tmp_path / "run.yaml"), []
     try:
         workers = start_workers(path)
-        kill_when(workers[1], config.run_dir, "checkpoints/*/epoch-001*")
+        kill_when(workers[1], run_dir(config), "checkpoints/*/epoch-001*")
         assert workers[0].wait(timeout=120) != 0
         workers = start_workers(path)
         chief, other = (worker.communicate(timeout=200)[0] for worker in workers)
@@ -106,7 +115,7 @@ def test_two_workers_match_one_and_recover_from_a_kill(tmp_path):
     assert "resuming" in chief
     assert "export" not in other
     assert int(re.search(r"sent ([\d,]+) bytes", chief)[1].replace(",", "")) < 128 * 7 * 28
-    together = json.loads(Path(config.run_dir, "metrics.json").read_text())
+    together = json.loads(Path(run_dir(config), "metrics.json").read_text())
     assert together["train"]["progressive_logloss"] == pytest.approx(
         alone["train"]["progressive_logloss"], abs=0.003
     )

@@ -1,12 +1,20 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import categorical, change, in_session, make_config, read_split
+from helpers import (
+    categorical,
+    change,
+    in_session,
+    make_config,
+    read_split,
+    records_dir,
+)
 
 from pipeline import api
 from pipeline.features.records import Records
 from pipeline.training.implicit import SampledPairs, _decaying_ranks
 from pipeline.training.objectives import Listwise
+from pipeline.training.settings import settled
 from pipeline.training.starting import new_model
 
 FIELDS = categorical("user") | {
@@ -70,8 +78,9 @@ def test_ranking_objectives_learn_the_order(queries, objective, model):
 
 
 def objective_of(kind, config, size):
-    records = Records(config.records_dir)
-    return kind(new_model(config, records), config, records, size)
+    records = Records(records_dir(config))
+    model = new_model(config, records)
+    return kind(model, settled(config, model, records), records, size)
 
 
 @pytest.mark.parametrize("size", [8, 100])

@@ -14,18 +14,25 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 import yaml
-from google.protobuf import text_format
-from helpers import categorical, change, in_session, make_config, raw_inputs, xor_log
+from helpers import (
+    categorical,
+    change,
+    in_session,
+    make_config,
+    raw_inputs,
+    run_dir,
+    trained_of,
+    xor_log,
+)
 from scipy.special import expit
-from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 
 from pipeline import api
-from pipeline.checkpoints import Trained
 from pipeline.errors import UserError
 from pipeline.reading import framing
+from pipeline.runs.layout import RunFolder
+from pipeline.runs.server_files import server_flags
 from pipeline.serving import server, signatures
 from pipeline.serving.batch import Scorer
-from pipeline.serving.exports import Export
 from pipeline.serving.outputs import predict_file
 
 
@@ -42,12 +49,12 @@ def base(ads, tmp_path_factory):
 def config(base, request):
     """A copy of the finished run."""
     config = change(base, name="".join(filter(str.isalnum, request.node.name)))
-    shutil.copytree(base.run_dir, config.run_dir)
+    shutil.copytree(run_dir(base), run_dir(config))
     return config
 
 
 def versions(config):
-    return sorted(os.listdir(f"{config.run_dir}/export"))
+    return sorted(os.listdir(f"{run_dir(config)}/export"))
 
 
 def stored_bytes(folder):
@@ -69,8 +76,8 @@ with tf.compat.v1.Session(graph=tf.Graph()) as session:
 assert not {"pipeline", "fm_layers"} & set(sys.modules)
 print(json.dumps(scores))
 """
-    scores = json.loads(subprocess.check_output([sys.executable, "-c", code, base.run_dir]))
-    rows = json.loads(Path(base.run_dir, "serving/requests/serving_default.json").read_text())[
+    scores = json.loads(subprocess.check_output([sys.executable, "-c", code, run_dir(base)]))
+    rows = json.loads(Path(run_dir(base), "serving/requests/serving_default.json").read_text())[
         "inputs"
     ]
     expected = api.predict(base, pd.DataFrame(rows))["score"]
@@ -80,8 +87,8 @@ print(json.dumps(scores))
 
 def test_no_users_row_is_in_the_export_or_the_server_files(base):
     for path in [
-        *Path(base.run_dir, "export").rglob("*"),
-        *Path(base.run_dir, "serving").rglob("*"),
+        *Path(run_dir(base), "export").rglob("*"),
+        *Path(run_dir(base), "serving").rglob("*"),
     ]:
         assert path.is_dir() or b"user-1" not in path.read_bytes()
 
@@ -105,7 +112,7 @@ def test_unseen_values_add_no_noise(base, ads):
     ],
 )
 def test_the_graph_itself_refuses_wrong_shapes(base, ads, signature, shapes):
-    run = in_session(f"{base.run_dir}/export/1")
+    run = in_session(f"{run_dir(base)}/export/1")
     names, inputs = run.signatures[signature], raw_inputs(ads)
     feeds = {
         t.name: np.resize(inputs[name], shapes.get(name, shapes[""]))
@@ -133,7 +140,7 @@ def test_awkward_field_names_work(tmp_path):
     log["price (EUR)"] = log["b"]
     fields = categorical(*names) | {"price": {"type": "numeric", "column": "price (EUR)"}}
     api.run(config := make_config(tmp_path, log, fields))
-    served = in_session(f"{config.run_dir}/export/1")(
+    served = in_session(f"{run_dir(config)}/export/1")(
         raw_inputs(log.assign(price=log["b"]), fields)
     )
     np.testing.assert_allclose(
@@ -164,7 +171,7 @@ def test_discrete_factors_are_packed_and_ftrl_drops_zero_rows(base):
             (tuple(shape), stored.get_variable_to_dtype_map()[name])
             for name, shape in stored.get_variable_to_shape_map().items()
         }
-        return Trained.current(config.run_dir).model, found
+        return trained_of(config).model, found
 
     model, found = shapes(train__optimizer="discrete")
     assert ((model.live.sum() + 1, 2), tf.uint8) in found
@@ -195,7 +202,7 @@ def test_a_faulty_export_is_not_published(config, monkeypatch, fault):
     ):
         api.export(config)
     assert versions(config) == ["1"]
-    assert not list(Path(config.run_dir).glob(".partial*"))
+    assert not list(Path(run_dir(config)).glob(".partial*"))
 
 
 def test_the_gate_withholds_a_worse_model(config):
@@ -203,37 +210,17 @@ def test_the_gate_withholds_a_worse_model(config):
     with pytest.raises(UserError, match="withheld: validation logloss"):
         api.run(worse)
     assert versions(config) == ["1"]
-    assert Trained.current(config.run_dir).id == Export.newest(config.run_dir).about["training"]
+    assert api.status(config)["served"] == 1
     api.run(change(worse, export__gate__tolerance=0.5))
     assert versions(config) == ["1", "2"]
 
 
-def served(config):
-    text = Path(config.run_dir, "serving/models.config").read_text()
-    model = text_format.Parse(text, ModelServerConfig()).model_config_list.config[0]
-    return list(model.model_version_policy.specific.versions), dict(model.version_labels)
-
-
-def test_numbers_are_never_reused_and_labels_move_in_two_steps(config):
-    shutil.rmtree(api.export(config))
-    assert api.export(config).endswith("/3")
-    assert served(config) == ([1, 3], {"stable": 1, "canary": 1})
-    server.route(config, {"stable": 3, "canary": 3})
-    assert served(config) == ([3], {"stable": 3, "canary": 3})
-    server.route(config, {"stable": 1, "canary": 1})
-    assert served(config) == ([1, 3], {"stable": 3, "canary": 3})
-    server.route(config, {"stable": 1, "canary": 1})
-    assert served(config) == ([1], {"stable": 1, "canary": 1})
-    with pytest.raises(UserError, match="no version 2"):
-        server.route(config, {"stable": 2})
-
-
 def test_compose_binds_to_localhost_and_keeps_paths_as_text(base, monkeypatch):
-    service = yaml.safe_load(Path(base.run_dir, "serving/compose.yaml").read_text())["services"][
+    service = yaml.safe_load(Path(run_dir(base), "serving/compose.yaml").read_text())["services"][
         "model"
     ]
     assert service["ports"] == ["127.0.0.1:8500:8500", "127.0.0.1:8501:8501"]
-    assert service["volumes"][0]["source"] == f"{base.run_dir}/export".replace("$", "$$")
+    assert service["volumes"][0]["source"] == f"{run_dir(base)}/export".replace("$", "$$")
     monkeypatch.setenv("PATH", "")
     with pytest.raises(UserError, match="TF Serving is not installed"):
         server.serve(base)
@@ -250,9 +237,9 @@ def test_the_real_server(base):
     ):
         ports = one.getsockname()[1], other.getsockname()[1]
     address = f"http://127.0.0.1:{ports[1]}/v1/models/{base.name}/labels/stable:predict"
-    body = Path(base.run_dir, "serving/requests/serving_default.json").read_bytes()
+    body = Path(run_dir(base), "serving/requests/serving_default.json").read_bytes()
     process, reply = (
-        subprocess.Popen(["tensorflow_model_server", *server.server_flags(base, *ports)]),
+        subprocess.Popen(["tensorflow_model_server", *server_flags(RunFolder.of(base), *ports)]),
         {},
     )
     try:

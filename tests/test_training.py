@@ -2,20 +2,25 @@ import os
 import signal
 from pathlib import Path
 
-import keras
 import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
-from helpers import categorical, change, make_config, read_split, xor_log
+from helpers import (
+    categorical,
+    change,
+    make_config,
+    read_split,
+    records_dir,
+    run_dir,
+    trained_of,
+    xor_log,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from pipeline import api, files
-from pipeline.checkpoints import Trained
 from pipeline.errors import Diverged, Interrupted, UserError
-from pipeline.features.catalogue import Catalogue
 from pipeline.features.records import Records
-from pipeline.serving import server
 from pipeline.training import updates, windows
 from pipeline.training.cluster import Cluster
 from pipeline.training.learner import GradientLearner
@@ -38,7 +43,7 @@ def config(base, request):
 
 def learner_of(config):
     api.preprocess(config)
-    records = Records(config.records_dir)
+    records = Records(records_dir(config))
     return GradientLearner(new_model(config, records), config, records, Cluster())
 
 
@@ -48,7 +53,7 @@ def one_step(learner, rows):
 
 
 def numbers(config):
-    model = Trained.current(config.run_dir).model
+    model = trained_of(config).model
     return [model.weights, model.factors, model.dense]
 
 
@@ -187,7 +192,7 @@ def test_the_best_epoch_is_kept_and_logged(config):
     history = api.train(config)["validation.logloss"]
     assert len(history) == history.idxmin() + 2 < 20
     assert api.evaluate(config)["validation"]["logloss"] == pytest.approx(history.min())
-    events = EventAccumulator(str(next(Path(config.run_dir, "tensorboard").iterdir()))).Reload()
+    events = EventAccumulator(str(next(Path(run_dir(config), "tensorboard").iterdir()))).Reload()
     np.testing.assert_allclose(
         [event.value for event in events.Scalars("validation/logloss")], history, rtol=1e-6
     )
@@ -221,7 +226,7 @@ def test_sampled_negatives_are_served_at_the_true_rate(tmp_path):
     config = make_config(tmp_path, log, categorical("a", "b"), data__keep_negatives=0.1, train={})
     found = api.run(config)
     assert chance.mean() == pytest.approx(0.02, abs=0.001)
-    assert Records(config.records_dir).report["splits"]["train"]["positive_share"] > 0.15
+    assert Records(records_dir(config)).report["splits"]["train"]["positive_share"] > 0.15
     assert api.predict(config, log)["score"].mean() == pytest.approx(chance.mean(), rel=0.1)
     assert found["test"]["mean_score"] == pytest.approx(chance.mean(), rel=0.1)
 
@@ -249,7 +254,7 @@ def test_extreme_values_and_huge_labels_train_finitely(tmp_path):
 def test_divergence_stops_the_run_and_exports_nothing(config):
     with pytest.raises(Diverged, match=r"train\.learning_rate"):
         api.run(change(config, train__learning_rate=1e6))
-    assert not Path(config.run_dir, "export").exists()
+    assert not Path(run_dir(config), "export").exists()
 
 
 def test_one_class_and_a_table_too_large_are_refused(ads, tmp_path):
@@ -278,7 +283,7 @@ def interrupt(config, monkeypatch, after):
         patch.setattr(Cluster, "share", share)
         with pytest.raises(Interrupted):
             api.train(config)
-    return sorted(Path(config.run_dir).glob("checkpoints/*/epoch-*"))
+    return sorted(Path(run_dir(config)).glob("checkpoints/*/epoch-*"))
 
 
 @pytest.mark.parametrize(
@@ -332,7 +337,7 @@ def test_a_full_disk_loses_no_checkpoint(config, monkeypatch):
         patch.setattr(np.lib.format, "write_array", full)
         with pytest.raises(UserError, match="No space left on device"):
             api.train(config)
-    assert sorted(Path(config.run_dir).glob("checkpoints/*/*.npz")) == saved
+    assert sorted(Path(run_dir(config)).glob("checkpoints/*/*.npz")) == saved
     assert len(api.train(config)) == 2
 
 
@@ -347,14 +352,9 @@ def test_a_changed_config_neither_continues_nor_destroys_a_run(config, capsys):
     assert "epoch" not in capsys.readouterr().out
 
 
-def test_two_runs_cannot_share_a_folder_nor_replace_records_in_use(config):
-    with files.locked(config.run_dir), pytest.raises(UserError, match="another run is using"):
+def test_two_runs_cannot_share_a_folder(config):
+    with files.locked(run_dir(config)), pytest.raises(UserError, match="another run is using"):
         api.train(config)
-    with (
-        files.locked(config.records_dir, shared=True),
-        pytest.raises(UserError, match="another run"),
-    ):
-        api.preprocess(change(config, fields__user__buckets=7))
 
 
 @pytest.mark.parametrize("interaction", ["afm", "ffm", "fwfm"])
@@ -364,77 +364,9 @@ def test_a_run_can_start_from_a_trained_fm(base, config, interaction):
         "learning_rate": 1e-9,
         "dense_learning_rate": 1e-9,
         "epochs": 1,
-        "init_from": fm.run_dir,
+        "init_from": run_dir(fm),
     }
     config = change(config, model__interaction=interaction, train=still)
     assert api.train(config)["validation.logloss"][1] == pytest.approx(loss, abs=0.002)
     with pytest.raises(UserError, match="needs a plain FM with dim 5"):
         api.train(change(config, model__dim=5))
-
-
-def drifting_day(day, rows=20_000):
-    """Ads come and go, and what each site's visitors like turns round."""
-    random = np.random.default_rng(day)
-    ad, site = random.integers(20 * day, 20 * day + 60, rows), random.integers(10, size=rows)
-    logit = np.sin(ad * 7) + np.cos(site + 0.6 * day)
-    return pd.DataFrame(
-        {"ad": ad, "site": site, "click": (random.random(rows) < 1 / (1 + np.exp(-logit))) * 1}
-    )
-
-
-def test_a_daily_update_learns_new_ids_and_beats_yesterdays_model(tmp_path, capsys):
-    config = make_config(
-        tmp_path, drifting_day(1), categorical("ad", "site"), train={}, export__gate={}
-    )
-    api.run(config)
-    yesterday = np.load(Trained.current(config.run_dir).checkpoint)
-    drifting_day(2).to_csv(tmp_path / "day2.csv", index=False)
-    for _ in range(2):  # the second time there is nothing to do
-        api.update(config, [str(tmp_path / "day2.csv")])
-    assert sorted(os.listdir(f"{config.run_dir}/export")) == ["1", "2"]
-    assert "passed the gate" in capsys.readouterr().out
-    today = np.load(Trained.current(config.run_dir).checkpoint)
-    assert today["bias_state"] > yesterday["bias_state"] > 0
-    day3 = drifting_day(3)
-    old, new = (api.predict(config, day3, version)["score"] for version in (1, 2))
-    losses = [
-        keras.losses.binary_crossentropy(day3["click"].to_numpy(), s.to_numpy()) for s in (old, new)
-    ]
-    assert losses[1] < losses[0] - 0.02
-    fresh = day3["ad"].between(80, 99)
-    assert np.corrcoef(new[fresh], np.sin(day3["ad"][fresh] * 7))[0, 1] > 0.5
-    updated = Trained.current(config.run_dir)
-    api.run(config)  # the unchanged config now means the updated model
-    assert Trained.current(config.run_dir) == updated
-    with pytest.raises(UserError, match="dim was 4, and is now 5"):
-        api.update(change(config, model__dim=5), [str(tmp_path / "day2.csv")])
-    with pytest.raises(UserError, match="site is only in the schema"):
-        api.update(change(config, fields__site=None), [str(tmp_path / "day2.csv")])
-
-
-def test_updates_know_their_past_through_retries_and_roll_backs(tmp_path):
-    fields = categorical("site") | {"ad": {"type": "categorical", "side": "item"}}
-    config = make_config(tmp_path, drifting_day(1, 2000), fields, data__item="ad")
-    days = {day: [str(tmp_path / f"day{day}.csv")] for day in (2, 3)}
-    api.run(config)
-    for day, paths in days.items():
-        drifting_day(day, 2000).to_csv(paths[0], index=False)
-        api.update(config, paths)
-    through_day_2 = Trained.current(config.run_dir)
-    assert sorted(map(int, Catalogue.load(through_day_2.folder).names)) == list(range(20, 120))
-    with pytest.raises(UserError, match="already learned these logs"):
-        api.update(config, days[2])
-    server.route(config, {"stable": 1, "canary": 1})
-    rows = drifting_day(3, 10)
-    pd.testing.assert_frame_equal(api.predict(config, rows), api.predict(config, rows, version=1))
-    api.update(config, days[3])
-    assert len(Trained.current(config.run_dir).summary["recipes"]) == 2
-    assert Trained.current(config.run_dir) != through_day_2
-
-
-def test_an_update_points_out_a_shifted_label(tmp_path, capsys):
-    api.run(config := make_config(tmp_path, xor_log(), categorical("a", "b")))
-    for day, log in enumerate([xor_log(3000), xor_log().eval("click = a * b")]):
-        log.to_csv(tmp_path / f"{day}.csv")
-        api.update(config, [str(tmp_path / f"{day}.csv")])
-        assert ("their mean label is 0.2" in capsys.readouterr().out) == bool(day)

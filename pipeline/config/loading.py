@@ -1,5 +1,6 @@
 """From YAML files and `--set` to a `Config`."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from pipeline.config.root import Config, field_name_for
+from pipeline.config.root import Config, Source, field_name_for
 from pipeline.errors import UserError, suggest
 
 
@@ -47,16 +48,17 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Read and check a config. Each override is `dotted.key=value`, with a YAML value."""
     path = Path(path)
     settings = _read(path, ())
-    settings.setdefault(
-        "name",
-        path.stem if re.fullmatch(r"[\w.-]+", path.stem, re.ASCII) else field_name_for(path.stem),
-    )
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals or not key:
             raise UserError(f"--set {override!r}: expected dotted.key=value")
         _assign(settings, key, _parse(value, f"--set {key}"))
-    return validate(settings, str(path))
+    source = Source(os.path.abspath(path), gives_name="name" in settings)
+    plain_stem = re.fullmatch(r"[\w.-]+", path.stem, re.ASCII)
+    settings.setdefault("name", path.stem if plain_stem else field_name_for(path.stem))
+    config = validate(settings, str(path))
+    config._source = source
+    return config
 
 
 def changed(config: Config, changes: Mapping[str, Any]) -> Config:
@@ -64,7 +66,9 @@ def changed(config: Config, changes: Mapping[str, Any]) -> Config:
     settings = config.model_dump()
     for key, value in changes.items():
         _assign(settings, key, value)
-    return validate(settings, config.name)
+    result = validate(settings, config.name)
+    result._source = config.source
+    return result
 
 
 def to_yaml(config: Config, everything: bool = True) -> str:

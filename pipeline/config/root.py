@@ -1,17 +1,25 @@
 """The whole config, and the rules that span its sections."""
 
+import dataclasses
 import keyword
 import re
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, PrivateAttr, model_validator
 
 from pipeline import limits
 from pipeline.config.data import DataConfig, FieldConfig
 from pipeline.config.section import Location, Section, require
-from pipeline.config.training import ExportConfig, ModelConfig, SamplerConfig, TrainConfig
+from pipeline.config.training import (
+    ExportConfig,
+    ModelConfig,
+    SamplerConfig,
+    TrainConfig,
+    UpdateConfig,
+)
 from pipeline.registry import INTERACTIONS
 
+RESERVED_NAMES = ("records", "records.d")
 # TensorFlow passes a signature's inputs as keyword arguments.
 FIELD_NAME = re.compile(rf"(?!(self|{'|'.join(keyword.kwlist)})$)[A-Za-z][A-Za-z0-9_]*")
 
@@ -28,6 +36,14 @@ def _without_nulls(given: object) -> object:
     return given
 
 
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """The file that a config was read from. It plays no part in comparing configs."""
+
+    path: str | None = dataclasses.field(default=None, compare=False)
+    gives_name: bool = dataclasses.field(default=True, compare=False)
+
+
 class Config(Section):
     name: str
     workdir: Location
@@ -35,15 +51,14 @@ class Config(Section):
     fields: Annotated[dict[str, FieldConfig], BeforeValidator(_without_nulls)] = {}
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
+    update: UpdateConfig = UpdateConfig()
     export: ExportConfig = ExportConfig()
 
-    @property
-    def records_dir(self) -> str:
-        return f"{self.workdir.rstrip('/')}/records"
+    _source: Source = PrivateAttr(Source())
 
     @property
-    def run_dir(self) -> str:
-        return f"{self.workdir.rstrip('/')}/{self.name}"
+    def source(self) -> Source:
+        return self._source
 
     @property
     def metrics(self) -> list[str]:
@@ -56,9 +71,9 @@ class Config(Section):
     @model_validator(mode="after")
     def _check_names(self) -> Self:
         require(
-            re.fullmatch(r"\w[\w.-]*", self.name, re.ASCII) and self.name != "records",
+            re.fullmatch(r"\w[\w.-]*", self.name, re.ASCII) and self.name not in RESERVED_NAMES,
             f"name: {self.name!r} cannot name a run. Use letters, digits, '.', '_' and '-', and "
-            "not 'records'",
+            "not 'records' or 'records.d'",
         )
         require(len(self.fields) <= limits.FIELDS, f"fields: the limit is {limits.FIELDS}")
         require(

@@ -1,7 +1,7 @@
-"""The `model`, `train` and `export` sections."""
+"""The `model`, `train`, `update` and `export` sections."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     Field,
@@ -13,11 +13,13 @@ from pydantic import (
     model_validator,
 )
 
+from pipeline.config.data import Files
 from pipeline.config.section import Location, Section, require
 from pipeline.errors import suggest
 from pipeline.registry import INTERACTIONS, Entry, Rate, entry
 
 Metric = Literal["logloss", "auc", "rmse", "gauc", "ndcg", "mrr", "recall"]
+Check = Literal["rows", "label", "fields", "scores", "model"]
 
 
 class DeepConfig(Section):
@@ -133,10 +135,13 @@ class TrainConfig(Section):
         return self.optimizer in ("sketched_ftrl", "discrete")
 
     @property
+    def own_metric(self) -> str:
+        return {"logistic": "logloss", "squared": "rmse"}.get(self.objective, "ndcg")
+
+    @property
     def watched(self) -> str:
         """The key in the metrics that early stopping follows."""
-        own = {"logistic": "logloss", "squared": "rmse"}.get(self.objective, "ndcg")
-        return self.metric_key(self.monitor or own)
+        return self.metric_key(self.monitor or self.own_metric)
 
     def metric_key(self, metric: str) -> str:
         return f"{metric}@{self.k}" if metric in ("ndcg", "recall") else metric
@@ -176,6 +181,12 @@ class TrainConfig(Section):
             "a ranking objective compares the rows of a batch: batch_size is from 2 to 4096",
         )
         return self
+
+
+class UpdateConfig(Section):
+    checks: list[Check] = list(get_args(Check))
+    reference: Files | None = None
+    tolerance: NonNegativeFloat = 0.05
 
 
 class GateConfig(Section):

@@ -1,6 +1,4 @@
-"""The same config with another model, or on another day."""
-
-from collections.abc import Sequence
+"""The same config with another model."""
 
 from pipeline.config.loading import changed
 from pipeline.config.root import Config
@@ -28,8 +26,6 @@ def variant(config: Config, model: str) -> Config:
         "train.continue_from": None,
         "export.gate": None,
     }
-    if parent := config.train.continue_from or config.train.init_from:
-        changes["data.frozen_schema"] = f"{parent}/schema.json"
     if model == BASELINE:
         changes["model.linear"] = "weight"
     if model != "fm":
@@ -41,11 +37,3 @@ def variant(config: Config, model: str) -> Config:
                 "train.learning_rate": None,
             }
     return changed(config, changes)
-
-
-def next_day(config: Config, data: Sequence[str]) -> Config:
-    """The config that continues its own run on `data`, holding out rows of that data."""
-    changes = {"data.train": list(data), "data.validation": None, "data.test": None}
-    return changed(
-        config, changes | {"train.init_from": None, "train.continue_from": config.run_dir}
-    )

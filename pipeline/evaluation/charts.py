@@ -73,6 +73,16 @@ def curves(
 
 
 @chart(3.1)
+def days(axes: Any, lines: Mapping[str, list[float | None]]) -> None:
+    for name, values in lines.items():
+        points = np.array(values, float)
+        axes.plot(range(1, len(points) + 1), points, marker="o", markersize=3, label=name)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set(xlabel="update")
+    axes.legend()
+
+
+@chart(3.1)
 def roc(axes: Any, models: Mapping[str, Scored]) -> None:
     for name, scored in models.items():
         false, true, _ = roc_curve(scored.labels > 0, scored.outputs, sample_weight=scored.weights)

@@ -51,12 +51,9 @@ def metric(key: str, scored: Scored, config: Config) -> float | None:
         hits = outputs <= k
         per_row = {"ndcg": hits / np.log2(1 + outputs), "recall": hits, "mrr": 1 / outputs}[name]
         return float(np.average(per_row, weights=weights))
-    if name == "logloss":
-        return float(
-            np.average(np.logaddexp(0, np.where(positive, -outputs, outputs)), weights=weights)
-        )
-    if name == "rmse":
-        return float(np.sqrt(np.average((outputs - labels) ** 2, weights=weights)))
+    if name in LOWER_IS_BETTER:
+        mean = float(np.average(_row_losses(name, scored), weights=weights))
+        return mean**0.5 if name == "rmse" else mean
     if name == "auc":  # the AUC of each group, with all rows in one
         graded = len(np.unique(labels[positive])) > 1
         return None if graded else Lists(outputs, labels, weights, np.zeros(len(labels))).auc()
@@ -65,6 +62,24 @@ def metric(key: str, scored: Scored, config: Config) -> float | None:
     if name == "ndcg":
         return lists.ndcg(k) if labels.max() <= MAX_GRADE else None
     return lists.auc() if name == "gauc" else lists.mrr()
+
+
+def difference_error(key: str, one: Scored, other: Scored) -> float:
+    """The standard error of the gap between two models' losses. 0 for a ranking metric."""
+    if key not in LOWER_IS_BETTER:
+        return 0.0
+    shares = one.weights / one.weights.sum()
+    losses = [_row_losses(key, scored) for scored in (one, other)]
+    gaps = losses[0] - losses[1]
+    error = float(np.linalg.norm(shares * (gaps - shares @ gaps)))
+    roots = sum(np.sqrt(shares @ own) for own in losses)
+    return error / max(roots, 1e-30) if key == "rmse" else error
+
+
+def _row_losses(name: str, scored: Scored) -> np.ndarray:
+    if name == "rmse":
+        return (scored.outputs - scored.labels) ** 2
+    return np.logaddexp(0, np.where(scored.labels > 0, -scored.outputs, scored.outputs))
 
 
 def fit_calibration(scored: Scored) -> tuple[float, float]:

@@ -1,6 +1,6 @@
 """`report.html`: one page that needs nothing else."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jinja2
@@ -37,13 +37,14 @@ def run_report(
     records: Records,
     found: dict[str, Any],
     scored: dict[str, Scored],
+    days: Sequence[dict[str, Any]],
 ) -> str:
     model, history, watched = trained.model, trained.progress.history, config.train.watched
     split = list(scored)[-1] if scored else "train"
     sample, _ = evenly_spaced(records, split, SAMPLE_ROWS)
     importance = tables.field_importance(model, sample)
     lines = {"training": [entry["loss"] for entry in history]}
-    panels = []
+    panels = _day_panels(config, days) if days else []
     if "validation" in scored:
         validation = {"validation": [entry["validation"][watched] for entry in history]}
         if watched == "logloss":
@@ -83,6 +84,18 @@ def run_report(
     }
     headline |= {"training rows": records.rows("train"), "parameters": model.parameters}
     return render(config.name, describe(config), headline, panels + data_panels(records))
+
+
+def _day_panels(config: Config, days: Sequence[dict[str, Any]]) -> list[Panel]:
+    note = "The served model on each update's logs, before it learned them."
+    keys = dict.fromkeys(map(config.train.metric_key, config.metrics[:2]))
+    charted = {f"Next-day {key}": [key] for key in keys if days[-1].get(key) is not None}
+    if "mean_label" in days[-1] and not config.train.ranks:
+        charted["Next-day calibration"] = ["mean_score", "mean_label"]
+    return [
+        Panel(title, note, charts.days({key: [day.get(key) for day in days] for key in own}))
+        for title, own in charted.items()
+    ]
 
 
 def score_panels(

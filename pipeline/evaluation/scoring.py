@@ -17,9 +17,13 @@ SCORES_AT_ONCE = 1 << 22
 NOT_IN_CATALOGUE = 1e30
 
 
-def score_split(model: Model, records: Records, split: str, config: Config) -> Scored:
+def score_split(
+    model: Model, records: Records, split: str, config: Config, feedback: Feedback | None = None
+) -> Scored:
+    """Implicit data is ranked in the catalogue of `feedback`; by default, in the records' own."""
     if config.data.implicit:
-        return _rank_in_catalogue(_catalogue_scorer(model, Feedback.of(records)), records, split)
+        feedback = feedback or Feedback.of(records)
+        return _rank_in_catalogue(_catalogue_scorer(model, feedback), feedback, records, split)
 
     def score(blocks: list[BlockPlace]) -> Rows:
         rows = records.read(blocks)
@@ -31,14 +35,21 @@ def score_split(model: Model, records: Records, split: str, config: Config) -> S
         blocks[start : start + BLOCKS_AT_ONCE] for start in range(0, len(blocks), BLOCKS_AT_ONCE)
     ]
     rows = concatenate(list(ahead(score, parts)))
-    squared = config.train.objective == "squared"
-    return _scored(model.link(rows["output"]).numpy() if squared else rows["output"], rows)
+    return as_scored(model, rows["output"], rows)
+
+
+def as_scored(model: Model, logits: np.ndarray, rows: Rows) -> Scored:
+    squared = model.architecture.objective == "squared"
+    return _scored(model.link(logits).numpy() if squared else logits, rows)
 
 
 def rank_by_popularity(records: Records, split: str) -> Scored:
     """The baseline for implicit data."""
-    counts = Feedback.of(records).catalogue.counts.astype(np.float32)
-    return _rank_in_catalogue(lambda rows: np.tile(counts, (len(rows["ids"]), 1)), records, split)
+    feedback = Feedback.of(records)
+    counts = feedback.catalogue.counts.astype(np.float32)
+    return _rank_in_catalogue(
+        lambda rows: np.tile(counts, (len(rows["ids"]), 1)), feedback, records, split
+    )
 
 
 def evenly_spaced(records: Records, split: str, limit: int) -> tuple[Rows, int]:
@@ -58,10 +69,9 @@ def _scored(outputs: np.ndarray, rows: Rows) -> Scored:
 
 
 def _rank_in_catalogue(
-    scorer: Callable[[Rows], np.ndarray], records: Records, split: str
+    scorer: Callable[[Rows], np.ndarray], feedback: Feedback, records: Records, split: str
 ) -> Scored:
     """Each row's item among all items, less the user's other training items. Ties count against."""
-    feedback = Feedback.of(records)
     rows, _ = evenly_spaced(records, split, CATALOGUE_ROWS)
     users, items = feedback.user_index(rows["group"]), feedback.catalogue.index_of(rows["item"])
     ranks, step = np.empty(len(items)), max(SCORES_AT_ONCE // len(feedback.catalogue), 1)

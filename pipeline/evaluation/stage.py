@@ -1,27 +1,35 @@
-"""The evaluate stage."""
+"""The evaluate stage, and the metrics of a version on any labelled file."""
 
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from pipeline import files
 from pipeline.checkpoints import Trained
 from pipeline.config import Config
+from pipeline.config.data import SplitConfig
+from pipeline.console import say
 from pipeline.evaluation.metrics import measure
 from pipeline.evaluation.report import run_report
 from pipeline.evaluation.scoring import rank_by_popularity, score_split
 from pipeline.features.records import Records
+from pipeline.features.schema import Schema
+from pipeline.preprocess.stage import Order, write_records
+from pipeline.reading.sources import format_by_extension
+from pipeline.runs.ledger import InputFile
 
 
-def stored_metrics(trained: Trained) -> dict[str, Any] | None:
-    """The metrics of this training, if it was evaluated before."""
-    path = f"{trained.folder}/metrics.json"
-    return dict(files.read_json(path)) if files.exists(path) else None
-
-
-def evaluate_model(config: Config, trained: Trained, records: Records) -> dict[str, Any]:
+def evaluate_model(
+    config: Config, trained: Trained, records: Records, days: Sequence[dict[str, Any]]
+) -> dict[str, Any]:
+    """`days` has, for each update up to this one, its parent's metrics on its rows."""
     model, history = trained.model, trained.progress.history
     splits = [split for split in ("validation", "test") if records.rows(split)]
     scored = {split: score_split(model, records, split, config) for split in splits}
     found: dict[str, Any] = {split: measure(scored[split], config) for split in splits}
+    if days:
+        found["before_update"] = days[-1]
     if config.data.implicit:
         found["popularity"] = {
             split: measure(rank_by_popularity(records, split), config) for split in splits
@@ -41,8 +49,25 @@ def evaluate_model(config: Config, trained: Trained, records: Records) -> dict[s
         found["train"]["progressive_logloss"] = history[0]["loss"]
     if config.train.optimizer == "ftrl":
         found["train"]["zero_row_share"] = 1 - len(model.nonzero_rows()) / int(model.live.sum())
-    page = run_report(config, trained, records, found, scored)
+    page = run_report(config, trained, records, found, scored, days)
     files.write_bytes(f"{trained.folder}/report.html", page.encode())
     files.write_json(f"{trained.folder}/metrics.json", found)
-    trained.make_current(config.run_dir)
     return found
+
+
+@contextmanager
+def labelled_file(config: Config, patterns: Sequence[str], schema: Schema) -> Iterator[Records]:
+    """Temporary records with every row of these files, unsampled, in the split `train`."""
+    paths = files.expand(patterns)
+    whole = {"split": SplitConfig(by="row", validation=0, test=0), "keep_negatives": 1.0}
+    named = {"format": None} if all(map(format_by_extension, paths)) else {}
+    data = config.data.model_copy(update=whole | named | {"layout": "packed"})
+    # The config may have renamed a column, or dropped or changed a field, since that training.
+    fields = schema.with_columns(config.fields)
+    inputs = [InputFile(split="train", path=path) for path in paths]
+    order = Order(config.model_copy(update={"data": data, "fields": fields}), inputs, schema)
+    with tempfile.TemporaryDirectory() as folder:
+        records = write_records(order, folder)
+        if rejected := records.report["rows"]["rejected"]:
+            say("evaluate", f"{rejected:,} rows cannot be read, and are left out")
+        yield records

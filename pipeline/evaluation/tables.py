@@ -20,6 +20,8 @@ PAIR_FLOATS = 1 << 22
 
 def metrics_table(found: dict[str, Any]) -> pd.DataFrame:
     rows = [{"split": split} | found[split] for split in ("validation", "test") if split in found]
+    if "before_update" in found:
+        rows.append({"split": "all, before the update"} | found["before_update"])
     rows += [
         {"split": f"{split}, by popularity"} | own
         for split, own in found.get("popularity", {}).items()

@@ -19,7 +19,10 @@ class Feedback:
     @staticmethod
     @lru_cache(maxsize=1)
     def of(records: Records) -> "Feedback":
-        catalogue = Catalogue.load(records.folder)
+        return Feedback.among(Catalogue.load(records.folder), records)
+
+    @staticmethod
+    def among(catalogue: Catalogue, records: Records) -> "Feedback":
         seen = [
             np.unique(np.stack([rows["group"], catalogue.index_of(rows["item"])]), axis=1)
             for rows in records.stream("train")

@@ -12,6 +12,7 @@ import tensorflow as tf
 from pipeline import files
 from pipeline.errors import UserError
 from pipeline.features.schema import Schema
+from pipeline.runs.ledger import InputFile
 
 VERSION = 1
 SPLITS = ("train", "validation", "test")
@@ -83,15 +84,25 @@ class Records:
 
     @cached_property
     def source(self) -> dict:
-        """Digests of the settings and input files that these were made from."""
+        """What these were made from, and when."""
         return dict(files.read_json(f"{self.folder}/source.json"))
+
+    @property
+    def key(self) -> str:
+        """Their name in the workdir."""
+        return self.folder.rpartition("/")[2]
+
+    def parsed(self, inputs: list[InputFile]) -> list[InputFile]:
+        """The files that these were made from, as parsed. `inputs` say where they are now."""
+        if not files.exists(path := f"{self.folder}/inputs.json"):
+            return inputs
+        stored = [InputFile(**file) for file in files.read_json(path)]
+        for file, now in zip(stored, inputs, strict=False):
+            file.path, file.from_workdir = now.path, now.from_workdir
+        return stored
 
     def rows(self, split: str) -> int:
         return int(self.report["splits"][split]["rows"])
-
-    @property
-    def mean_label(self) -> float:
-        return mean_label(self.report["splits"]["train"])
 
     def blocks(self, split: str) -> list[BlockPlace]:
         indexes = self.manifest["splits"][split].items()

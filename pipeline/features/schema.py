@@ -62,6 +62,13 @@ class Schema(BaseModel):
     def settings(self) -> dict[str, FieldConfig]:
         return {field.name: field.settings for field in self.fields}
 
+    def with_columns(self, fields: Mapping[str, FieldConfig]) -> dict[str, FieldConfig]:
+        """The schema's settings, each reading the column that `fields` names for it now."""
+        return {
+            name: own.model_copy(update={"column": fields.get(name, own).column})
+            for name, own in self.settings.items()
+        }
+
     def side(self, side: str) -> list[Field]:
         return [field for field in self.fields if field.settings.side == side]
 

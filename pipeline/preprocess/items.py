@@ -19,10 +19,12 @@ def shard_items(
     fields = [name for name, field in job.fields.items() if field.side == "item"]
     found = []
     for split, table in shards.by_split(shard, job, cutoffs):
-        if split == "train":
+        if split == "train" or (job.learn_all and shard.source == "train"):
             table = table.select(["_row", "_item", "_item/text", *fields])
             table = table.filter(table["_item"].to_numpy() != MISSING)
-            found.append(table.append_column("_count", [np.ones(len(table), np.int64)]))
+            found.append(
+                table.append_column("_count", [np.full(len(table), int(split == "train"))])
+            )
     return [merge_items(found)]
 
 
@@ -38,6 +40,6 @@ def merge_items(tables: Iterable[pa.Table | None]) -> pa.Table | None:
 
 
 def save_catalogue(table: pa.Table, job: Job, schema: Schema) -> None:
-    keys, counts = table["_item"].to_numpy(), table["_count"].to_numpy()
+    keys, counts = table["_item"].to_numpy(), np.maximum(table["_count"].to_numpy(), 1)
     rows = encode_table(table, schema.side("item"))
     Catalogue(table["_item/text"].to_pylist(), keys, counts, rows).save(job.staging)

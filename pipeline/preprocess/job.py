@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pipeline.config import DataConfig, FieldConfig
 from pipeline.features.schema import Schema, columns_of
 from pipeline.reading import Column
+from pipeline.runs.ledger import InputFile
 
 
 @dataclass(frozen=True)
@@ -12,9 +13,10 @@ class Job:
     data: DataConfig
     fields: dict[str, FieldConfig]
     binary: bool  # whether a label other than 0/1 makes a row bad
-    inputs: list[tuple[str, str]]  # (split, path)
+    inputs: list[InputFile]
     staging: str
     frozen: Schema | None = None
+    learn_all: bool = False  # the held-out rows will be learned in the end
     distributed: bool = False  # only then is it worth a scan to cut a text file into chunks
 
     @property

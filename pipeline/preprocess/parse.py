@@ -14,6 +14,7 @@ from pipeline.errors import UserError
 from pipeline.features import encoder
 from pipeline.preprocess import spill
 from pipeline.preprocess.job import Job
+from pipeline.preprocess.marks import BlockMarks, mark_block
 from pipeline.reading import Block, Chunk, block_readers
 from pipeline.reading.coded import coded, distinct_of, plain
 from pipeline.threads import THREADS, ahead
@@ -36,22 +37,25 @@ class Part:
     rejected: int
     not_positive: int  # left out of implicit data
     examples: list[str]
+    last_line: int
+    marks: BlockMarks
 
 
 def parse_chunk(numbered: tuple[int, Chunk], job: Job) -> Iterator[tuple[Part, Names]]:
     file, chunk = numbered
     readers = block_readers(chunk, job.data, job.columns)
     # With fewer files than cores, each file has to keep several busy.
-    threads = max(THREADS // sum(split == "train" for split, _ in job.inputs), 1)
+    threads = max(THREADS // sum(each.split == "train" for each in job.inputs), 1)
     return filter(None, ahead(lambda read: _spill(read(), file, job), readers, threads))
 
 
 def _spill(block: Block, file: int, job: Job) -> tuple[Part, Names] | None:
+    block = block.after(job.inputs[file].learned_lines)
     if not len(block):
         return None
     line = min([*block.lines[:1].tolist(), *block.rejects])
     name = f"{file:05}-{line:012}"
-    examples = _write_rejects(block, job.inputs[file][1], f"{job.staging}/rejected/{name}.jsonl")
+    examples = _write_rejects(block, job.inputs[file].path, f"{job.staging}/rejected/{name}.jsonl")
     table, rejected = block.only(block.good).table, len(block.rejects)
     if not len(table) and rejected >= HOPELESS_ROWS and line <= FEW_VALUES:
         raise UserError(f"none of the first rows can be read: {examples[0]}")
@@ -61,7 +65,9 @@ def _spill(block: Block, file: int, job: Job) -> tuple[Part, Names] | None:
     prepared, names = _prepare(table, job)
     path = f"{job.scratch}/{name}.arrow"
     spill.write(path, prepared)
-    return Part(file, line, path, len(table), rejected, readable - len(table), examples), names
+    counts = len(table), rejected, readable - len(table)
+    last_line = max([*block.lines[-1:].tolist(), *block.rejects])
+    return Part(file, line, path, *counts, examples, last_line, mark_block(prepared)), names
 
 
 def _write_rejects(block: Block, source: str, path: str) -> list[str]:

@@ -16,11 +16,11 @@ from pipeline.features.records import SPLITS
 from pipeline.preprocess import spill
 from pipeline.preprocess.job import Job
 from pipeline.preprocess.parse import Part
+from pipeline.preprocess.randomness import NAMING, SAMPLING, SPLITTING, THINNING, scramble
 from pipeline.reading.coded import plain_table
 
 SHARD_ROWS = 1 << 18
 SAMPLE_ROWS = 50_000
-SPLITTING, SAMPLING, THINNING, NAMING, MIXING = range(5)  # independent random streams
 
 Cutoffs = tuple[float, float]
 
@@ -37,8 +37,8 @@ class Shard:
 
 def plan_shards(parts: list[Part], job: Job) -> Iterator[Shard]:
     parts = sorted(parts, key=lambda part: (part.file, part.line))
-    for source in dict.fromkeys(split for split, _ in job.inputs):
-        own = [part for part in parts if job.inputs[part.file][0] == source]
+    for source in dict.fromkeys(file.split for file in job.inputs):
+        own = [part for part in parts if job.inputs[part.file].split == source]
         _check_rows(own, source, job)
         spans: dict[int, list[tuple[str, int, int]]] = {}
         total = 0
@@ -63,14 +63,6 @@ def _check_rows(parts: list[Part], source: str, job: Job) -> None:
         )
     if not any(part.rows for part in parts):
         raise UserError(f"data.{source} has no {'positive ' if read else ''}rows")
-
-
-def scramble(keys: np.ndarray, stream: int, seed: int = 0) -> np.ndarray:
-    """SplitMix64: 63 random bits for each key."""
-    bits = keys.astype(np.uint64) + np.uint64((seed * 8 + stream + 1) * 0x9E3779B97F4A7C15 % 2**64)
-    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(multiplier)
-    return ((bits ^ bits >> np.uint64(31)) >> np.uint64(1)).astype(np.int64)
 
 
 def _chance(keys: np.ndarray, stream: int, job: Job) -> np.ndarray:
@@ -115,8 +107,11 @@ def sample_times(shard: Shard, job: Job) -> list[np.ndarray]:
     return [table["_time"].to_numpy()[sampled(table, shard, job)] for table in load(shard)]
 
 
-def time_cutoffs(samples: list[np.ndarray], job: Job) -> Cutoffs:
-    """The times at which validation and test start. Equal times stay together."""
+def time_cutoffs(samples: list[np.ndarray], job: Job) -> Cutoffs | None:
+    """The times at which validation and test start. Equal times stay together.
+
+    A day's log often has only its date for a time. An update then holds out rows at random.
+    """
     times = np.sort(np.concatenate(samples))
     cutoffs, end = [], np.inf
     for share in reversed(_shares(job)):
@@ -124,6 +119,8 @@ def time_cutoffs(samples: list[np.ndarray], job: Job) -> Cutoffs:
         if share and len(earlier):
             end = earlier[max(len(earlier) - max(round(share * len(times)), 1), 0)]
         cutoffs.append(float(end))
+    if job.learn_all and np.mean(times < end) < (1 - sum(_shares(job))) / 2:
+        return None
     if times[0] >= end:
         raise UserError("data.time has too few distinct values to split by. Set data.split.by: row")
     return cutoffs[1], cutoffs[0]
@@ -136,7 +133,7 @@ def assign(table: pa.Table, shard: Shard, job: Job, cutoffs: Cutoffs | None) -> 
     if cutoffs:
         splits = np.searchsorted(cutoffs, table["_time"].to_numpy(), side="right")
     else:
-        key = {"row": "_row", "group": "_group", "column": "_split"}[job.data.split_by]
+        key = {"group": "_group", "column": "_split"}.get(job.data.split_by, "_row")
         validation, test = _shares(job)
         chance = _chance(table[key].to_numpy(), SPLITTING, job)
         splits = np.searchsorted([1 - validation - test, 1 - test], chance)

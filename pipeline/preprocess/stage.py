@@ -1,133 +1,158 @@
-"""The preprocess stage: decide whether records are up to date, and publish new ones."""
+"""The preprocess stage: find the records that a config means, or make them."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline import files
 from pipeline.config import Config, FieldConfig
+from pipeline.console import say
 from pipeline.errors import UserError
 from pipeline.features.records import SPLITS, Records
 from pipeline.features.schema import Schema
 from pipeline.preprocess.job import Job
 from pipeline.reading import format_of
 from pipeline.reading.inference import sparse_fields
-from pipeline.reading.sources import whole_file
+from pipeline.reading.sources import format_by_extension, whole_file
+from pipeline.runs import contents, first_release
+from pipeline.runs.layout import RECORDS_MARKER, Workdir
+from pipeline.runs.ledger import InputFile, asked_for, data_settings, file_patterns, now
 
 
-def is_source_of(source: dict[str, Any], config: Config) -> bool:
+@dataclass(frozen=True)
+class Order:
+    """All that decides what a set of records holds."""
+
+    config: Config
+    inputs: list[InputFile]  # none if the files are not on this machine
+    frozen: Schema | None = None
+    learn_all: bool = False  # held-out rows will be learned in the end, as an update's are
+
+    @property
+    def binary(self) -> bool:
+        return self.config.train.objective == "logistic"
+
+    @property
+    def settings(self) -> str:
+        schema = self.frozen and self.frozen.model_dump(exclude_defaults=True)
+        return files.digest(data_settings(asked_for(self.config)), schema, self.learn_all)
+
+    def key(self, binary: bool) -> str:
+        inputs = [
+            (file.split, file.content, file.learned_lines, format_by_extension(file.path))
+            for file in self.inputs
+        ]
+        return files.digest(self.settings, inputs, binary)
+
+
+def find_records(order: Order) -> Records | None:
     """Input files that are not on this machine are taken to be unchanged."""
-    with suppress(UserError):
-        if source["files"] != _stamps(input_files(config)):
-            return False
-    return bool(source["settings"] == _settings(config))
+    workdir = Workdir.of(order.config)
+    # A frozen schema may be the very one that these files gave by themselves.
+    for each in [order, replace(order, frozen=None)] if order.frozen else [order]:
+        for records in _made_for(each, workdir):
+            if _suit(records, order) and (not order.frozen or order.frozen == records.schema):
+                return records
+    return None
 
 
-def current_records(config: Config) -> Records | None:
-    """The workdir's records, if they were made from this config and these input files."""
-    if not files.exists(f"{config.records_dir}/manifest.json"):
-        return None
-    records = Records(config.records_dir)
-    stored = records.source
-    # Records serve every objective, unless the reading of labels made a difference.
-    report = records.report
-    plain = all(split.get("binary", True) for split in report["splits"].values())
-    same_labels = stored["binary"] == _binary(config) or (plain and not report["rows"]["rejected"])
-    frozen = _frozen_schema(config)
-    same_schema = records.schema == frozen if frozen else not stored["frozen"]
-    return records if is_source_of(stored, config) and same_labels and same_schema else None
+def _made_for(order: Order, workdir: Workdir) -> Iterator[Records]:
+    keys = (order.key(order.binary), order.key(not order.binary))
+    yield from (Records(workdir.records(key)) for key in keys if workdir.has_records(key))
+    asked, paths = asked_for(order.config), [(file.split, file.path) for file in order.inputs]
+    wanted = {"settings": order.settings, "patterns": file_patterns(asked)}
+    stored = [Records(workdir.records(key)) for key in workdir.record_keys()]
+    for records in sorted(stored, key=lambda each: each.source.get("made", ""), reverse=True):
+        source = records.source
+        if "key" in source:
+            same = not paths and wanted.items() <= source.items()
+        else:
+            same = source["frozen"] == bool(order.frozen) and not order.learn_all
+            same = same and first_release.made_records(source, asked, paths)
+        if same:
+            yield records
 
 
-def make_records(config: Config, beam_args: Sequence[str] = ()) -> Records:
-    """Run the Beam job. The caller holds the workdir's lock."""
+def _suit(records: Records, order: Order) -> bool:
+    """Records serve every objective, unless the reading of labels made a difference."""
+    if records.source["binary"] == order.binary:
+        return True
+    plain = all(split.get("binary", True) for split in records.report["splits"].values())
+    return plain and not records.report["rows"]["rejected"]
+
+
+def make_records(order: Order, beam_args: Sequence[str] = ()) -> Records:
+    """Add a set of records to the workdir. The caller holds the workdir's lock."""
+    config, started = order.config, time.perf_counter()
+    workdir, key = Workdir.of(config), order.key(order.binary)
+    files.remove_partial(workdir.path)
+    source: dict[str, Any] = {"key": key, "settings": order.settings, "binary": order.binary}
+    source |= {"patterns": file_patterns(asked_for(config)), "run": config.name, "made": now()}
+    staging = files.aside(workdir.latest_records)
+    try:
+        files.write_json(f"{staging}/source.json", source)
+        _check_splits(write_records(order, staging, beam_args), order)
+        again = contents.identify([(file.split, file.path) for file in order.inputs], workdir)
+        for before, after in zip(order.inputs, again, strict=True):
+            if before.content != after.content:
+                raise contents.still_written(before.path)
+        files.publish(staging, files.absolute(workdir.records(key)), RECORDS_MARKER)
+    finally:
+        files.remove(staging)
+    records = Records(workdir.records(key))
+    _announce(records, time.perf_counter() - started)
+    return records
+
+
+def write_records(order: Order, folder: str, beam_args: Sequence[str] = ()) -> Records:
+    """Run the Beam job."""
     from pipeline.preprocess.transforms import Preprocess
     from pipeline.runner import run_beam
 
-    target = files.absolute(config.records_dir)
-    if (
-        files.exists(target)
-        and files.children(target)
-        and not files.exists(f"{target}/source.json")
-    ):
-        raise UserError(f"{target} holds files that xfm did not write. Choose another workdir")
-    files.remove_partial(config.workdir)
-    job = replace(make_job(config, files.aside(target)), distributed=bool(beam_args))
-    source = {"settings": _settings(config), "files": _stamps(job.inputs), "binary": job.binary}
-    source["frozen"] = job.frozen is not None
-    try:
-        files.write_json(f"{job.staging}/source.json", source)
-        run_beam(Preprocess(job), beam_args)
-        files.remove(job.scratch)
-        _check_splits(Records(job.staging), config)
-        files.discard(target, marker="manifest.json")
-        files.publish(job.staging, target, marker="manifest.json")
-    finally:
-        files.remove(job.staging)
-    return Records(target)
+    job = replace(make_job(order, folder), distributed=bool(beam_args))
+    run_beam(Preprocess(job), beam_args)
+    files.remove(job.scratch)
+    return Records(folder)
 
 
-def make_job(config: Config, staging: str) -> Job:
-    inputs, frozen = input_files(config), _frozen_schema(config)
+def make_job(order: Order, staging: str) -> Job:
+    config, frozen, inputs = order.config, order.frozen, order.inputs
     fields = config.fields or (frozen.settings if frozen else _fields_from_files(config, inputs))
     if frozen and (differences := frozen.differences(fields)):
         raise UserError("the fields do not match the frozen schema:\n  " + "\n  ".join(differences))
-    job = Job(config.data, fields, _binary(config), inputs, staging, frozen)
-    for _, path in (inputs[0], inputs[-1]):  # the commonest mistakes, before any work
-        whole_file(path, config.data, job.columns)
+    job = Job(config.data, fields, order.binary, inputs, staging, frozen, order.learn_all)
+    for file in (inputs[0], inputs[-1]):  # the commonest mistakes, before any work
+        whole_file(file.path, config.data, job.columns)
     return job
 
 
-def _fields_from_files(config: Config, inputs: list[tuple[str, str]]) -> dict[str, FieldConfig]:
-    paths = [path for split, path in inputs if split == "train"]
+def _fields_from_files(config: Config, inputs: list[InputFile]) -> dict[str, FieldConfig]:
+    paths = [file.path for file in inputs if file.split == "train"]
     file_format = format_of(paths[0], config.data.format)
     if file_format not in ("libsvm", "libffm"):
         raise UserError(f"the config has no fields. `xfm init {paths[0]} --label ...` drafts them")
     return sparse_fields(paths, file_format)
 
 
-def _frozen_schema(config: Config) -> Schema | None:
-    parent = config.train.continue_from or config.train.init_from
-    given = Schema.load(config.data.frozen_schema) if config.data.frozen_schema else None
-    if given or not parent:
-        return given
-    if not files.exists(f"{parent}/schema.json"):
-        raise UserError(f"{parent} holds no trained run to start from")
-    return Schema.load(f"{parent}/schema.json")
-
-
-def input_files(config: Config) -> list[tuple[str, str]]:
-    patterns = {split: getattr(config.data, split) or [] for split in SPLITS}
-    inputs = [(split, path) for split in SPLITS for path in files.expand(patterns[split])]
-    training = {path for split, path in inputs if split == "train"}
-    for split, path in inputs:
-        if split != "train" and path in training:
-            raise UserError(f"{path} is in both data.train and data.{split}")
-    return inputs
-
-
-def _stamps(inputs: list[tuple[str, str]]) -> str:
-    found = ((split, path, files.info(path)) for split, path in inputs)
-    return files.digest([(split, path, info.size, info.mtime_ns) for split, path, info in found])
-
-
-def _settings(config: Config) -> str:
-    fields = {
-        name: field.model_dump(exclude_defaults=True) for name, field in config.fields.items()
-    }
-    return files.digest(
-        config.data.model_dump(exclude={"key", "frozen_schema"}, exclude_defaults=True), fields
-    )
-
-
-def _binary(config: Config) -> bool:
-    return config.train.objective == "logistic"
-
-
-def _check_splits(records: Records, config: Config) -> None:
-    for split in ("validation", "test"):
-        if not records.rows(split) and getattr(config.data.split, split):
+def _check_splits(records: Records, order: Order) -> None:
+    for split in () if order.learn_all else ("validation", "test"):
+        if not records.rows(split) and getattr(order.config.data.split, split):
             raise UserError(
                 f"no row fell into the {split} split: there are too few rows, or too few distinct "
                 f"values to split by. Give more data, or set data.split.{split}: 0"
             )
+
+
+def _announce(records: Records, seconds: float) -> None:
+    rows = records.report["rows"]
+    splits = ", ".join(f"{records.rows(split):,} {split}" for split in SPLITS)
+    say("preprocess", f"{rows['read']:,} rows in {seconds:.1f} s: {splits}")
+    if rows["sampled_out"]:
+        say("preprocess", f"{rows['sampled_out']:,} negative rows left out")
+    if rows["rejected"]:
+        say("preprocess", f"{rows['rejected']:,} bad rows, listed in {records.folder}/rejected")
+    for name, field in records.report["fields"].items():
+        if share := field["truncated_share"]:
+            cut = f"{share:.2%} of the lists are cut to {field['slots']} values"
+            say("preprocess", f"{name}: {cut}")

@@ -9,6 +9,7 @@ from pipeline.errors import UserError
 from pipeline.features import records
 from pipeline.features.schema import Field, Schema
 from pipeline.preprocess.job import Job
+from pipeline.preprocess.marks import merge_marks
 from pipeline.preprocess.parse import Names, Part
 from pipeline.preprocess.profile import FieldProfile, Profile
 from pipeline.preprocess.record_file import Written
@@ -59,12 +60,28 @@ def write_summary(
         },
     }
     files.write_json(f"{job.staging}/report.json", report)
+    files.write_json(f"{job.staging}/inputs.json", _describe_inputs(parts, job))
     files.write_json(f"{job.staging}/manifest.json", manifest)
+
+
+def _describe_inputs(parts: list[Part], job: Job) -> list[dict[str, Any]]:
+    by_file: list[list[Part]] = [[] for _ in job.inputs]
+    for part in parts:
+        by_file[part.file].append(part)
+    return [
+        file.model_dump()
+        | {
+            "rows": sum(part.rows + part.rejected + part.not_positive for part in own),
+            "last_line": max((part.last_line for part in own), default=file.learned_lines),
+            "marks": merge_marks([part.marks for part in own]).model_dump(),
+        }
+        for file, own in zip(job.inputs, by_file, strict=True)
+    ]
 
 
 def _check_keys_exist(profile: Profile, job: Job) -> None:
     """JSON Lines has no header, so a misspelt key shows only as a field that is always missing."""
-    if job.frozen or format_of(job.inputs[0][1], job.data.format) != "jsonl":
+    if job.frozen or format_of(job.inputs[0].path, job.data.format) != "jsonl":
         return
     for name, field in profile.items():
         if field.missing == field.rows:

@@ -20,7 +20,7 @@ class Step(beam.PTransform):
 
 
 def _numbered_chunks(file: int, job: Job) -> Iterator[tuple[int, Chunk]]:
-    for chunk in split_file(job.inputs[file][1], job.data, job.columns, scan=job.distributed):
+    for chunk in split_file(job.inputs[file].path, job.data, job.columns, scan=job.distributed):
         yield file, chunk
 
 

@@ -13,6 +13,7 @@ from pipeline.features.schema import Schema
 from pipeline.preprocess import shards, spill
 from pipeline.preprocess.encoding import encode_rows
 from pipeline.preprocess.job import Job
+from pipeline.preprocess.randomness import MIXING, scramble
 from pipeline.preprocess.record_file import RecordFile, Written
 
 GROUP_ROWS = 1024  # a longer group is stored as several lists
@@ -79,5 +80,5 @@ def write_partition(found: tuple[PartitionKey, Iterable[str]], job: Job, schema:
 def _by_group(table: pa.Table) -> tuple[pa.Table, np.ndarray]:
     """The table with each group's rows together, in random order, and each row's place there."""
     groups = table["_group"].to_numpy()
-    order = np.lexsort((shards.scramble(table["_row"].to_numpy(), shards.MIXING), groups))
+    order = np.lexsort((scramble(table["_row"].to_numpy(), MIXING), groups))
     return table.take(order), np.arange(len(order)) - np.searchsorted(groups[order], groups[order])

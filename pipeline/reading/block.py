@@ -42,6 +42,10 @@ class Block:
             self if kept.all() else Block(self.table.filter(kept), self.lines[kept], self.rejects)
         )
 
+    def after(self, line: int) -> "Block":
+        rejects = {own: reason for own, reason in self.rejects.items() if own > line}
+        return Block(self.table, self.lines, rejects).only(self.lines > line)
+
     @property
     def good(self) -> np.ndarray:
         return ~np.isin(self.lines, list(self.rejects))

@@ -19,8 +19,8 @@ from pipeline.reading import Block, Chunk, Column, block_readers, cells, split_f
 from pipeline.reading.block import locate
 from pipeline.reading.coded import distinct_of, plain, plain_table
 from pipeline.reading.sources import format_by_extension
+from pipeline.runs.run import Run
 from pipeline.serving.exports import Export
-from pipeline.serving.server import served_export
 from pipeline.threads import ahead
 
 EXPLAIN_ROWS = 16
@@ -37,14 +37,10 @@ class Scorer:
     """Small enough to send to a worker, which loads the export when first used."""
 
     def __init__(self, config: Config, version: int | None = None) -> None:
-        export = Export.numbered(config.run_dir, version) if version else served_export(config)
+        export = Export.of(Run.of(config), version)
         self.folder, self.about = export.folder, export.about
         self.data, self.key = config.data, config.data.key
-        # The config may have renamed a column since the export.
-        self.fields = {
-            name: own.model_copy(update={"column": config.fields.get(name, own).column})
-            for name, own in export.schema.settings.items()
-        }
+        self.fields = export.schema.with_columns(config.fields)
         self.columns = columns_of(self.fields)
         if self.key:
             self.columns.append(Column("_key", self.key, "text", optional=True))

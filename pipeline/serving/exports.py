@@ -1,4 +1,4 @@
-"""The numbered versions of a run."""
+"""A published SavedModel."""
 
 import tempfile
 from collections.abc import Iterator
@@ -13,27 +13,9 @@ import tensorflow as tf
 from pipeline import files
 from pipeline.errors import UserError
 from pipeline.features.schema import Schema
+from pipeline.runs.run import Run
 
 VERSION = 1
-MARKER = "saved_model.pb"
-
-
-def versions(run_dir: str) -> list[int]:
-    folder = f"{run_dir}/export"
-    numbers = (name for name in files.children(folder) if name.isdecimal())
-    return sorted(int(name) for name in numbers if files.exists(f"{folder}/{name}/{MARKER}"))
-
-
-def claim_version(run_dir: str) -> int:
-    """A number that was never used, even by a version that has since been deleted.
-
-    A server that failed to load a number never tries it again.
-    """
-    path = f"{run_dir}/last_version.json"
-    used = [int(name) for name in files.children(f"{run_dir}/export") if name.isdecimal()]
-    number = max([*used, files.read_json(path) if files.exists(path) else 0]) + 1
-    files.write_json(path, number)
-    return number
 
 
 @dataclass(frozen=True)
@@ -43,20 +25,9 @@ class Export:
     folder: str
 
     @classmethod
-    def newest(cls, run_dir: str) -> "Export":
-        if not (numbers := versions(run_dir)):
-            raise UserError(f"{run_dir} has no export. Run `xfm run` or `xfm export` first")
-        return cls.numbered(run_dir, numbers[-1])
-
-    @classmethod
-    def numbered(cls, run_dir: str, number: int) -> "Export":
-        if number not in (numbers := versions(run_dir)):
-            raise UserError(f"{run_dir} has no version {number}. It has: {numbers}")
-        return cls(files.absolute(f"{run_dir}/export/{number}"))
-
-    @property
-    def number(self) -> int:
-        return int(self.folder.rpartition("/")[2])
+    def of(cls, run: Run, number: int | None = None) -> "Export":
+        """That version of a run; by default the served one."""
+        return cls(files.absolute(run.folder.export(run.version(number).number)))
 
     @cached_property
     def about(self) -> dict[str, Any]:

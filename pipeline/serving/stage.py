@@ -15,95 +15,64 @@ from pipeline.evaluation.scoring import score_split
 from pipeline.features.catalogue import Catalogue
 from pipeline.features.records import Records
 from pipeline.model import Model
+from pipeline.runs import pointer
+from pipeline.runs.ledger import Entry, Settings
+from pipeline.runs.run import Run
 from pipeline.serving import exports
 from pipeline.serving.exports import Export
-from pipeline.serving.requests import made_up_rows, requests_for, warmup_records
-from pipeline.serving.server import served_export, write_server_files
+from pipeline.serving.requests import made_up_rows, requests_for, rest_body, warmup_records
 from pipeline.serving.signatures import Signatures
 from pipeline.serving.tables import as_served
 from pipeline.serving.verify import WARMUP, sample_rows, verify
 
 
-def _identity(config: Config, trained: Trained) -> dict[str, object]:
-    return {"training": trained.id, **config.export.model_dump(exclude={"gate"})}
+def export_settings(config: Config) -> Settings:
+    """Those that change what an export holds."""
+    return config.export.model_dump(exclude={"gate"})
 
 
-def current_export(config: Config, trained: Trained) -> Export | None:
-    """The served or the newest version, if it is this model exported with these settings."""
-    if not exports.versions(config.run_dir):
-        return None
-    newest = Export.newest(config.run_dir)
-    if _identity(config, trained).items() <= (served := served_export(config)).about.items():
-        return served
-    if not _identity(config, trained).items() <= newest.about.items():
-        return None
-    if (
-        not files.exists(f"{config.run_dir}/serving/version.json")
-        or files.read_json(f"{config.run_dir}/serving/version.json") != newest.number
-    ):
-        _announce(config, newest)
-    return newest
-
-
-def export_model(config: Config, trained: Trained, records: Records) -> Export:
-    """Publish the next version. The caller holds the run folder's lock."""
+def export_model(
+    run: Run, config: Config, entry: Entry, trained: Trained, records: Records | None
+) -> str:
+    """Publish the next version, and return its folder. The caller holds the run folder's lock."""
     model, precision = trained.model, config.export.precision
     served = as_served(model, precision)
-    if served is not model and records.rows("validation"):
+    if served is not model and records and records.rows("validation"):
         key = "auc" if config.train.objective == "logistic" else config.train.watched
         before, after = (_validation(each, key, config, records) for each in (model, served))
-        say(
-            "export", f"{precision} moves validation {key} by {after - before:+.5f}, to {after:.5f}"
-        )
-    if config.export.gate and exports.versions(config.run_dir):
-        _check_gate(served, config, records)
+        reached = "" if trained.has_learned_held_out else f", to {after:.5f}"
+        say("export", f"{precision} moves validation {key} by {after - before:+.5f}{reached}")
     catalogue = Catalogue.load(trained.folder) if config.data.item else None
     signatures = Signatures(model, config.export, catalogue)
-    files.remove_partial(config.run_dir)
-    staging = files.aside(f"{config.run_dir}/export")
+    staging = files.aside(run.folder.exports)
     # TensorFlow writes to a local folder; for a bucket that is a temporary one.
     with tempfile.TemporaryDirectory() as scratch:
         local = staging if files.is_local(staging) else f"{scratch}/export"
         try:
             _write(signatures, local, config, trained)
             verify(Export(local), served, sample_rows(config, model.schema))
-            target = files.absolute(
-                f"{config.run_dir}/export/{exports.claim_version(config.run_dir)}"
-            )
-            files.publish(local, target, exports.MARKER)
+            folder = run.folder.export(pointer.publish(run, entry, export_settings(config), local))
         finally:
             files.remove(local)
-    export = Export(target)
-    _announce(config, export)
-    say(
-        "export",
-        f"{config.run_dir}/export/{export.number}, checked in a Session; "
-        f"tables {size(signatures.tables.bytes)}",
-    )
-    return export
+    say("export", f"{folder}, checked in a Session; tables {size(signatures.tables.bytes)}")
+    return files.absolute(folder)
 
 
 def _write(signatures: Signatures, folder: str, config: Config, trained: Trained) -> None:
     schema, names = trained.model.schema, signatures.save(folder)
-    requests = requests_for(made_up_rows(schema, 2), schema)
+    every_request = requests_for(made_up_rows(schema, 2), schema)
+    requests = {name: every_request[name] for name in names}
     about = {
         "version": exports.VERSION,
         "signatures": names,
         "batch_rows": 4 * trained.model.batch_limit,
+        "training": trained.id,
     }
-    files.write_json(f"{folder}/assets.extra/export.json", about | _identity(config, trained))
-    files.write_bytes(
-        f"{folder}/{WARMUP}", warmup_records(config.name, {name: requests[name] for name in names})
-    )
+    files.write_json(f"{folder}/assets.extra/export.json", about | export_settings(config))
+    files.write_bytes(f"{folder}/{WARMUP}", warmup_records(config.name, requests))
+    for name, inputs in requests.items():
+        files.write_json(f"{folder}/{pointer.REQUESTS}/{name}.json", rest_body(name, inputs))
     schema.save(f"{folder}/assets.extra/schema.json")
-
-
-def _announce(config: Config, export: Export) -> None:
-    requests = requests_for(made_up_rows(export.schema, 2), export.schema)
-    write_server_files(
-        config, export.number, {name: requests[name] for name in export.about["signatures"]}
-    )
-    files.write_json(f"{config.run_dir}/serving/version.json", export.number)
 
 
 def _validation(model: Model, key: str, config: Config, records: Records) -> float:
@@ -111,31 +80,30 @@ def _validation(model: Model, key: str, config: Config, records: Records) -> flo
     return float("nan") if value is None else value
 
 
-def _check_gate(model: Model, config: Config, records: Records) -> None:
-    assert config.export.gate
-    gate, served = config.export.gate, served_export(config)
-    rival = Trained.named(config.run_dir, served.about["training"])
-    if not rival.finished or served.schema != model.schema:
+def check_gate(run: Run, config: Config, model: Model, records: Records | None) -> str | None:
+    """Why `export.gate` withholds the model, if it does."""
+    gate, served = config.export.gate, run.served
+    if not (gate and served and records and records.rows("validation")):
+        return None
+    rival = Trained(run.folder.training(served.entry))
+    if not rival.finished or rival.schema != model.schema:
         raise UserError(
             f"export.gate cannot score version {served.number} on these records: it has another "
             "schema, or its checkpoint is gone. Use data.frozen_schema, or export with no gate"
         )
     key = config.train.metric_key(gate.metric) if gate.metric else config.train.watched
-    theirs = _validation(as_served(rival.model, served.about["precision"]), key, config, records)
-    ours = _validation(model, key, config, records)
+    theirs = _validation(as_served(rival.model, served.export["precision"]), key, config, records)
+    ours = _validation(as_served(model, config.export.precision), key, config, records)
     result = f"validation {key} is {ours:.5f}, and version {served.number} has {theirs:.5f}"
     if not metrics.gain(key, ours, theirs) >= -gate.tolerance:
-        withheld = Trained.current(config.run_dir).folder
-        rival.make_current(config.run_dir)  # so that tomorrow's update does not build on this one
-        raise UserError(f"the export is withheld: {result}. The model stays in {withheld}")
+        return result
     say("export", f"passed the gate: {result}")
+    return None
 
 
 def write_item_vectors(config: Config, trained: Trained, path: str) -> None:
     """For an outside index. The `context_vector` signature gives the queries."""
     model = as_served(trained.model, config.export.precision)
-    if not (config.data.item and model.split.is_dot_product):
-        raise UserError("item vectors need data.item, and a quadratic interaction with no tower")
     catalogue = Catalogue.load(trained.folder)
     model.update_head()
     vectors = model.split.item_vectors(model.gather(catalogue.rows)).numpy()

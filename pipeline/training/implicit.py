@@ -25,9 +25,7 @@ class SampledPairs(Objective):
     def __init__(self, model: Model, config: Config, records: Records, size: int) -> None:
         super().__init__(model, config, records, size)
         self.feedback, self.sampler = Feedback.of(records), config.train.sampler
-        self.kind = self.sampler.kind or (
-            "dynamic" if config.train.objective == "lambda" else "uniform"
-        )
+        self.kind = self.sampler.kind
         self.reads_model = self.kind in ("dynamic", "rank_aware")
         self.batch_rows = 2 * size
         # The context is in both rows of a pair, and is penalised once.

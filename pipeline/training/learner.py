@@ -1,25 +1,25 @@
 """What the training loop drives, and its usual form: gradient descent."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from pipeline.config import Config
-from pipeline.features.records import Records, Rows
+from pipeline.errors import Diverged
+from pipeline.features.records import BlockPlace, Records, Rows, take
 from pipeline.model import Model
 from pipeline.training.averaging import Average
 from pipeline.training.cluster import Cluster
 from pipeline.training.implicit import SampledPairs, Softmax
 from pipeline.training.objectives import Batch, Listwise, Logistic, Objective, Squared
+from pipeline.training.settings import settled
 from pipeline.training.step import Stepper
 from pipeline.training.updates import Updater
 from pipeline.training.windows import plan_windows, read_ahead
 
-MIN_STEPS = 256  # in an epoch, which sets the batch size of a small data set
 MIN_THREADED_BATCH = 32
-LIST_BATCH = 256
-SUMMED_BATCH = 2048
 
 
 class Stretch(NamedTuple):
@@ -29,11 +29,19 @@ class Stretch(NamedTuple):
     loss: float  # summed, with weights that average 1
 
 
+class HeldOut(NamedTuple):
+    """Splits that were taken out of a log, and that have rows."""
+
+    records: Records
+    splits: list[str]
+
+
 class Learner:
     """A checkpoint holds the model, `row_state` (a row per table row) and `other_state`."""
 
     def __init__(self, model: Model, config: Config, records: Records, cluster: Cluster) -> None:
-        self.model, self.config, self.records, self.cluster = model, config, records, cluster
+        self.model, self.records, self.cluster = model, records, cluster
+        self.config = settled(config, model, records)
         self.row_state: dict[str, np.ndarray] = {}
         self.other_state: dict[str, np.ndarray] = {}
         self.prepare()
@@ -49,7 +57,7 @@ class Learner:
 class GradientLearner(Learner):
     def prepare(self) -> None:
         config, cluster = self.config, self.cluster
-        size = config.train.batch_size or self._batch_size()
+        size = config.train.batch_size or 0
         own_size = size if config.train.ranks else -(-size // cluster.size)
         self.objective = objective_class(config)(self.model, config, self.records, own_size)
         self.updater = Updater(
@@ -75,27 +83,39 @@ class GradientLearner(Learner):
             kept = self.row_state if name in ("weights", "factors") else self.other_state
             kept[pattern.format(name)] = array
 
-    def _batch_size(self) -> int:
-        if self.config.train.ranks:
-            return LIST_BATCH
-        wanted = 2 ** int(np.log2(max(self.records.rows("train") / MIN_STEPS, MIN_THREADED_BATCH)))
-        summed = self.model.head.needs_only_sums and not self.config.train.robust
-        return int(min(wanted, SUMMED_BATCH if summed else self.model.batch_limit))
-
     def epoch(self, epoch: int, skip: int) -> Iterator[Stretch]:
         self.updater.begin(epoch)
         if self.average and not skip:
             self.average.begin(epoch)
-        cluster, seed = self.cluster, self.config.train.seed
-        windows = plan_windows(self.records, seed, epoch)[skip:]
-        own = [blocks[cluster.index :: cluster.size] for blocks in windows]
-        for number, (blocks, rows) in enumerate(
-            zip(windows, read_ahead(self.records, own), strict=True), skip
-        ):
-            loss = self._learn(rows, np.random.default_rng([seed, epoch, number, cluster.index, 1]))
-            yield Stretch(sum(block.rows for block in blocks), loss)
+        yield from self._pass(self.records, self.records.blocks("train"), epoch, skip)
         if self.average:
             self.average.end(epoch)
+
+    def learn_once(self, held_out: HeldOut, epoch: int = 0) -> int:
+        """One pass over held-out rows, at that epoch's rates. Returns how many there were."""
+        self.updater.begin(epoch)
+        keep, rows = self.config.data.keep_negatives, 0
+        for split in held_out.splits:
+            records = held_out.records
+            for stretch in self._pass(records, records.blocks(split), epoch, 0, keep):
+                if not math.isfinite(stretch.loss):
+                    raise Diverged("training diverged on the held-out rows: the loss is no number")
+                rows += stretch.rows
+        return rows
+
+    def _pass(
+        self, records: Records, blocks: list[BlockPlace], epoch: int, skip: int, keep: float = 1
+    ) -> Iterator[Stretch]:
+        """`keep` is the share of negatives to learn: the loss expects them to be sampled."""
+        cluster, seed = self.cluster, self.config.train.seed
+        windows = plan_windows(blocks, seed, epoch)[skip:]
+        own = [window[cluster.index :: cluster.size] for window in windows]
+        read = zip(windows, read_ahead(records, own), strict=True)
+        for number, (window, rows) in enumerate(read, skip):
+            random = np.random.default_rng([seed, epoch, number, cluster.index, 1])
+            if rows and keep < 1:
+                rows = take(rows, (rows["label"] > 0) | (random.random(len(rows["label"])) < keep))
+            yield Stretch(sum(block.rows for block in window), self._learn(rows, random))
 
     def _learn(self, window: Rows | None, random: np.random.Generator) -> float:
         plan = self.objective.plan(window, random) if window else []

@@ -13,19 +13,18 @@ from pipeline.checkpoints import DamagedCheckpoint, Progress
 from pipeline.console import progress_bar, say
 from pipeline.errors import Diverged, Interrupted, UserError
 from pipeline.evaluation import metrics, scoring
-from pipeline.evaluation.tensorboard import log_epoch
 from pipeline.training.learner import Learner
 
 CHECKPOINT_SECONDS = 300
 DIVERGED_LOSS = 1e4  # per row; an untrained model's is about 1
 
-OnEpoch = Callable[[int, float], None]
+OnEpoch = Callable[[int, dict[str, Any]], None]  # the epoch and its part of the history
 
 
 class Loop:
     """Runs a learner until validation stops improving. Only the chief writes."""
 
-    def __init__(self, learner: Learner, folder: str, on_epoch: OnEpoch | None = None) -> None:
+    def __init__(self, learner: Learner, folder: str, on_epoch: OnEpoch) -> None:
         self.learner, self.folder, self.on_epoch = learner, folder, on_epoch
         self.config, self.cluster = learner.config, learner.cluster
         self.progress = Progress()
@@ -56,8 +55,8 @@ class Loop:
             while self.progress.epoch < train.epochs and self._stale_epochs() < train.patience:
                 self._train_epoch(stop)
                 self._finish_epoch()
-                if self.on_epoch:
-                    self.on_epoch(self.progress.epoch, self._value(-1))
+                if self.cluster.is_chief:
+                    self.on_epoch(self.progress.epoch, self.progress.history[-1])
         return self.progress
 
     def prune(self, keep_latest: int) -> None:
@@ -101,9 +100,6 @@ class Loop:
         progress.epoch += 1
         progress.stretch, progress.rows, progress.loss, progress.seconds = 0, 0, 0.0, 0.0
         self._save()
-        if self.cluster.is_chief:
-            run_dir, _, training = self.folder.rpartition("/checkpoints/")
-            log_epoch(f"{run_dir}/tensorboard/{training}", progress.epoch, entry)
 
     def _validate(self) -> dict[str, Any]:
         config, learner = self.config, self.learner

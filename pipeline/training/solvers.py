@@ -13,7 +13,6 @@ from pipeline.training.learner import Learner, Stretch
 from pipeline.training.windows import plan_windows, read_ahead
 
 SKETCH_FEATURES = 20_000
-SKETCH_RATE = {"logistic": 0.5, "squared": 0.1}
 DISCRETE_BYTES = 8e9
 
 
@@ -53,7 +52,7 @@ class SketchLearner(CompactLearner):
         self.find_features()
         train, size = self.config.train, len(self.model.schema.fields) + 1
         # A step moves its own row's score by rate * g * (|a|^2 + |a|^4), and |a|^2 is about `size`.
-        rate = (train.learning_rate or SKETCH_RATE[train.objective]) / (size + size**2)
+        rate = (train.learning_rate or 0) / (size + size**2)
         self.solver = SketchedFTRL(
             len(self.features),
             self.model.architecture.dim // 2,
@@ -64,7 +63,7 @@ class SketchLearner(CompactLearner):
 
     def epoch(self, epoch: int, skip: int) -> Iterator[Stretch]:
         seed, logistic = self.config.train.seed, self.config.train.objective == "logistic"
-        windows = plan_windows(self.records, seed, epoch)[skip:]
+        windows = plan_windows(self.records.blocks("train"), seed, epoch)[skip:]
         for number, window in enumerate(read_ahead(self.records, windows), skip):
             assert window is not None
             random = np.random.default_rng([seed, epoch, number, 1])

@@ -1,5 +1,7 @@
 """The train stage."""
 
+from dataclasses import dataclass
+
 from pipeline import checkpoints, files
 from pipeline.checkpoints import Trained
 from pipeline.config import Config
@@ -8,61 +10,52 @@ from pipeline.console import say
 from pipeline.errors import UserError
 from pipeline.features.catalogue import Catalogue
 from pipeline.features.records import Records
+from pipeline.model import Model
 from pipeline.training.cluster import Cluster
-from pipeline.training.learner import GradientLearner, Learner
-from pipeline.training.lineage import lineage_of, training_of
+from pipeline.training.learner import GradientLearner, HeldOut, Learner
 from pipeline.training.loop import Loop, OnEpoch
 from pipeline.training.solvers import DiscreteLearner, SketchLearner
-from pipeline.training.starting import inherit, new_model
+from pipeline.training.starting import continue_from, inherit
 
 LEARNERS: dict[str, type[Learner]] = {"sketched_ftrl": SketchLearner, "discrete": DiscreteLearner}
 
 
-def train_model(
-    config: Config, records: Records, cluster: Cluster, on_epoch: OnEpoch | None = None
-) -> Trained:
-    """Train, resume, or find that the work is done. The caller holds the run folder's lock."""
-    trained = training_of(config, records)
-    if len(set(cluster.share(trained.id))) > 1:
-        raise UserError("the workers have different configs or records")
-    if cluster.share(trained.finished)[0]:
-        say("train", "up to date")
-    else:
-        _fit(config, records, cluster, trained, on_epoch)
-    if cluster.is_chief:
-        trained.make_current(config.run_dir)
-    return trained
+@dataclass(frozen=True)
+class Start:
+    """A model to start from, and any of its own rows that it has yet to learn."""
+
+    parent: Trained
+    backlog: HeldOut | None = None
 
 
-def _fit(
-    config: Config, records: Records, cluster: Cluster, trained: Trained, on_epoch: OnEpoch | None
-) -> None:
+def new_learner(model: Model, config: Config, records: Records, cluster: Cluster) -> Learner:
     if cluster.size > 1 and config.train.uses_solver:
         raise UserError(f"{config.train.optimizer} is sequential, and cannot use several workers")
-    if files.exists(f"{config.run_dir}/model.json"):
-        say(
-            "train",
-            f"a new training; the earlier one stays in {Trained.current(config.run_dir).folder}",
-        )
-    model = new_model(config, records)
-    learner = LEARNERS.get(config.train.optimizer, GradientLearner)(model, config, records, cluster)
-    loop = Loop(learner, trained.folder, on_epoch)
-    if not loop.resume():
-        inherit(learner, config)
+    return LEARNERS.get(config.train.optimizer, GradientLearner)(model, config, records, cluster)
+
+
+def fit(learner: Learner, folder: str, start: Start | None, on_epoch: OnEpoch) -> Trained:
+    """Train into `folder`, or resume from what it holds."""
+    config, records, cluster = learner.config, learner.records, learner.cluster
+    loop, trained = Loop(learner, folder, on_epoch), Trained(folder, learner.model)
+    if not loop.resume() and start:
+        assert isinstance(learner, GradientLearner)
+        inherit(learner, start.parent)
+        if start.backlog:
+            rows = learner.learn_once(start.backlog)
+            say("train", f"learned the {rows:,} rows that were held out of that model")
     if len(set(cluster.share(loop.progress.file_name))) > 1:
         raise UserError("the workers see different checkpoints: they must share one workdir")
     if cluster.is_chief:
-        files.remove_partial(trained.folder)
-        records.schema.save(f"{trained.folder}/schema.json")
-        files.write_bytes(f"{trained.folder}/config.yaml", to_yaml(config).encode())
+        files.remove_partial(folder)
+        records.schema.save(f"{folder}/schema.json")
+        files.write_bytes(f"{folder}/config.yaml", to_yaml(config).encode())
         if config.data.item:
-            _catalogue(config, records).save(trained.folder)
+            _catalogue(config, records, start).save(folder)
     progress = loop.run()
     if cluster.is_chief:
-        summary = {"version": checkpoints.VERSION, "architecture": model.architecture.model_dump()}
-        summary |= {"mean_label": records.mean_label, "progress": progress.model_dump()}
-        files.write_json(f"{trained.folder}/trained.json", summary | lineage_of(config, records))
-        trained.reusable = model
+        architecture = learner.model.architecture.model_dump()
+        trained.finish({"architecture": architecture, "progress": progress.model_dump()})
         _ = trained.model  # be sure of the checkpoint that stays before the others go
         loop.prune(keep_latest=0)
     kept = f"kept epoch {progress.best + 1} of {progress.epoch}"
@@ -72,11 +65,29 @@ def _fit(
         kept += f"; each worker sent {cluster.bytes_sent // max(cluster.steps, 1):,} bytes a step"
     say("train", kept)
     cluster.share("done")
+    return trained
 
 
-def _catalogue(config: Config, records: Records) -> Catalogue:
-    """Today's items, and those of the run that this one continues."""
-    catalogue, source = Catalogue.load(records.folder), config.train.continue_from
-    if source and files.exists(f"{Trained.current(source).folder}/catalogue.parquet"):
-        return catalogue.added_to(Catalogue.load(Trained.current(source).folder))
+def learn_held_out(trained: Trained, config: Config, held_out: HeldOut) -> Trained:
+    """Give a finished model, whose metrics have been taken, the rows that they were taken on."""
+    measured, progress = trained.checkpoint, trained.progress
+    learner = GradientLearner(trained.model, config, held_out.records, Cluster())
+    continue_from(learner, trained)
+    rows = learner.learn_once(held_out, progress.best)
+    state = (learner.model, learner.row_state, learner.other_state)
+    checkpoints.save(f"{trained.folder}/{checkpoints.FINAL}", progress, *state)
+    final = Trained(trained.folder, learner.model)
+    final.finish(trained.summary | {"held_out_rows_learned": rows})
+    _ = final.model
+    files.remove(measured)
+    say("train", f"learned the {rows:,} held-out rows too; the metrics are from before that")
+    return final
+
+
+def _catalogue(config: Config, records: Records, start: Start | None) -> Catalogue:
+    """Today's items, and those of the model that this one continues."""
+    catalogue = Catalogue.load(records.folder)
+    continues = start and config.train.continue_from
+    if start and continues and files.exists(f"{start.parent.folder}/catalogue.parquet"):
+        return catalogue.added_to(Catalogue.load(start.parent.folder))
     return catalogue

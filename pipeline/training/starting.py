@@ -15,10 +15,8 @@ from pipeline.evaluation.metrics import MAX_GRADE
 from pipeline.features.records import Records
 from pipeline.features.schema import Schema
 from pipeline.model import Architecture, Model, build_head
-from pipeline.training.learner import GradientLearner, Learner
+from pipeline.training.learner import GradientLearner
 from pipeline.training.updates import floats_per_row
-
-SUSPECT_SHIFT = 1.5
 
 
 def new_model(config: Config, records: Records) -> Model:
@@ -70,22 +68,17 @@ def memory_limit() -> int:
     return min(machine, int(limit)) if limit.isdigit() else machine
 
 
-def inherit(learner: Learner, config: Config) -> None:
-    """Take over the state of the run that the config names, if it names one."""
-    if not (source := config.train.continue_from or config.train.init_from):
-        return
-    assert isinstance(learner, GradientLearner)
-    parent = Trained.current(source)
+def inherit(learner: GradientLearner, parent: Trained) -> None:
+    """Take over the state of the model that the config names."""
+    train = learner.config.train
+    source = train.continue_from or train.init_from
     if parent.schema != learner.model.schema:
         raise UserError(f"{source} was trained with another schema than data.frozen_schema")
-    (_continue if config.train.continue_from else _start_from_fm)(learner, parent, source)
+    (continue_from if train.continue_from else _start_from_fm)(learner, parent)
     say("train", f"starting from the model in {source}")
-    before, now = parent.summary["mean_label"], learner.records.mean_label
-    if not 1 / SUSPECT_SHIFT < (now / before if before else 1) < SUSPECT_SHIFT:
-        say("train", f"check these logs: their mean label is {now:.4g}, and was {before:.4g}")
 
 
-def _continue(learner: GradientLearner, parent: Trained, source: str) -> None:
+def continue_from(learner: GradientLearner, parent: Trained) -> None:
     model = learner.model
     differences = [
         f"{key} was {stored}, and is now {getattr(model.architecture, key)}"
@@ -93,7 +86,9 @@ def _continue(learner: GradientLearner, parent: Trained, source: str) -> None:
         if stored != getattr(model.architecture, key)
     ]
     if differences:
-        raise UserError(f"cannot continue {source}: " + "; ".join(differences))
+        raise UserError(
+            f"cannot continue {learner.config.train.continue_from}: " + "; ".join(differences)
+        )
     today = model.label_range
     optimizer_state = (
         {name: array for name, array in state.items() if not name.startswith("waiting_")}
@@ -103,7 +98,7 @@ def _continue(learner: GradientLearner, parent: Trained, source: str) -> None:
     model.label_range = (min(today[0], model.label_range[0]), max(today[1], model.label_range[1]))
 
 
-def _start_from_fm(learner: GradientLearner, parent: Trained, source: str) -> None:
+def _start_from_fm(learner: GradientLearner, parent: Trained) -> None:
     model, theirs, ours = learner.model, parent.architecture, learner.model.architecture
     if (theirs.layer, theirs.tower, theirs.dim, theirs.objective) != (
         "fm_layers:FM",
@@ -113,7 +108,8 @@ def _start_from_fm(learner: GradientLearner, parent: Trained, source: str) -> No
     ) or not model.head.factor_width:
         raise UserError(
             f"train.init_from needs a plain FM with dim {ours.dim} and the {ours.objective} "
-            f"objective, and {source} is not one, or this model has no factors"
+            f"objective, and {learner.config.train.init_from} is not one, or this model has no "
+            "factors"
         )
     fm, interaction = parent.model, model.head.interaction
     rows = np.flatnonzero(fm.live)

@@ -1,6 +1,6 @@
 """Applying a batch's gradients to the model."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,39 +22,6 @@ class Update(NamedTuple):
     weights: np.ndarray
     factors: np.ndarray
     dense: np.ndarray  # gradients, then changes to the untrained variables, then the loss
-
-
-def with_defaults(config: Config, fields: int, rows: int, batch_size: int) -> TrainConfig:
-    """`config.train` with rates and penalties that suit the data's shape.
-
-    All of a row's fields move its score at once, so more fields need smaller steps. L2 is paid on
-    every occurrence, so more rows need less of it. A small log also needs its rare features shrunk,
-    unless they were learned before.
-    """
-    train = config.train
-    rate = min(0.3 / fields**0.5, 0.1) / (30 if train.optimizer == "adam" else 1)
-    afresh = not (train.continue_from or train.init_from)
-    shrinks = afresh and train.optimizer == "adagrad" and not train.ranks
-    small_log_l2 = config.model.entry.small_log_table_l2 if shrinks else 0
-    defaults = {
-        "table_l2": float(np.interp(rows, [100_000, 200_000], [small_log_l2, 0])),
-        "learning_rate": rate,
-        "dense_learning_rate": config.model.entry.dense_learning_rate,
-        "l2": min(2 / rows**0.5, 0.02),
-    }
-    # FTRL has no warm-up, so its beta has to damp the first steps of a whole batch.
-    beta = max(batch_size * fields / 1500, 1.0)
-    rules = {
-        "weights": _filled(train.ftrl.weights, {"beta": beta**0.5}),
-        "factors": _filled(train.ftrl.factors, {"beta": beta}),
-    }
-    return _filled(train, defaults).model_copy(update={"ftrl": train.ftrl.model_copy(update=rules)})
-
-
-def _filled(section: Any, defaults: dict[str, float]) -> Any:
-    return section.model_copy(
-        update={key: value for key, value in defaults.items() if getattr(section, key) is None}
-    )
 
 
 def optimizers(
@@ -95,9 +62,9 @@ class Updater:
 
     def __init__(self, model: Model, config: Config, rows: int, batch_size: int) -> None:
         self.model = model
-        self.train = with_defaults(config, model.head.field_count, rows, batch_size)
+        self.train = config.train
         self.rules = optimizers(self.train)
-        self.init_scale = config.model.init_scale or config.model.entry.init_scale
+        self.init_scale = config.model.init_scale
         self.epoch, self.steps = 0, np.zeros(1, np.int64)
         # A large batch of wide rows needs smaller steps until the accumulators have grown.
         self.damping = max(batch_size * model.head.field_count / 5000, 1.0)

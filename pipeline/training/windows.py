@@ -10,13 +10,13 @@ from pipeline.threads import ahead
 WINDOW_BLOCKS = 128
 
 
-def plan_windows(records: Records, seed: int, epoch: int) -> list[list[BlockPlace]]:
+def plan_windows(blocks: list[BlockPlace], seed: int, epoch: int) -> list[list[BlockPlace]]:
     """The blocks of each window, whose rows are then shuffled in memory.
 
     Every window takes one block from each stretch of the log, so that each has the whole log's
     mix even when the log is sorted by label or by time.
     """
-    blocks, random = records.blocks("train"), np.random.default_rng([seed, epoch])
+    random = np.random.default_rng([seed, epoch])
     count = -(-len(blocks) // WINDOW_BLOCKS)
     windows: list[list[BlockPlace]] = [[] for _ in range(count)]
     for start in range(0, len(blocks), count):

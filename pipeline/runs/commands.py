@@ -1,0 +1,48 @@
+"""The commands that work on the ledger alone, and so start at once."""
+
+from typing import Any
+
+from pipeline import files
+from pipeline.config import Config
+from pipeline.console import say, size
+from pipeline.errors import UserError
+from pipeline.runs import pointer, pruning
+from pipeline.runs.run import Run
+from pipeline.runs.status import status_of
+
+
+def status(config: Config) -> dict[str, Any]:
+    """The run's versions: parent, data, metrics, state and disk use, and which is served."""
+    return status_of(Run.of(config))
+
+
+def rollback(config: Config, to: int | None = None) -> int:
+    """Serve the version before, or version `to`. Returns its number."""
+    run = Run.of(config)
+    number = pointer.roll_back(run, to)
+    say("rollback", f"version {number} is served, and the next update builds on it")
+    return number
+
+
+def route(config: Config, moves: dict[str, int]) -> None:
+    """Point the server's labels at versions, and serve the highest of them."""
+    run = Run.of(config)
+    labels = sorted(pointer.route(run, moves).items())
+    described = [f"{label} is version {number}" for label, number in labels]
+    say("route", ", ".join([*described, f"version {run.versions.served} is served"]))
+
+
+def prune(config: Config, keep: int) -> list[int]:
+    """Delete all but the newest `keep` versions, and never a served or labelled one.
+
+    Returns the numbers of those that were deleted.
+    """
+    if keep < 0:
+        raise UserError(f"cannot keep {keep} versions")
+    run = Run.of(config)
+    run.check_published()
+    with files.locked(run.folder.path):
+        gone, freed = pruning.prune(run, keep)
+    deleted = f"deleted versions {', '.join(map(str, gone))}" if gone else "no version to delete"
+    say("prune", f"{deleted}; {size(freed)} freed")
+    return gone

@@ -1,0 +1,105 @@
+"""Knowing input files by what they hold, without reading an unchanged one again."""
+
+import math
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+import pyarrow as pa
+import xxhash
+
+from pipeline import files
+from pipeline.errors import UserError
+from pipeline.runs.layout import Workdir
+from pipeline.runs.ledger import InputFile, Settings, file_patterns
+from pipeline.threads import ahead
+
+READ_BYTES = 1 << 20
+
+Stamp = list[int]
+
+
+def input_paths(settings: Settings, missing_ok: bool = False) -> list[tuple[str, str]]:
+    """The (split, path) of each file that a config's `data` names."""
+    inputs = [
+        (split, path)
+        for split, patterns in file_patterns(settings).items()
+        for path in files.expand(patterns, missing_ok)
+    ]
+    training = {path for split, path in inputs if split == "train"}
+    for split, path in inputs:
+        if split != "train" and path in training:
+            raise UserError(f"{path} is in both data.train and data.{split}")
+    return inputs
+
+
+def identify(inputs: list[tuple[str, str]], workdir: Workdir) -> list[InputFile]:
+    """Each (split, path) with its content. Only files that may have changed are read."""
+    known = {}
+    with suppress(OSError, UserError):  # it only saves time
+        known = files.read_json(workdir.contents)
+
+    def look_up(path: str) -> tuple[str, list]:
+        stamp = _settled_stamp(path)
+        if path in known and known[path][0] == stamp:
+            return path, known[path]
+        [(size, content)] = prefix_digests(path, [math.inf])
+        if _stamp(path) != stamp:
+            raise still_written(path)
+        return path, [stamp, content, size]
+
+    seen = dict(ahead(look_up, [path for _, path in inputs]))
+    if any(known.get(path) != found for path, found in seen.items()):
+        with suppress(UserError):
+            files.write_json(workdir.contents, known | seen)
+    return [
+        located(split, path, workdir).model_copy(
+            update={"content": seen[path][1], "size": seen[path][2]}
+        )
+        for split, path in inputs
+    ]
+
+
+def located(split: str, path: str, workdir: Workdir) -> InputFile:
+    local = files.is_local(path) and files.is_local(workdir.path)
+    relative = os.path.relpath(path, workdir.path) if local else None
+    return InputFile(split=split, path=path, from_workdir=relative)
+
+
+def still_written(path: str) -> UserError:
+    return UserError(f"{path} changed while it was being read. Run again once it is complete")
+
+
+def prefix_digests(path: str, sizes: Iterable[float]) -> Iterator[tuple[int, str]]:
+    """The length and digest of the file's first bytes, for each of `sizes`, smallest first.
+
+    Bytes are taken decompressed, so that a log which has been rotated into a .gz is still known.
+    """
+    digest, done, buffer = xxhash.xxh3_128(), 0, memoryview(bytearray(READ_BYTES))
+    try:
+        with files.open_stream(path) as stream:
+            for size in sorted(sizes):
+                while count := stream.readinto(buffer[: int(min(size - done, READ_BYTES))]):
+                    digest.update(buffer[:count])
+                    done += count
+                yield done, digest.hexdigest()
+    except (OSError, pa.ArrowInvalid) as error:
+        raise UserError(f"cannot read {path}: {error}") from None
+
+
+def _stamp(path: str) -> Stamp:
+    """Changes whenever the bytes do. It begins with a time that no program can set back."""
+    if files.is_local(path):
+        status = os.stat(path)
+        return [status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino]
+    info = files.info(path)
+    return [info.mtime_ns, info.size]
+
+
+def _settled_stamp(path: str) -> Stamp:
+    """Taken once the file system's clock has ticked: two writes in one tick get one time."""
+    changed = _stamp(path)[0]
+    tick = 0.02 if changed % 10**9 else 2.0
+    time.sleep(min(max(tick - (time.time_ns() - changed) / 1e9, 0), tick))
+    return _stamp(path)

@@ -1,0 +1,60 @@
+"""Whether a config means the model that its run serves."""
+
+from pipeline.config import Config
+from pipeline.config.loading import changed
+from pipeline.runs import contents
+from pipeline.runs.ledger import Entry, asked_for, data_settings, file_patterns, model_settings
+from pipeline.runs.run import Run
+
+
+def as_asked(run: Run, config: Config) -> Config:
+    """A run's own config.yaml spells out what its defaults came to. It still means the defaults."""
+    given = config.model_dump(include={"data", "fields", "model", "train"})
+    for entry in run.entries() if config.model.dim else ():
+        if given.items() <= entry.used.items():
+            model, train = model_settings(entry.asked)
+            starts = config.train.model_dump(include={"init_from", "continue_from"})
+            return changed(config, {"model": model, "train": train | starts})
+    return config
+
+
+def entry_of(run: Run, config: Config) -> Entry:
+    """The served model, unless only another was trained with the config's settings."""
+    asked = asked_for(as_asked(run, config))
+    if run.has_updates and has_served_settings(run, config):
+        return run.model_entry()
+    for entry in filter(None, [run.served_entry, *reversed(run.entries())]):
+        alike = all(own(entry.asked) == own(asked) for own in (model_settings, data_settings))
+        if alike and not entry.parent and run.folder.is_trained(entry.id):
+            return entry
+    return run.model_entry()
+
+
+def has_served_settings(run: Run, config: Config) -> bool:
+    """Whether the config reads data as the first training did, and fits as it or the last did."""
+    lineage, asked = run.lineage(run.served_entry), asked_for(config)
+    fitted = [model_settings(entry.asked) for entry in (lineage[0], lineage[-1])]
+    return (
+        data_settings(asked) == data_settings(lineage[0].asked) and model_settings(asked) in fitted
+    )
+
+
+def names_first_files(run: Run, config: Config) -> bool:
+    """Whether the config's paths are written as they were for the first training."""
+    first = file_patterns(run.lineage(run.served_entry)[0].asked)
+    return not first["train"] or first == file_patterns(asked_for(config))
+
+
+def brings_nothing_new(run: Run, config: Config) -> bool:
+    """Whether its files, as far as they still exist, are the first training's or later updates'."""
+    lineage = run.lineage(run.served_entry)
+    paths = contents.input_paths(asked_for(config), missing_ok=True)
+    present = contents.identify(paths, run.folder.workdir)
+    if not names_first_files(run, config):
+        first = {(file.split, file.content) for file in lineage[0].inputs}
+        return first == {(file.split, file.content) for file in present}
+    known = {file.content for entry in lineage for file in entry.inputs}
+    by_path = [file for entry in lineage for file in entry.inputs if not file.content]
+    return not lineage[0].inputs or all(
+        file.content in known or any(map(file.has_path_of, by_path)) for file in present
+    )

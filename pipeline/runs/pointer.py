@@ -1,0 +1,132 @@
+"""The only code that changes which version is served: publishing, and rolling back."""
+
+import time
+from collections.abc import Mapping
+
+from pipeline import files
+from pipeline.console import say
+from pipeline.errors import UserError
+from pipeline.runs import server_files
+from pipeline.runs.layout import EXPORT_MARKER
+from pipeline.runs.ledger import VERSION, Entry, Settings, Version, Versions, now
+from pipeline.runs.run import Run
+from pipeline.runs.server_files import read_models_config, write_server_files
+
+REQUESTS = "assets.extra/requests"  # in an export
+RESULTS = ("metrics.json", "report.html")
+SEEN_AFTER_SECONDS = server_files.POLL_SECONDS + 2
+
+
+def publish(run: Run, entry: Entry, export: Settings, staging: str) -> int:
+    """Make a checked SavedModel the next version, and serve it."""
+    expected = run.versions.served
+
+    def check_unmoved(versions: Versions) -> None:
+        if versions.served != expected:
+            raise UserError(
+                f"nothing was published: the run was rolled back to version {versions.served} "
+                "while this command ran. Run it again to build on that version"
+            )
+
+    with run.changing_versions() as versions:
+        check_unmoved(versions)
+        # A server that failed to load a number never tries it again, so none is used twice.
+        number = max([versions.last_number, *run.folder.export_numbers()]) + 1
+        versions.last_number = number
+        versions.versions.append(Version(number=number, entry=entry.id, export=export))
+    files.publish(staging, files.absolute(run.folder.export(number)), EXPORT_MARKER)
+    with run.changing_versions() as versions:
+        check_unmoved(versions)
+        version = versions.versions[-1]
+        version.published, version.previous, versions.served = now(), expected, number
+    refresh(run)
+    return number
+
+
+def roll_back(run: Run, to: int | None = None) -> int:
+    """Serve the version that the served one replaced, or version `to`."""
+    if to is None:
+        served = run.check_published()
+        if (to := served.previous) is None:
+            raise UserError(f"version {served.number} is the first: nothing came before it")
+    labels = read_models_config(run.folder).labels
+    _serve(run, to, {label: to for label, number in labels.items() if number > to})
+    return to
+
+
+def route(run: Run, moves: Mapping[str, int]) -> dict[str, int]:
+    """Point labels at versions, and serve the highest labelled one. Returns the labels."""
+    run.check_published()
+    labels = read_models_config(run.folder).labels | dict(moves)
+    if moves:
+        _serve(run, max(labels.values()), moves)
+    return labels
+
+
+def _serve(run: Run, number: int, moves: Mapping[str, int]) -> None:
+    before = run.versions.served
+    for wanted in {number, *moves.values()}:
+        run.version(wanted)
+    _let_server_see(run, moves)
+    with run.changing_versions() as versions:
+        if versions.served != before:
+            raise UserError(f"version {versions.served} was published meanwhile. Run this again")
+        chosen = run.version(number)
+        chosen.published = chosen.published or now()
+        for version in versions.back_from(before):
+            version.withdrawn = version.number > number
+        for version in versions.back_from(number):
+            version.withdrawn = False
+        versions.served = number
+    refresh(run, moves)
+
+
+def _let_server_see(run: Run, moves: Mapping[str, int]) -> None:
+    """A server rejects a whole models.config that moves a label to a version it has not loaded.
+
+    Once it has read one that lists the version, it loads it, and then accepts the label.
+    """
+    with files.locked(run.folder.ledger, wait=True):
+        stored = read_models_config(run.folder)
+        wanted = set(moves.values()) - set(stored.labels.values())
+        if not wanted:
+            return
+        write_server_files(run.folder, stored.versions | wanted, stored.labels)
+        written = files.info(server_files.models_config_path(run.folder)).mtime_ns / 1e9
+    if (wait := min(written - time.time(), 0) + SEEN_AFTER_SECONDS) > 0:
+        say("route", f"waiting {wait:.0f} s, for a running server to see version {max(wanted)}")
+        time.sleep(wait)
+
+
+def refresh(run: Run, moves: Mapping[str, int] | None = None) -> None:
+    """Bring the server's files, and the copies at the top of the run, in line with the pointer.
+
+    Every command that serves or publishes does this, so a kill just after a move is made good.
+    """
+    with run.changing_versions():
+        if not (served := run.served):
+            return
+        usable = {number for number in run.exported() if number <= served.number}
+        stored = read_models_config(run.folder)
+        labels = stored.labels or {"stable": served.number, "canary": served.number}
+        labels = {
+            label: number if number in usable else served.number
+            for label, number in (labels | dict(moves or {})).items()
+        }
+        # The version before stays loaded, so that going back to it takes no time.
+        standby = usable & stored.versions & {served.previous}
+        write_server_files(run.folder, {served.number} | standby, labels)
+        requests = f"{run.folder.export(served.number)}/{REQUESTS}"
+        if names := files.children(requests):
+            for name in {*names, *files.children(f"{run.folder.serving}/requests")}:
+                files.mirror(f"{requests}/{name}", f"{run.folder.serving}/requests/{name}")
+        show_training(run, served.entry)
+
+
+def show_training(run: Run, training: str, results_only: bool = False) -> None:
+    """Copy a training's files to the top of the run folder. No command reads them there."""
+    for name in RESULTS if results_only else (*RESULTS, "schema.json", "config.yaml"):
+        files.mirror(f"{run.folder.training(training)}/{name}", run.folder.copy_of(name))
+    path, pointer = run.folder.copy_of("model.json"), {"version": VERSION, "id": training}
+    if not results_only and not (files.exists(path) and files.read_json(path) == pointer):
+        files.write_json(path, pointer)

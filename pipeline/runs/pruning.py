@@ -1,0 +1,68 @@
+"""`xfm prune`: the only code that deletes a finished checkpoint, set of records or export."""
+
+from contextlib import suppress
+
+from pipeline import files
+from pipeline.errors import UserError
+from pipeline.runs import first_release, pointer
+from pipeline.runs.layout import EXPORT_MARKER, RECORDS_MARKER, TRAINING_MARKER
+from pipeline.runs.run import Run
+from pipeline.runs.server_files import read_models_config
+
+
+def prune(run: Run, keep: int) -> tuple[list[int], int]:
+    """Keep the newest `keep` versions, the served and the labelled ones, and later trainings.
+
+    Returns the versions that went, and the bytes freed. Entries stay, so that files that were
+    learned stay known. The caller holds the run folder's lock.
+    """
+    folder = run.folder
+    with run.changing_versions() as versions:
+        served, present = run.version().number, run.exported()
+        published = [n for n in present if run.version(n).published]
+        newest = published[max(len(published) - keep, 0) :] or [served]
+        kept = {served, *newest, *read_models_config(folder).labels.values()}
+        for version in versions.versions:
+            version.pruned = version.pruned or version.number not in kept
+    pointer.refresh(run)  # the server lets go of them first
+
+    exported = {version.entry for version in versions.versions}
+    needed = {version.entry for version in versions.versions if not version.pruned}
+    since = str(run.version(newest[0]).published)
+    gone = [version.number for version in versions.versions if version.pruned]
+    freed = sum(_delete(folder.export(number), EXPORT_MARKER) for number in gone)
+    released = set()
+    for entry in run.entries():
+        if entry.id not in needed and (entry.id in exported or entry.started < since):
+            freed += _delete(folder.training(entry.id), TRAINING_MARKER)
+            freed += _delete(folder.tensorboard(entry.id), "")
+            released.add(entry.records)
+        else:
+            needed.add(entry.id)
+    return sorted(set(present) - kept), freed + _prune_records(run, needed, released, since)
+
+
+def _prune_records(run: Run, needed: set[str], released: set[str | None], since: str) -> int:
+    """Records that only pruned trainings used, and older ones that this run made and never used."""
+    workdir, freed = run.folder.workdir, 0
+    with files.locked(workdir.path, wait=True):
+        first_release.adopt_records(workdir)
+        in_use = {run.entry(training).records for training in needed}
+        for other in (Run(folder) for folder in workdir.runs() if folder != run.folder):
+            entries = other.entries()
+            in_use |= {e.records for e in entries if files.exists(other.folder.training(e.id))}
+        for key in set(workdir.record_keys()) - in_use:
+            source = files.read_json(f"{workdir.records(key)}/source.json")
+            if key in released or (source.get("run") == run.folder.name and source["made"] < since):
+                # Records that another command is reading are left for the next time.
+                with suppress(UserError), files.locked(workdir.records(key)):
+                    freed += _delete(workdir.records(key), RECORDS_MARKER)
+        if files.is_link(workdir.latest_records) and not files.exists(workdir.latest_records):
+            files.link(workdir.latest_records, None)
+    return freed
+
+
+def _delete(folder: str, marker: str) -> int:
+    size = files.size_of(folder)
+    files.discard(folder, marker)
+    return size

@@ -1,0 +1,171 @@
+"""Reading and writing a run's ledger."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
+from pipeline import files
+from pipeline.config import Config, load_config
+from pipeline.errors import UserError
+from pipeline.runs import first_release
+from pipeline.runs.layout import RunFolder
+from pipeline.runs.ledger import VERSION, Entry, InputFile, Version, Versions
+
+
+class Run:
+    """A run's ledger, as it was when it was read.
+
+    Whoever trains holds the run folder's lock, and writes entries. `versions` has a short lock
+    of its own, so that a roll-back need not wait for a training.
+    """
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self._entries: dict[str, Entry] = {}
+        self._read()
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        """The config's run, unless another config file has its name by accident."""
+        run = cls(RunFolder.of(config))
+        source, owner = config.source, run._config_file()
+        by_accident = source.path and not source.gives_name and owner not in (None, source.path)
+        if by_accident and _differ(str(owner), str(source.path)):
+            raise UserError(
+                f"{run.folder.path} is the run of {owner}, whose file has the same name as this "
+                "config's. Give this one a run of its own with `name:` or --set name=..., or "
+                f"write `name: {config.name}` if they are one model"
+            )
+        return run
+
+    def open_for_writing(self, config: Config) -> None:
+        """Make sure that the ledger is on disk, and knows whose run this is."""
+        with self.changing_versions() as versions:
+            if (source := config.source.path) and not self._config_file():
+                local = files.is_local(self.folder.path)
+                versions.config_file = (
+                    os.path.relpath(source, self.folder.path) if local else source
+                )
+
+    @contextmanager
+    def changing_versions(self) -> Iterator[Versions]:
+        """The versions as they are now. Changes are stored in one step, or not at all."""
+        with files.locked(self.folder.ledger, wait=True):
+            self._read()
+            stored = files.exists(self.folder.versions) and self.versions.model_dump()
+            if not stored:
+                for entry in first_release.with_inputs(self.folder, self._entries.values()):
+                    self.save(entry)
+            yield self.versions
+            if self.versions.model_dump() != stored:
+                files.write_json(self.folder.versions, self.versions.model_dump())
+
+    def save(self, entry: Entry) -> None:
+        files.write_bytes(self.folder.entry(entry.id), entry.model_dump_json().encode())
+        self._entries[entry.id] = entry
+
+    def find_entry(self, training: str) -> Entry | None:
+        if training not in self._entries and files.exists(path := self.folder.entry(training)):
+            self._entries[training] = Entry(**files.read_versioned(path, VERSION))
+        return self._entries.get(training)
+
+    def entry(self, training: str) -> Entry:
+        if not (entry := self.find_entry(training)):
+            raise UserError(f"{self.folder.entry(training)} is missing. Restore it from a backup")
+        return entry
+
+    def entries(self) -> list[Entry]:
+        """The oldest first."""
+        stored = (name.removesuffix(".json") for name in files.children(self.folder.ledger))
+        trainings = {name for name in stored if name.isalnum()} - {"versions"}
+        entries = map(self.entry, trainings | self._entries.keys())
+        return sorted(entries, key=lambda entry: entry.started)
+
+    def lineage(self, entry: Entry | None) -> list[Entry]:
+        """The first training and each update, up to `entry`."""
+        lineage = []
+        while entry:
+            lineage.append(entry)
+            entry = self.entry(entry.parent) if entry.parent else None
+        return lineage[::-1]
+
+    def learned(self, entry: Entry) -> list[tuple[Entry, InputFile]]:
+        """Every file that the entry's model has learned, with the entry that brought it."""
+        lineage = self.lineage(entry)
+        return [(each, file) for each in lineage for file in each.inherited + each.training_files]
+
+    @property
+    def served(self) -> Version | None:
+        return self.versions.find(self.versions.served)
+
+    @property
+    def served_entry(self) -> Entry | None:
+        return self.entry(self.served.entry) if self.served else None
+
+    @property
+    def has_updates(self) -> bool:
+        return bool(self.served_entry and self.served_entry.parent)
+
+    def model_entry(self) -> Entry:
+        """What other trainings build on: the served model, or with none, the last one trained."""
+        if self.served_entry:
+            return self.served_entry
+        for entry in reversed(self.entries()):
+            if not entry.faults and self.folder.is_trained(entry.id):
+                return entry
+        raise UserError(f"{self.folder.path} holds no trained model. Run `xfm run` first")
+
+    def exported(self) -> list[int]:
+        """The versions that can be used."""
+        kept = (version.number for version in self.versions.versions if not version.pruned)
+        return [number for number in kept if self.folder.is_exported(number)]
+
+    def check_published(self) -> Version:
+        if self.served is None:
+            raise UserError(
+                f"{self.folder.path} has no export. Run `xfm run` or `xfm export` first"
+            )
+        return self.served
+
+    def withdrawn_version(self, entry: Entry) -> Version | None:
+        """The entry's last version, if that was rolled back."""
+        own = [each for each in self.versions.versions if each.entry == entry.id and each.published]
+        return own[-1] if own and own[-1].withdrawn else None
+
+    def version(self, number: int | None = None) -> Version:
+        """A version that can be used; by default the served one."""
+        served = self.check_published()
+        version = served if number is None else self.versions.find(number)
+        if version and not version.pruned and self.folder.is_exported(version.number):
+            return version
+        if number is None:
+            raise UserError(
+                f"the served export, {self.folder.export(served.number)}, is gone. Run "
+                "`xfm export`, or `xfm rollback`"
+            )
+        raise UserError(f"{self.folder.path} has no version {number}. It has: {self.exported()}")
+
+    def name_of(self, entry: Entry) -> str:
+        """For messages."""
+        numbers = [each.number for each in self.versions.versions if each.entry == entry.id]
+        return f"version {numbers[-1]}" if numbers else f"training {entry.id}"
+
+    def _read(self) -> None:
+        if files.exists(self.folder.versions):
+            self.versions = Versions(**files.read_versioned(self.folder.versions, VERSION))
+        else:
+            self.versions, self._entries = first_release.read(self.folder)
+
+    def _config_file(self) -> str | None:
+        """The config that this run was made from, unless that has been moved or deleted."""
+        stored = self.versions.config_file
+        path = stored and os.path.abspath(os.path.join(self.folder.path, stored))
+        return path if path and files.exists(path) else None
+
+
+def _differ(path: str, other: str) -> bool:
+    try:
+        return load_config(path) != load_config(other)
+    except UserError:
+        return True

@@ -1,0 +1,107 @@
+"""`xfm status`: the ledger, for people and for programs."""
+
+from typing import Any
+
+from pipeline import files
+from pipeline.config import Config
+from pipeline.console import cell, say, show, size
+from pipeline.runs.ledger import Entry, Version
+from pipeline.runs.run import Run
+from pipeline.runs.server_files import read_models_config
+
+
+def status_of(run: Run) -> dict[str, Any]:
+    """`versions` are the exports, and `trainings` the models that never became one."""
+    versions, exported = run.versions.versions, set(run.exported())
+    published = {version.entry for version in versions}
+    return {
+        "name": run.folder.name,
+        "served": run.versions.served,
+        "labels": dict(sorted(read_models_config(run.folder).labels.items())),
+        "versions": [
+            {"version": version.number, "state": _state(run, version, exported)}
+            | {"served": version.number == run.versions.served, "published": version.published}
+            | _describe(run, run.entry(version.entry), version)
+            for version in versions
+        ],
+        "trainings": [
+            {"state": _training_state(run, entry)} | _describe(run, entry, None)
+            for entry in run.entries()
+            if entry.id not in published
+        ],
+    }
+
+
+def _state(run: Run, version: Version, exported: set[int]) -> str:
+    if version.pruned:
+        return "pruned"
+    if not version.published:
+        return "interrupted"
+    if version.number not in exported:
+        return "missing"
+    if version.number == run.versions.served:
+        return "served"
+    return "rolled back" if version.withdrawn else "replaced"
+
+
+def _training_state(run: Run, entry: Entry) -> str:
+    if entry.faults:
+        return "withheld"
+    if run.folder.is_trained(entry.id):
+        return "trained"
+    return "unfinished" if files.exists(run.folder.training(entry.id)) else "pruned"
+
+
+def _describe(run: Run, entry: Entry, version: Version | None) -> dict[str, Any]:
+    earlier = [
+        each.number
+        for each in run.versions.versions
+        if each.entry == entry.parent and (version is None or each.number < version.number)
+    ]
+    folders = {
+        "checkpoints": run.folder.training(entry.id),
+        "records": entry.records and run.folder.workdir.records(entry.records),
+        "export": version and run.folder.export(version.number),
+    }
+    return {
+        "training": entry.id,
+        "parent": max(earlier, default=None),
+        "data": [file.path for file in entry.training_files],
+        "rows": entry.data and entry.data.rows,
+        "metrics": entry.metrics,
+        "failed_checks": entry.faults,
+        "settings": {section: entry.used.get(section) for section in ("model", "train")},
+        "folders": folders,
+        "bytes": {name: files.size_of(path) if path else 0 for name, path in folders.items()},
+    }
+
+
+def show_status(status: dict[str, Any], config: Config) -> None:
+    """A table, in which "before" is the parent's result on logs that it had not learned."""
+    import pandas as pd
+
+    listed, key = status["versions"] + status["trainings"], config.train.watched
+    if not listed:
+        say("status", f"{status['name']} has no model yet")
+        return
+    rows = []
+    for each in listed:
+        number, measured = each.get("version"), each["metrics"] or {}
+        labels = [label for label, labelled in status["labels"].items() if labelled == number]
+        names = [path.rpartition("/")[2] for path in each["data"]]
+        rows.append(
+            {
+                "version": cell(number),
+                "state": ", ".join([each["state"], *labels]),
+                "parent": cell(each["parent"]),
+                "data": "".join(names[:1]) + (f" + {len(names) - 1:,}" if names[1:] else ""),
+                "rows": cell(each["rows"]),
+                f"{key} before": measured.get("before_update", {}).get(key),
+                f"validation {key}": measured.get("validation", {}).get(key),
+                "disk": size(sum(each["bytes"].values())),
+            }
+        )
+    show(pd.DataFrame(rows).dropna(axis=1, how="all"))
+    for each, row in zip(listed, rows, strict=True):
+        for reason in each["failed_checks"].values():
+            say("forced" if "version" in each else "withheld", f"{row['data']}: {reason}")

@@ -1,0 +1,207 @@
+"""A month of daily updates, their checks, and what they learn."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from days import day_log, stream_day
+from helpers import categorical, change, make_config, run_dir, trained_of
+from sklearn.metrics import log_loss
+
+from pipeline import api
+from pipeline.errors import UserError
+from pipeline.features.catalogue import Catalogue
+from pipeline.training.learner import GradientLearner
+
+FIELDS = categorical("date", "site") | {
+    "user": {"type": "categorical", "buckets": 100_000},
+    "ad": {"type": "categorical", "buckets": 20_000},
+    "price": {"type": "numeric"},
+}
+BROKEN = {
+    "inverted": (lambda log: log.eval("click = 1 - click"), "label: .*\n.*scores: the labels"),
+    "shuffled": (lambda log: log.assign(click=np.roll(log["click"], 1)), "scores: the labels"),
+    "few clicks": (lambda log: log.eval("click = click * (index % 4 == 0)"), "label: the mean"),
+    "no clicks": (lambda log: log.assign(click=0), "label: the mean label is 0,"),
+    "cut short": (lambda log: log[:150], "rows: there are only 150 rows"),
+    "emptied": (lambda log: log.assign(price=np.nan), "price is missing in 100.0%"),
+    "renamed": (lambda log: log.rename(columns={"site": "publisher"}), "site is missing in 100"),
+    "respelt": (lambda log: log.assign(ad="ID:" + log["ad"].astype(str)), "% of ad's values"),
+    "filled": (lambda log: log.assign(user="null"), "user has one value throughout"),
+}
+
+
+def saved(folder, name, log):
+    path = str(folder / f"{name}.{'jsonl' if 'publisher' in log else 'csv'}")
+    if "publisher" in log:
+        log.to_json(path, orient="records", lines=True)
+    else:
+        log.to_csv(path, index=False)
+    return [path]
+
+
+def stream_config(folder, **changes):
+    return make_config(folder, stream_day(0), FIELDS, data__time="time", train={}, **changes)
+
+
+def assert_withheld(config, folder, day, kind):
+    spoil, reason = BROKEN[kind]
+    before = api.status(config)["versions"]
+    with pytest.raises(UserError, match=f"withheld(.|\n)*{reason}"):
+        api.update(config, saved(folder, f"{kind}-{day}", spoil(stream_day(day))))
+    assert api.status(config)["versions"] == before
+
+
+def test_a_month_raises_no_false_alarm_and_each_broken_day_is_withheld(tmp_path, no_report):
+    api.run(config := stream_config(tmp_path))
+    for day in range(1, 31):
+        for kind in BROKEN if day in (1, 30) else ():
+            assert_withheld(config, tmp_path, day, kind)
+        if day == 30:
+            no_report.undo()
+        log = stream_day(day)
+        served = log_loss(log["click"], api.predict(config, log)["score"])
+        found = api.update(config, saved(tmp_path, day, log))
+        assert found["before_update"]["logloss"] == pytest.approx(served, abs=1e-5)
+        assert found["before_update"]["auc"] > 0.65
+    assert api.status(config)["served"] == 31
+    assert "Next-day logloss" in Path(run_dir(config), "report.html").read_text()
+
+
+@pytest.fixture(scope="module")
+def first_day(tmp_path_factory):
+    api.run(config := stream_config(tmp_path_factory.mktemp("stream")))
+    return config
+
+
+@pytest.fixture
+def config(first_day, tmp_path, no_report):
+    shutil.copytree(first_day.workdir, tmp_path / "work", symlinks=True)
+    return change(first_day, workdir=str(tmp_path / "work"))
+
+
+def test_a_withheld_day_does_not_slip_in_among_others_but_can_be_forced(config, tmp_path):
+    assert_withheld(config, tmp_path, 1, "shuffled")
+    bad = [str(tmp_path / "shuffled-1.csv")]
+    api.update(config, bad + saved(tmp_path, 2, stream_day(1, 2500)))
+    api.update(config, bad, force=True)
+    _, good, forced = api.status(config)["versions"]
+    assert (good["data"], good["failed_checks"]) == ([str(tmp_path / "2.csv")], {})
+    assert (forced["data"], list(forced["failed_checks"])) == (bad, ["scores"])
+
+
+def test_a_model_that_training_spoilt_is_withheld(config, tmp_path):
+    day, wild = saved(tmp_path, 1, stream_day(1)), change(config, train__learning_rate=20.0)
+    for _ in range(2):
+        with pytest.raises(UserError, match=r"model: .*logloss on the new validation rows"):
+            api.update(wild, day)
+    erasing = change(config, data__split={"validation": 0}, train__l2=1e3, train__linear_l2=1e3)
+    with pytest.raises(UserError, match="model: logloss on the new test rows"):
+        api.update(erasing, day)
+    inverted = saved(tmp_path, "inverted", stream_day(1).eval("click = 1 - click"))
+    with pytest.raises(UserError, match="model: on the last training's held-out rows"):
+        api.update(change(config, update__checks=["model"]), inverted)
+    api.update(config, day)
+    assert api.status(config)["served"] == 2
+
+
+def test_a_reference_file_and_the_gate_judge_the_model(config, tmp_path):
+    day = saved(tmp_path, 1, stream_day(1))
+    reference = saved(tmp_path, "other", stream_day(1).eval("click = 1 - click"))
+    strict = change(config, update={"reference": reference, "tolerance": 0.0})
+    with pytest.raises(UserError, match=r"model: logloss on update\.reference"):
+        api.update(strict, day)
+    with pytest.raises(UserError, match="gate: validation logloss is"):
+        api.update(change(config, export__gate={}), day)
+    api.update(change(strict, update__reference=day, export__gate={"tolerance": 0.05}), day)
+    assert api.status(config)["served"] == 2
+
+
+def test_an_update_keeps_the_architecture_and_the_fields(config, tmp_path):
+    day = saved(tmp_path, 1, stream_day(1))
+    with pytest.raises(UserError, match="dim was 4, and is now 5"):
+        api.update(change(config, model__dim=5), day)
+    with pytest.raises(UserError, match="site is only in the schema"):
+        api.update(change(config, fields__site=None), day)
+
+
+def test_every_row_is_learned_once_an_epoch_and_none_before_it_is_measured(
+    config, tmp_path, monkeypatch
+):
+    learned, learn = [], GradientLearner._learn
+
+    def counting(learner, window, random):
+        learned.append(len(window["label"]))
+        return learn(learner, window, random)
+
+    monkeypatch.setattr(GradientLearner, "_learn", counting)
+    yesterday, logs = np.load(trained_of(config).checkpoint), [stream_day(day) for day in (1, 2)]
+    logs[0].loc[len(logs[0]) - 100 :, ["ad", "click"]] = [999, 1]  # among the newest rows alone
+    once = change(config, train__epochs=1)
+    found = [api.update(once, saved(tmp_path, day, log)) for day, log in enumerate(logs)]
+    first = api.status(config)["versions"][0]
+    assert sum(learned) + first["metrics"]["train"]["rows"] == first["rows"] + sum(map(len, logs))
+    assert np.load(trained_of(config).checkpoint)["bias_state"] > yesterday["bias_state"] > 0
+    late, stranger = api.predict(config, logs[0][:2].assign(ad=[999, 998], user=0, site=0))["score"]
+    assert late > stranger + 0.1
+    assert found[0]["test"]["mean_score"] < found[0]["test"]["mean_label"] - 0.15
+    assert api.evaluate(config) == found[1]
+
+
+def test_with_no_validation_rows_an_update_is_one_pass(config, tmp_path):
+    found = api.update(change(config, data__split__validation=0), saved(tmp_path, 1, stream_day(1)))
+    labels = stream_day(2)["click"]
+    constant = log_loss(labels, np.full(len(labels), labels.mean()))
+    assert found["train"]["epochs"] == 1
+    assert api.evaluate(config, saved(tmp_path, 2, stream_day(2)))["logloss"] < constant - 0.03
+
+
+def test_a_day_whose_time_is_its_date_is_split_by_row(config, tmp_path):
+    found = api.update(config, saved(tmp_path, 1, stream_day(1).assign(time="2024-01-02")))
+    assert found["validation"]["rows"] == pytest.approx(
+        found["before_update"]["rows"] / 10, rel=0.2
+    )
+
+
+def test_sampled_negatives_stay_calibrated_through_an_update(tmp_path, no_report):
+    logs = [stream_day(day, 20_000) for day in (0, 1)]
+    config = make_config(tmp_path, logs[0], FIELDS, data__keep_negatives=0.2, data__time="time")
+    api.run(config)
+    before = api.update(config, saved(tmp_path, 1, logs[1]))["before_update"]
+    assert before["mean_label"] == pytest.approx(logs[1]["click"].mean(), rel=0.05)
+    scores = api.predict(config, logs[1])["score"]
+    assert scores.mean() == pytest.approx(logs[1]["click"].mean(), rel=0.1)
+
+
+def test_ratings_on_another_scale_are_withheld(tmp_path, no_report):
+    logs = [day_log(day).eval("click = 2 + 2 * click + site / 10") for day in (1, 2)]
+    config = make_config(tmp_path, logs[0], categorical("site", "ad"), train__objective="squared")
+    api.run(config)
+    with pytest.raises(UserError, match="label: the mean label is 6"):
+        api.update(config, saved(tmp_path, "doubled", logs[1].eval("click = 2 * click")))
+    found = api.update(config, saved(tmp_path, 2, logs[1]))
+    assert found["before_update"]["rmse"] < logs[1]["click"].std()
+
+
+def test_implicit_updates_add_every_item_and_are_checked(tmp_path, no_report):
+    def plays(day, match=True):
+        user, film = np.random.default_rng(day).integers(100, size=(2, 12_000))
+        return pd.DataFrame({"user": user, "film": film + 20 * day})[
+            (user % 5 == film % 5) == match
+        ]
+
+    fields = categorical("user") | {"film": {"type": "categorical", "side": "item"}}
+    data = {"data__implicit": True, "data__group": "user", "data__item": "film"}
+    train = {"objective": "softmax", "epochs": 8, "learning_rate": 0.3, "batch_size": 64}
+    api.run(
+        config := make_config(tmp_path, plays(0), fields, data__label=None, train=train, **data)
+    )
+    with pytest.raises(UserError, match="scores: the labels disagree"):
+        api.update(config, saved(tmp_path, "wrong", plays(1, match=False)))
+    rare = pd.DataFrame({"user": range(40), "film": range(500, 540)})
+    api.update(config, saved(tmp_path, 1, pd.concat([plays(1), rare])))
+    names = Catalogue.load(trained_of(config).folder).names
+    assert sorted(map(int, names)) == [*range(120), *range(500, 540)]
+    assert api.evaluate(config, saved(tmp_path, 2, plays(1)))["recall@10"] > 0.5
