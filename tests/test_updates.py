@@ -13,6 +13,8 @@ from sklearn.metrics import log_loss
 from pipeline import api
 from pipeline.errors import UserError
 from pipeline.features.catalogue import Catalogue
+from pipeline.runs import checks
+from pipeline.runs.ledger import DataSummary
 from pipeline.training.learner import GradientLearner
 
 FIELDS = categorical("date", "site") | {
@@ -205,3 +207,31 @@ def test_implicit_updates_add_every_item_and_are_checked(tmp_path, no_report):
     names = Catalogue.load(trained_of(config).folder).names
     assert sorted(map(int, names)) == [*range(120), *range(500, 540)]
     assert api.evaluate(config, saved(tmp_path, 2, plays(1)))["recall@10"] > 0.5
+
+
+def summary(rows, mean=0.1, files=1, is_update=True):
+    data = DataSummary(rows=rows, binary=True, label_mean=mean, label_deviation=0.3, fields={})
+    return checks.Day(data, None, files, is_update)
+
+
+@pytest.mark.parametrize(
+    ("first", "updates", "rows", "passes"),
+    [
+        (80_000, [], 500, True),  # five months in one file
+        (80_000, [], 100, False),
+        (1000, [], 1_000_000, True),  # a sample, and then whole days
+        (80_000, [(7000, 7)], 500, True),  # a week's catching up, and then a Sunday
+        (80_000, [(1000, 1)] * 3, 200, False),
+        (1000, [(1000, 1)] * 3, 6000, False),
+    ],
+)
+def test_row_counts_that_are_ordinary_pass(first, updates, rows, passes):
+    history = [summary(first, is_update=False), *(summary(n, files=k) for n, k in updates)]
+    assert (checks.check_rows(summary(rows), history) is None) == passes
+
+
+@pytest.mark.parametrize(("rows", "rate"), [(300, 0.01), (5000, 0.001), (50, 0.5)])
+def test_sampling_noise_alone_hardly_ever_fails_the_label_check(rows, rate):
+    rates = np.random.default_rng(0).binomial(rows, rate, (2000, 2)) / rows
+    failed = [checks.check_label(summary(rows, new), [summary(rows, old)]) for old, new in rates]
+    assert sum(map(bool, failed)) < 10

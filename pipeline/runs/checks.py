@@ -12,9 +12,9 @@ from pipeline.runs.ledger import DataSummary, Trial
 
 HISTORY = 28  # trainings
 SIGMAS = 3
-FEWER_ROWS, MORE_ROWS, FIRST_UPDATE_ROWS = 4, 5, 1000
+FEWER_ROWS, MORE_ROWS = 4, 5
 LABEL_RATIO = 1.7
-FIELD_RATIO = 5
+FIELD_RATIO, ALMOST_NONE = 5, 0.1
 MIN_ROWS = 200
 
 
@@ -31,7 +31,7 @@ def check_rows(today: Day, history: Sequence[Day]) -> str | None:
     rows, updates = today.data.rows, [day for day in history if day.is_update]
     if not updates:  # the first training's files may span any time
         first = history[-1].data.rows
-        few = rows < min(first / 10, FIRST_UPDATE_ROWS)
+        few = rows < max(min(first / 10, MIN_ROWS), first / 2000)
         return f"there are only {rows:,} rows, after a first training on {first:,}" if few else None
     # Until there are several, an update of many files may have been catching up on many days.
     least = min(day.data.rows // (day.files if len(updates) < 3 else 1) for day in updates)
@@ -78,6 +78,7 @@ def _field_faults(today: Day, history: Sequence[Day]) -> Iterator[str]:
         trials = [day.trial.known_shares for day in history if day.trial]
         usual = min((shares[name] for shares in trials if name in shares), default=0)
         known = today.trial.known_shares.get(name, 1) if today.trial else 1
+        strange = known < min(usual / FIELD_RATIO, ALMOST_NONE) and usual > 2 * ALMOST_NONE
         if field.present_share < present / FIELD_RATIO and present * today.data.rows >= 30:
             yield (
                 f"{name} is missing in {1 - field.present_share:.1%} of the rows, and was in at "
@@ -85,7 +86,7 @@ def _field_faults(today: Day, history: Sequence[Day]) -> Iterator[str]:
             )
         elif field.distinct == 1 and distinct > many and today.data.rows >= MIN_ROWS:
             yield f"{name} has one value throughout, and had at least {distinct:,}"
-        elif known < usual / FIELD_RATIO > 0.05 and field.distinct >= max(min(distinct / 2, 8), 2):
+        elif strange and field.distinct >= max(min(distinct / 2, 8), 2):
             yield f"the model knows {known:.0%} of {name}'s values, and knew at least {usual:.0%}"
 
 
