@@ -1,5 +1,5 @@
 """Measurements behind docs/benchmarks.md. Run each as `python -m benchmarks.NAME [PART ...]`."""
 
-from pipeline.cli import quieten
+from pipeline.runtime.process import take_over
 
-quieten()
+take_over()

@@ -17,7 +17,7 @@ from pipeline.config.loading import changed
 from pipeline.evaluation.metrics import measure
 from pipeline.evaluation.scoring import rank_by_popularity, score_split
 from pipeline.features.records import SPLITS, concatenate
-from pipeline.planning import prepared_records
+from pipeline.workflows.planning import prepared_records
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 # AUC and log loss on the BARS leaderboard for Frappe_x1; "best" is its top entry, FinalMLP.

@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.csv
 
 from benchmarks.harness import FOLDER
-from pipeline import files
 from pipeline.config import Config
 from pipeline.config.loading import changed, validate
+from pipeline.runtime import files
 
 COUNTS, TOKENS = 13, 26
 VOCABULARIES = np.geomspace(4, 1e7, TOKENS).astype(int)

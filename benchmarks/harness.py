@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from pipeline.checkpoints import Trained
 from pipeline.config import Config
 from pipeline.config.loading import to_yaml
-from pipeline.console import console
+from pipeline.model.checkpoints import Trained
 from pipeline.runs.matching import entry_of
 from pipeline.runs.run import Run
+from pipeline.runtime.console import console
 
 FOLDER = Path(os.environ.get("XFM_BENCH_DIR", "runs/bench")).absolute()
 Lines = Iterable[dict[str, Any]]

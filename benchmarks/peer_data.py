@@ -20,7 +20,7 @@ def from_records(records: Records, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     fields = records.schema.fields
     arrays = {
-        "sizes": np.array([f.rows for f in fields]),
+        "sizes": np.array([f.table_rows for f in fields]),
         "offsets": np.array([f.offset for f in fields]),
     }
     for split in SPLITS:

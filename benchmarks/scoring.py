@@ -15,10 +15,9 @@ from benchmarks.click_log import NAMES, click_config, log_file
 from benchmarks.harness import FOLDER, Lines, main, trained_of, xfm
 from pipeline import api
 from pipeline.features.encoder import encode
-from pipeline.model import Model
+from pipeline.model.model import Model
 from pipeline.runs.run import Run
 from pipeline.serving.exports import Export
-from pipeline.serving.signatures import input_dtype
 
 ITEM_FIELDS, CANDIDATES = NAMES[::3], 500
 
@@ -48,8 +47,8 @@ def _table_per_field(model: Model, folder: str) -> Export:
     fields, head, root = model.schema.fields, model.update_head(), tf.Module()
     root.head = [variable.value for variable in head.weights]
     root.tables = [
-        [tf.Variable(table[field.offset : field.offset + field.rows]) for field in fields]
-        for table in (model.weights, model.factors)
+        [tf.Variable(table[field.offset : field.offset + field.table_rows]) for field in fields]
+        for table in (model.table.weights, model.table.factors)
     ]
 
     def score(raw: dict[str, Any]) -> dict[str, Any]:
@@ -57,7 +56,10 @@ def _table_per_field(model: Model, folder: str) -> Export:
         found = (tf.concat(list(map(tf.gather, tables, ids)), 1) for tables in root.tables)
         return {"score": model.link(head(*found))}
 
-    specs = {field.name: tf.TensorSpec([None], input_dtype(field), field.name) for field in fields}
+    specs = {
+        field.name: tf.TensorSpec([None], field.settings.input_dtype, field.name)
+        for field in fields
+    }
     tf.saved_model.save(
         root, folder, tf.function(score, autograph=False).get_concrete_function(specs)
     )

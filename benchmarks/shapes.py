@@ -20,10 +20,10 @@ from benchmarks.speed import PEERS, last_json
 from pipeline import api
 from pipeline.config import Config
 from pipeline.config.loading import changed
-from pipeline.planning import planning, prepared_records
 from pipeline.training.cluster import Cluster
 from pipeline.training.stage import new_learner
 from pipeline.training.starting import new_model
+from pipeline.workflows.planning import planning, prepared_records
 
 ROWS = 1_000_000
 
@@ -60,17 +60,17 @@ def _preprocessing(path: Path) -> float:
     return perf_counter() - started
 
 
-@mock.patch("pipeline.training.settings.MIN_STEPS", 1)  # the batch size of a large log
+@mock.patch("pipeline.training.optimizers.base.MIN_STEPS", 1)  # the batch size of a large log
 def _speed(config: Config, seconds: float = 2) -> float:
     """Rows per second, after a first stretch that compiles."""
     with planning(config, build=True) as planner:
         records = planner.afresh().needed_records()
         learner = new_learner(new_model(config, records), config, records, Cluster())
-        stretches = (stretch for epoch in range(1000) for stretch in learner.epoch(epoch, 0))
-        next(stretches)
+        windows = (stretch for epoch in range(1000) for stretch in learner.epoch(epoch, 0))
+        next(windows)
         started, rows = perf_counter(), 0
         while perf_counter() - started < seconds:
-            rows += next(stretches).rows
+            rows += next(windows).rows
         return rows / (perf_counter() - started)
 
 

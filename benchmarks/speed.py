@@ -16,8 +16,8 @@ from pipeline.config import Config
 from pipeline.evaluation.metrics import measure
 from pipeline.evaluation.scoring import score_split
 from pipeline.features.records import SPLITS
-from pipeline.planning import prepared_records
 from pipeline.runs.layout import RunFolder
+from pipeline.workflows.planning import prepared_records
 
 SMALL, LARGE, ROUNDS = 1_000_000, 10_000_000, 3
 PEERS, PEER_PYTHON = Path(__file__).parent / "peers", ".venv-peers/bin/python"

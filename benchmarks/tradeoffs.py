@@ -15,8 +15,8 @@ from pipeline import api
 from pipeline.evaluation.metrics import measure
 from pipeline.evaluation.scoring import score_split
 from pipeline.features.records import concatenate
-from pipeline.planning import prepared_records
 from pipeline.serving.tables import ServedTables, as_served
+from pipeline.workflows.planning import prepared_records
 
 
 def _system(name: str) -> dict[str, Any]:

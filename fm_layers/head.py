@@ -84,7 +84,7 @@ class Head(keras.layers.Layer):
     ) -> Tensor:
         rows = Gathered(weights, factors, values)
         embeddings = rows.embeddings
-        total = ops.sum(self.linear_shares(rows, self.fields), axis=1)
+        total = ops.sum(self.linear_contributions(rows, self.fields), axis=1)
         if self.interaction is not None:
             total += self.interact(embeddings, training)
         if self.tower is not None:
@@ -111,9 +111,9 @@ class Head(keras.layers.Layer):
         assert self.interaction is not None
         return ops.reshape(self.interaction(embeddings, training=training), (-1,))
 
-    def linear_shares(self, rows: Gathered, fields: Sequence[int]) -> Tensor:
+    def linear_contributions(self, rows: Gathered, fields: Sequence[int]) -> Tensor:
         vectors = self._one_vector(rows.embeddings)
-        return self.linear.shares(rows.weights, vectors, rows.values, fields)
+        return self.linear.contributions(rows.weights, vectors, rows.values, fields)
 
     def tower_input(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
         """E_f of each of `fields` in rising order, side by side."""

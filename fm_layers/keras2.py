@@ -16,7 +16,7 @@ def as_keras2(layer: keras.layers.Layer) -> Any:
         def call(self, inputs: Any, training: bool = False) -> Any:
             outputs = layer(inputs, training=training)
             if not self.weights:  # they exist only after the first call
-                self.shared = [variable.value for variable in layer.variables]
+                self.inner_variables = [variable.value for variable in layer.variables]
             return outputs
 
     return Keras3Layer(name=layer.name, trainable=layer.trainable)

@@ -14,7 +14,7 @@ KINDS = ("weight", "feature_vector", "field_vector")
 
 @serializable
 class LinearTerm(keras.layers.Layer):
-    """Each slot's first-order share of the score, in one of FwFM's three forms.
+    """Each slot's first-order contribution to the score, in one of FwFM's three forms.
 
         weight          w_i x_i          one number per feature (LW)
         feature_vector  <e_i, u_i>       one vector per feature (FeLV)
@@ -41,9 +41,9 @@ class LinearTerm(keras.layers.Layer):
             )
 
     def call(self, weights: Tensor, embeddings: Tensor, values: Tensor | None = None) -> Tensor:
-        return self.shares(weights, embeddings, values, self.fields)
+        return self.contributions(weights, embeddings, values, self.fields)
 
-    def shares(
+    def contributions(
         self, weights: Tensor, embeddings: Tensor, values: Tensor | None, fields: Sequence[int]
     ) -> Tensor:
         """`call`, for a row that holds only the slots of `fields`."""

@@ -84,7 +84,7 @@ class Split:
             raise ValueError("only a quadratic interaction with no tower splits into two vectors")
 
     def _alone(self, rows: Gathered, fields: list[int]) -> Tensor:
-        total = ops.sum(self.head.linear_shares(rows, fields), axis=1)
+        total = ops.sum(self.head.linear_contributions(rows, fields), axis=1)
         if self.quadratic is not None:
             total += self.quadratic.pair_term(rows.embeddings, fields)
         return total

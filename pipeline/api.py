@@ -9,14 +9,15 @@ from typing import Any
 
 import pandas as pd
 
+from pipeline.runtime.process import contained, import_tensorflow
+
+import_tensorflow()  # before any module that would import it aloud
+
 from fm_layers import DeepXFM
-from pipeline.checkpoints import Trained
-from pipeline.compare import compare_models
 from pipeline.config import Config, load_config
-from pipeline.daily import next_day
 from pipeline.errors import UserError
 from pipeline.evaluation.versions import evaluate_version
-from pipeline.planning import planning, prepared_records
+from pipeline.model.checkpoints import Trained
 from pipeline.runs import pointer
 from pipeline.runs.commands import prune, rollback, status
 from pipeline.runs.matching import entry_of
@@ -24,6 +25,9 @@ from pipeline.runs.run import Run
 from pipeline.serving.batch import Scorer
 from pipeline.serving.stage import write_item_vectors
 from pipeline.stages import Stages
+from pipeline.workflows.compare import compare_models
+from pipeline.workflows.daily import next_day
+from pipeline.workflows.planning import planning, prepared_records
 
 __all__ = [
     "Config",
@@ -119,12 +123,14 @@ def export(config: Config, item_vectors: str | None = None) -> str:
         return folder
 
 
+@contained()
 def predict(config: Config, rows: pd.DataFrame, version: int | None = None) -> pd.DataFrame:
     """The export's `score` for each row, or an `error`, under the same index."""
     scorer = Scorer(config, version)
     return scorer.score(scorer.read_frame(rows)).to_pandas().set_axis(rows.index)
 
 
+@contained()
 def explain(config: Config, rows: pd.DataFrame, version: int | None = None) -> pd.DataFrame:
     """Columns row, score, logit, term and share. A row's shares add up to its logit."""
     scorer = Scorer(config, version)
@@ -138,11 +144,12 @@ def compare(config: Config, models: Sequence[str]) -> pd.DataFrame:
 
 def tune(config: Config, trials: int) -> Config:
     """Search the model's settings. Returns the best config."""
-    from pipeline.tune import tune_model
+    from pipeline.workflows.tune import tune_model
 
     return tune_model(config, trials)
 
 
+@contained()
 def load_model(config: Config) -> DeepXFM:
     """The model trained with this config, or else the served one, from encoded ids to logits."""
     run = Run.of(config)

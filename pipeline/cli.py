@@ -1,12 +1,7 @@
 """The `xfm` command. Each subcommand reads its config before it imports anything slow."""
 
-import atexit
-import gc
 import json
-import logging
-import os
 import sys
-import warnings
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from pipeline.errors import Interrupted, UserError
+from pipeline.runtime import process
 
 if TYPE_CHECKING:
     from pipeline.config import Config
@@ -51,8 +47,8 @@ def _load(path: Path, sets: list[str] | None, beam_args: list[str] | None = None
 
 
 def _show_metrics(found: dict[str, Any]) -> None:
-    from pipeline.console import console, show
     from pipeline.evaluation.tables import metrics_table
+    from pipeline.runtime.console import console, show
 
     if found.keys() & {"validation", "test", "before_update"}:
         console.print()
@@ -62,8 +58,8 @@ def _show_metrics(found: dict[str, Any]) -> None:
 @app.command()
 def demo() -> None:
     """Generate a synthetic ad log and a config in ./xfm-demo, and run them."""
-    from pipeline.console import console, say
-    from pipeline.demo import write_demo
+    from pipeline.runtime.console import console, say
+    from pipeline.workflows.demo import write_demo
 
     config = write_demo(Path("xfm-demo"))
     say("demo", f"a synthetic ad log and its config are in {config.parent}/")
@@ -81,7 +77,7 @@ def init(
     ] = "label",
 ) -> None:
     """Print a config inferred from the data."""
-    from pipeline.draft import draft_config
+    from pipeline.workflows.init import draft_config
 
     sys.stdout.buffer.write(draft_config(data, label).encode())
 
@@ -106,14 +102,16 @@ def run(
 def preprocess(path: ConfigFile, beam_args: BeamArgs = None, sets: Sets = None) -> None:
     """Turn raw logs into TFRecords, and print the data report."""
     config = _load(path, sets, beam_args)
-    from pipeline.console import console, say, show
     from pipeline.evaluation.tables import fields_table, splits_table
-    from pipeline.planning import prepared_records
-    from pipeline.training.starting import describe_memory
+    from pipeline.model.architecture import Architecture
+    from pipeline.runtime.console import console, show
+    from pipeline.training.starting import announce_memory
+    from pipeline.workflows.planning import prepared_records
 
     records = prepared_records(config, beam_args or ())
     report = records.report
-    say("preprocess", describe_memory(config, records.schema))
+    head = Architecture.of(config).build_head(records.schema)
+    announce_memory(config, records.schema, head, "preprocess")
     for table in (splits_table(report), fields_table(report)):
         console.print()
         show(table)
@@ -144,8 +142,9 @@ def evaluate(
     config = _load(path, sets)
     if output and not output.lower().endswith(".json"):
         raise UserError(f"cannot write {output}: metrics go to a .json file")
-    from pipeline import api, files
-    from pipeline.console import console
+    from pipeline import api
+    from pipeline.runtime import files
+    from pipeline.runtime.console import console
 
     if output and data and files.absolute(output) in files.expand([data]):
         raise UserError(f"{output} is an input. Choose another output")
@@ -199,7 +198,7 @@ def predict(
 ) -> None:
     """Score raw rows with the export, in their order."""
     config = _load(path, sets, beam_args)
-    from pipeline.console import say
+    from pipeline.runtime.console import say
     from pipeline.serving.batch import Scorer
     from pipeline.serving.outputs import predict_file
 
@@ -244,8 +243,8 @@ def compare(
     for name in names:
         variant(config, name)
     from pipeline import api
-    from pipeline.console import console, show
     from pipeline.runs.layout import RunFolder
+    from pipeline.runtime.console import console, show
 
     table = api.compare(config, names)
     console.print()
@@ -339,28 +338,14 @@ def prune(
     commands.prune(config, keep)
 
 
-def quieten() -> None:
-    """Silence the libraries' start-up messages. XFM_DEBUG=1 keeps them."""
-    if not os.environ.get("XFM_DEBUG"):
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-        logging.disable(logging.ERROR)
-        warnings.simplefilter("ignore")
-    # Its ops run only in exports, where they are no faster, and it always announces itself.
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-
-
 def main() -> None:
-    quieten()
-    # TensorFlow and Beam make a million objects that live for ever. Sweeping them, while they are
-    # imported and again at exit, would take about a quarter of a short command's time.
-    gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
-    os.environ["KERAS_BACKEND"] = "tensorflow"
+    process.take_over()
     try:
         app()
     except (UserError, OSError, MemoryError) as error:
-        if os.environ.get("XFM_DEBUG"):
+        if process.debugging():
             raise
-        print(f"xfm: {error or 'out of memory'}", file=sys.stderr)
+        hint = "out of memory. Lower model.dim or train.batch_size, or give fields fewer buckets"
+        reason = f"{hint} {error}".strip() if isinstance(error, MemoryError) else error
+        print(f"xfm: {reason}", file=sys.stderr)
         sys.exit(130 if isinstance(error, Interrupted) else 1)

@@ -5,18 +5,18 @@ from functools import partial
 from typing import Any
 
 from pipeline.config.loading import changed
-from pipeline.console import say
-from pipeline.daily import Update
 from pipeline.errors import UserError
 from pipeline.evaluation.stage import evaluate_model
 from pipeline.evaluation.tensorboard import log_epoch
-from pipeline.planning import Plan, Planner, discarding_updates
 from pipeline.runs import pointer
 from pipeline.runs.ledger import model_settings
+from pipeline.runtime.console import say
 from pipeline.serving.stage import check_gate, export_model, export_settings
 from pipeline.training.cluster import join_cluster
 from pipeline.training.stage import Start, fit, new_learner
 from pipeline.training.starting import new_model
+from pipeline.workflows.daily import Update
+from pipeline.workflows.planning import Plan, Planner, discarding_updates
 
 
 class Stages:
@@ -52,12 +52,12 @@ class Stages:
     def train(self) -> None:
         """Train, resume, or find that the work is done."""
         cluster, folder = self.cluster, self.run.folder
-        if len(set(cluster.share(self.entry.id))) > 1:
+        if len(set(cluster.all_gather(self.entry.id))) > 1:
             raise UserError("the workers have different configs or records")
         with cluster.chief_first():
             if self.update and cluster.is_chief:
                 self.update.check_day()
-        if cluster.share(folder.is_trained(self.entry.id))[0]:
+        if cluster.all_gather(folder.is_trained(self.entry.id))[0]:
             say("train", "up to date")
         else:
             self._fit()

@@ -1,13 +1,13 @@
 import os
 
-from pipeline.cli import quieten
+import pytest
+from hypothesis import settings
 
-quieten()
+from pipeline.runtime.process import import_tensorflow
+from pipeline.workflows.demo import ad_log
 
-import pytest  # noqa: E402
-from hypothesis import settings  # noqa: E402
-
-from pipeline.demo import ad_log  # noqa: E402
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # as in the commands that tests compare with
+import_tensorflow()
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.register_profile("thorough", max_examples=5000, deadline=None, database=None)

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-from pipeline.checkpoints import Trained
 from pipeline.config.loading import changed, to_yaml, validate
 from pipeline.features.records import SPLITS, Records, concatenate
+from pipeline.model.checkpoints import Trained
 from pipeline.runs.matching import entry_of
 from pipeline.runs.run import Run
 

@@ -15,15 +15,17 @@ from helpers import change, trained_of
 from sklearn.metrics import log_loss, roc_auc_score
 from typer.testing import CliRunner
 
-from pipeline import api, files
+from pipeline import api
 from pipeline.cli import app
 from pipeline.errors import UserError
 from pipeline.preprocess import stage
 from pipeline.runs import commands, contents, pointer
 from pipeline.runs.layout import RunFolder
 from pipeline.runs.server_files import read_models_config
+from pipeline.runtime import files
 from pipeline.serving import stage as serving_stage
-from pipeline.training import loop, settings
+from pipeline.training import loop
+from pipeline.training.optimizers import base
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -337,6 +339,8 @@ def test_settings_are_stored_as_used_and_a_checkpoint_resumes_under_them(config,
         patch.setattr(loop.Loop, "_stale_epochs", lambda self: 1 // (1 - self.progress.epoch) - 2)
         with pytest.raises(ZeroDivisionError):
             api.train(cut)
-    monkeypatch.setattr(settings, "MIN_BATCH", 128)  # as a later release might
+    monkeypatch.setattr(base, "MIN_BATCH", 128)  # as a later release might
     api.train(cut)
-    np.testing.assert_equal(trained_of(cut).model.factors, trained_of(whole).model.factors)
+    np.testing.assert_equal(
+        trained_of(cut).model.table.factors, trained_of(whole).model.table.factors
+    )

@@ -10,8 +10,8 @@ from helpers import categorical, make_config, run_dir, xor_log
 
 from pipeline import api
 from pipeline.config import load_config
-from pipeline.draft import draft_config
 from pipeline.errors import UserError
+from pipeline.workflows.init import draft_config
 
 
 def drafted(path, label):

@@ -14,8 +14,8 @@ from pydantic import BaseModel
 from typer.testing import CliRunner
 
 from pipeline.cli import app
-from pipeline.config import Config
-from pipeline.demo import write_demo
+from pipeline.config import Config, registry
+from pipeline.workflows.demo import write_demo
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted(ROOT.glob("docs/*.md"))
@@ -53,8 +53,11 @@ def keys_of(section, prefix=""):
     for name, field in section.model_fields.items():
         kinds = (field.annotation, *typing.get_args(field.annotation))
         inner = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, BaseModel)]
-        if inner:
-            yield from keys_of(inner[0], f"{prefix}{name}." + "NAME." * (name == "fields"))
+        if name == "fields":
+            for kind in map(registry.field_kind, registry.FIELD_KINDS):
+                yield from keys_of(kind, "fields.NAME.")
+        elif inner:
+            yield from keys_of(inner[0], f"{prefix}{name}.")
         else:
             yield prefix + name, None if field.is_required() else field.default
 

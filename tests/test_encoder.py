@@ -6,13 +6,13 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.config import FieldConfig
-from pipeline.features.encoder import MISSING, encode, fingerprint
+from pipeline.features.encoder import encode
+from pipeline.features.fingerprints import MISSING, fingerprint
 from pipeline.features.schema import Field
 
 
 def field(kind, rows=1_000_003, slots=1, offset=0, name="f", boundaries=(), **settings):
-    settings = FieldConfig(type=kind, **settings)
+    settings = {"type": kind, **settings}
     return Field(
         name=name, settings=settings, rows=rows, slots=slots, offset=offset, boundaries=boundaries
     )
@@ -106,7 +106,7 @@ def test_lists_merge_repeats_keep_the_first_and_pad(cells, pooling):
     for cell, ids, values in zip(cells, *run(own, texts), strict=True):
         totals = Counter()
         for token, weight in cell:
-            totals[1 + hashes(token)[0] % (own.rows - 1)] += weight
+            totals[1 + hashes(token)[0] % (own.table_rows - 1)] += weight
         kept = list(totals.items())[:3]
         scale = sum(weight for _, weight in kept) if pooling == "mean" else 1
         expected = [(row, weight / scale) for row, weight in kept] + [(0, 0)] * (3 - len(kept))

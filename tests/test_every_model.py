@@ -6,7 +6,7 @@ from helpers import AD_FIELDS, change, in_session, make_config, raw_inputs, read
 from scipy.special import expit
 
 from pipeline import api
-from pipeline.registry import INTERACTIONS
+from pipeline.config.registry import INTERACTIONS
 from pipeline.serving.requests import as_examples
 
 DEEP = {"layers": [8, 4], "batch_norm": True, "dropout": 0.1}

@@ -11,10 +11,11 @@ from helpers import records_dir, trained_of
 from scipy.special import expit
 
 from fm_layers import Head
-from pipeline import api, checkpoints
+from pipeline import api
 from pipeline.config.loading import validate
 from pipeline.features.records import Records
-from pipeline.model import Architecture
+from pipeline.model import checkpoints
+from pipeline.model.architecture import Architecture
 from pipeline.runs.run import Run
 from pipeline.serving.stage import export_model
 
@@ -93,10 +94,8 @@ def test_records_and_checkpoint(config):
     [rows] = records.stream("train")
     assert records.schema == trained.schema
     assert trained.model.logits(rows) == pytest.approx([expected_logit()], abs=1e-5)
-    state, steps = np.zeros((15, 1), "f4"), np.zeros(1, int)
-    checkpoints.restore(
-        trained.checkpoint, trained.model, {"factors_state": state}, {"steps": steps}
-    )
+    state, steps = trained.model.table.add("factors_state", 1), np.zeros(1, int)
+    checkpoints.restore(trained.checkpoint, trained.model, {"steps": steps})
     assert (state.tolist(), steps) == ((WEIGHTS**2).tolist(), 7)
 
 

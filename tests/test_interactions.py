@@ -14,8 +14,8 @@ import fm_layers
 from fm_layers import DeepXFM, Head, Tower
 from fm_layers.head import Gathered
 from fm_layers.splitting import Split
-from pipeline.explanation import shares
-from pipeline.registry import INTERACTIONS
+from pipeline.config.registry import INTERACTIONS
+from pipeline.model.explanation import contributions
 
 LAYERS = {name: pkgutil.resolve_name(e.layer) for name, e in INTERACTIONS.items() if e.layer}
 LAYERS["signed"] = fm_layers.SignedFM
@@ -184,7 +184,7 @@ def gathered(model):
 @pytest.mark.parametrize("linear", ["weight", "feature_vector", "field_vector"])
 def test_explanation_adds_up(name, linear):
     model = model_of(name, linear=linear)
-    parts = {key: part.numpy() for key, part in shares(model.head, gathered(model)).items()}
+    parts = {key: part.numpy() for key, part in contributions(model.head, gathered(model)).items()}
     total = sum(parts[key].reshape(6, -1).sum(1) for key in parts.keys() - {"logit"})
     np.testing.assert_allclose(total, model(some_rows())[:, 0], rtol=1e-4, atol=1e-4)
     if name not in ("nfm", "hofm"):
@@ -194,7 +194,7 @@ def test_explanation_adds_up(name, linear):
 def test_a_pair_share_is_that_pair_alone():
     model = model_of("fm", tower=False)
     rows = gathered(model)
-    pairs, vectors = shares(model.head, rows)["pairs"], rows.embeddings.numpy()
+    pairs, vectors = contributions(model.head, rows)["pairs"], rows.embeddings.numpy()
     np.testing.assert_allclose(
         pairs[:, 0, 1], (vectors[:, :1] * vectors[:, 1:4]).sum((1, 2)), atol=1e-5
     )

@@ -10,11 +10,12 @@ import pytest
 from days import DAYS, known_days, listed_days, write_days
 from helpers import change
 
-from pipeline import api, files
+from pipeline import api
 from pipeline.errors import UserError
 from pipeline.runs import pointer
 from pipeline.runs.layout import RunFolder
 from pipeline.runs.server_files import read_models_config
+from pipeline.runtime import files
 
 SEEDS = range(int(os.environ.get("XFM_MACHINE_SEEDS", 3)))
 STEPS = 20

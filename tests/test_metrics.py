@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from scipy.special import expit
 from sklearn import metrics as sk
 
-from pipeline.compare import difference
 from pipeline.evaluation.metrics import Scored, measure
 from pipeline.evaluation.ranking import Lists
+from pipeline.workflows.compare import difference
 
 seeds = st.integers(0, 10_000)
 

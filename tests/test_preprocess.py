@@ -302,7 +302,7 @@ def test_sparse_formats_bring_their_own_fields(tmp_path, entry, names):
     ],
 )
 def test_a_portable_runner_writes_the_same_records(tmp_path, monkeypatch, changes):
-    from pipeline.demo import ad_log
+    from pipeline.workflows.demo import ad_log
 
     monkeypatch.undo()
     log = ad_log(600_000)  # several chunks and several shards

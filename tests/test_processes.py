@@ -22,7 +22,7 @@ from helpers import (
 )
 
 from pipeline import api
-from pipeline.demo import ad_log
+from pipeline.workflows.demo import ad_log
 
 
 def kill_when(process, folder, pattern):

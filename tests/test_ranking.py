@@ -12,9 +12,9 @@ from helpers import (
 
 from pipeline import api
 from pipeline.features.records import Records
-from pipeline.training.implicit import SampledPairs, _decaying_ranks
-from pipeline.training.objectives import Listwise
-from pipeline.training.settings import settled
+from pipeline.training.learner import settled
+from pipeline.training.objectives.pairwise import Pairwise
+from pipeline.training.objectives.sampled_pairs import SampledPairs, _decaying_ranks
 from pipeline.training.starting import new_model
 
 FIELDS = categorical("user") | {
@@ -87,7 +87,7 @@ def objective_of(kind, config, size):
 def test_batches_hold_every_row_once_and_cut_only_groups_that_cannot_fit(queries, size):
     api.preprocess(queries)
     rows = read_split(queries)
-    plan = objective_of(Listwise, queries, size).plan(rows, np.random.default_rng(0))
+    plan = objective_of(Pairwise, queries, size).plan(rows, np.random.default_rng(0))
     assert sorted(np.concatenate(plan)) == list(range(len(rows["label"])))
     assert max(map(len, plan)) <= size
     batches = pd.Series(
@@ -104,7 +104,7 @@ def test_negatives_are_never_the_users_own(implicit, kind):
     )
     batch = sampler.batch(rows, np.arange(sampler.size), (0,))
     positives, negatives = np.split(batch.ids, 2)  # slots: film, user, tags
-    assert (batch.targets[2] > 0).all()
+    assert (batch.targets["pair_weight"] > 0).all()
     assert (negatives[:, 1] == positives[:, 1]).all()
     assert not set(map(tuple, negatives)) & set(map(tuple, positives))
     assert set(map(tuple, negatives[:, [0, 2, 3]])) <= set(map(tuple, positives[:, [0, 2, 3]]))

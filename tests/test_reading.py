@@ -2,23 +2,22 @@ import csv
 import gzip
 import io
 import json
+import re
 from contextlib import suppress
 from functools import partial
 from itertools import takewhile
 from unittest import mock
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from pipeline import files
 from pipeline.config import DataConfig
 from pipeline.errors import UserError
 from pipeline.reading import Column, framing, read_files, sources
-from pipeline.reading.spans import coded_spans
+from pipeline.runtime import files
 
 COLUMNS = [Column("_label", "y", "binary"), Column("a", "a", "text"), Column("n", "n", "number")]
 CLEAN = b"y,a,n\n1,007,1.5\n0,NA,\n1,x y,-2\n"
@@ -179,14 +178,13 @@ def test_noise_never_crashes_a_reader(folder, content, file_format):
     assert len(rows) + len(rejects) <= len(content.splitlines())
 
 
-@given(st.lists(st.text("a\0é", max_size=20), max_size=60))
-def test_equal_spans_and_no_others_share_a_number(texts):
-    encoded = [text.encode() for text in texts]
-    bounds = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
-    data = np.frombuffer(b"".join(encoded) + b"overrun!", np.uint8).copy()
-    found = coded_spans(data, bounds[:-1], bounds[1:])
-    assert found.to_pylist() == texts
-    assert found.dictionary.to_pylist() == list(dict.fromkeys(texts))
+class Once(dict):
+    def __init__(self, pairs):
+        super().__init__(pairs)
+        self.repeats = len(self) < len(pairs)
+
+    def only(self, key):
+        return [] if self.repeats else self.get(key)
 
 
 json_lines = st.lists(
@@ -201,7 +199,12 @@ def test_json_lines_agree_with_the_standard_library(folder, lines):
     rows, bad = [("first",)], []
     for number, line in enumerate(lines, start=2):
         try:
-            cell = json.loads(line, parse_int=str).get("a") if line.strip() else ...
+            # A comma may trail, and a key may not repeat.
+            pairs = re.sub(r'("(?:[^"\\]|\\.)*")|(?<=[^{[, ]) *, *(?=[]}])', r"\1", line)
+            found = (
+                json.loads(pairs, parse_int=str, object_pairs_hook=Once) if line.strip() else None
+            )
+            cell = ... if not line.strip() else found.only("a")
         except (ValueError, AttributeError):
             cell = []
         if isinstance(cell, list | dict):

@@ -174,13 +174,13 @@ def test_discrete_factors_are_packed_and_ftrl_drops_zero_rows(base):
         return trained_of(config).model, found
 
     model, found = shapes(train__optimizer="discrete")
-    assert ((model.live.sum() + 1, 2), tf.uint8) in found
+    assert ((model.table.live.sum() + 1, 2), tf.uint8) in found
     model, found = shapes(
         train__optimizer="ftrl",
         train__ftrl={"weights": {"l1": 3}, "zero_factors_with_weight": True},
     )
-    kept = np.count_nonzero(model.weights)
-    assert 0 < kept < 0.8 * model.live.sum()
+    kept = np.count_nonzero(model.table.weights)
+    assert 0 < kept < 0.8 * model.table.live.sum()
     assert ((kept + 1, 16), tf.float32) in found
 
 

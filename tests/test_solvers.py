@@ -6,14 +6,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fm_layers import SignedFM
-from fm_layers.optimizers import AdaGrad, Adam
-from fm_layers.solvers.discrete import DiscreteFM
-from fm_layers.solvers.sketched import SketchedFTRL, shrink
+from pipeline.config import TrainConfig
+from pipeline.training.optimizers.adagrad import AdaGrad
+from pipeline.training.optimizers.adam import Adam
+from pipeline.training.optimizers.discrete import DiscreteFM
+from pipeline.training.optimizers.sketched_ftrl import Sketches, shrink
 
 
 @given(st.integers(1, 40), st.sampled_from([AdaGrad, Adam]))
 def test_row_optimizers_follow_their_equations(width, kind):
-    random, optimizer = np.random.default_rng(width), kind(0.1, l2=0.03)
+    random, optimizer = (
+        np.random.default_rng(width),
+        kind(TrainConfig(learning_rate=0.1, linear_l2=0.03), "weights"),
+    )
     table = random.normal(size=(6, width)).astype("f")
     state = np.zeros((6, optimizer.state_width(width)), "f")
     expected, total, mean, square, steps = table.astype(float), *np.zeros((4, 6, width))
@@ -63,7 +68,7 @@ def sparse_rows(count, features, seed=0):
 @pytest.mark.parametrize("logistic", [True, False])
 def test_a_large_sketch_is_the_exact_learner(logistic):
     ids, values, labels = sparse_rows(300, 6)
-    solver = SketchedFTRL(6, rank=9, rate=0.01, logistic=logistic)
+    solver = Sketches(6, rank=9, rate=0.01, logistic=logistic)
     loss = solver.learn(ids, values, labels, np.ones(300))
     dense = np.ones((300, 7)) * (np.arange(7) == 6)
     np.put_along_axis(dense, ids, values, axis=1)
@@ -83,15 +88,15 @@ def test_a_large_sketch_is_the_exact_learner(logistic):
 def test_no_step_of_discrete_fm_raises_its_objective(seed):
     ids, values, labels = sparse_rows(400, 20, seed)
     weights = np.random.default_rng(seed).uniform(0.5, 2, 400)
-    solver = DiscreteFM(ids, values, labels, weights, bits=8, balance=2.0, seed=seed)
+    solver = DiscreteFM((ids, values, labels, weights), bits=8, balance=2.0, seed=seed)
     solver.start(rounds=2)
 
     def objective():
-        factors = solver.factors[ids] * values[..., None]
+        factors = np.sqrt(solver.numbers[1]) * solver.codes[ids] * values[..., None]
         pairs = sum(
             (factors[:, i] * factors[:, j]).sum(1) for i, j in itertools.combinations(range(3), 2)
         )
-        scores = solver.bias + (solver.weights[ids] * values).sum(1) + pairs
+        scores = solver.numbers[0] + (solver.weights[ids] * values).sum(1) + pairs
         distance = np.sum((solver.codes - solver.targets) ** 2)
         return (
             weights @ (labels - scores) ** 2
@@ -110,7 +115,7 @@ def test_no_step_of_discrete_fm_raises_its_objective(seed):
 
 @pytest.mark.parametrize("rank", [8, 3])
 def test_targets_are_balanced_and_uncorrelated(rank):
-    solver = DiscreteFM(*sparse_rows(200, 20), np.ones(200), bits=8, balance=1.0)
+    solver = DiscreteFM((*sparse_rows(200, 20), np.ones(200)), bits=8, balance=1.0)
     solver.codes[:] = np.sign(solver.codes[:, np.arange(8) % rank])
     solver.update_targets()
     np.testing.assert_allclose(solver.targets.sum(0), 0, atol=1e-8)

@@ -10,7 +10,7 @@ from helpers import read_split
 from scipy.special import expit
 
 from pipeline import api
-from pipeline.demo import ad_log
+from pipeline.workflows.demo import ad_log
 
 CONFIG = """
 workdir: work

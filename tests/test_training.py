@@ -18,12 +18,13 @@ from helpers import (
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from pipeline import api, files
+from pipeline import api
 from pipeline.errors import Diverged, Interrupted, UserError
 from pipeline.features.records import Records
+from pipeline.runtime import files
 from pipeline.training import updates, windows
 from pipeline.training.cluster import Cluster
-from pipeline.training.learner import GradientLearner
+from pipeline.training.descent import GradientLearner
 from pipeline.training.starting import new_model
 
 DEEP = {"layers": [8], "dropout": 0.2, "batch_norm": True}
@@ -54,7 +55,7 @@ def one_step(learner, rows):
 
 def numbers(config):
     model = trained_of(config).model
-    return [model.weights, model.factors, model.dense]
+    return [model.table.weights, model.table.factors, model.dense]
 
 
 @pytest.mark.parametrize(("interaction", "dim"), [("fwfm", 21), ("fm", 16), ("nfm", 5), ("ffm", 4)])
@@ -73,8 +74,8 @@ def test_a_step_is_one_update_from_the_summed_gradient_and_touches_no_other_row(
         )
     )
     model, rows = learner.model, {name: part[:50] for name, part in read_split(config).items()}
-    learner.updater.start_rows(np.arange(len(model.live), dtype="int32"))
-    reference, before = model.to_keras(), model.factors.copy()
+    learner.updater.start(np.arange(len(model.table.live), dtype="int32"))
+    reference, before = model.to_keras(), model.table.factors.copy()
     with tf.GradientTape() as tape:
         logits = reference((rows["ids"], rows["values"]))[:, 0]
         loss = tf.reduce_sum(tf.nn.sigmoid_cross_entropy_with_logits(rows["label"], logits))
@@ -84,16 +85,16 @@ def test_a_step_is_one_update_from_the_summed_gradient_and_touches_no_other_row(
     step = 0.2 / np.sqrt(1 + (gradient**2).mean(1, keepdims=True))
     waited = (counts > 0) / np.ceil(learner.records.rows("train") / 64)
     expected = (before - step * gradient) / (1 + step * (0.1 * counts + 5 * waited)[:, None])
-    np.testing.assert_allclose(model.factors, expected, atol=1e-6)
+    np.testing.assert_allclose(model.table.factors, expected, atol=1e-6)
     assert counts.max() > 1
-    assert (model.factors[counts == 0] == before[counts == 0]).all()
+    assert (model.table.factors[counts == 0] == before[counts == 0]).all()
 
 
 def test_a_row_past_float32s_integers_trains_alone(tmp_path):
     fields = {"a": {"type": "categorical", "buckets": 2**24 + 10}, "b": {"type": "categorical"}}
     learner = learner_of(make_config(tmp_path, xor_log(), fields, model__interaction="none"))
     one_step(learner, {"ids": np.array([[16_777_217, 0]], "int32"), "label": np.ones(1)})
-    assert np.flatnonzero(learner.model.weights).tolist() == [0, 16_777_217]
+    assert np.flatnonzero(learner.model.table.weights).tolist() == [0, 16_777_217]
 
 
 def test_weight_three_is_three_copies(config):
@@ -104,8 +105,8 @@ def test_weight_three_is_three_copies(config):
     assert one_step(copied, {name: part[picks] for name, part in rows.items()}) == pytest.approx(
         loss
     )
-    np.testing.assert_allclose(weighted.model.factors, copied.model.factors, atol=1e-8)
-    np.testing.assert_allclose(weighted.model.weights, copied.model.weights, atol=1e-8)
+    np.testing.assert_allclose(weighted.model.table.factors, copied.model.table.factors, atol=1e-8)
+    np.testing.assert_allclose(weighted.model.table.weights, copied.model.table.weights, atol=1e-8)
 
 
 def test_ftrl_at_batch_size_one_is_the_published_update(config):
@@ -120,10 +121,10 @@ def test_ftrl_at_batch_size_one_is_the_published_update(config):
         )
     )
     model, rows = learner.model, {name: part[:150] for name, part in read_split(config).items()}
-    learner.updater.start_rows(np.arange(len(model.live), dtype="int32"))
+    learner.updater.start(np.arange(len(model.table.live), dtype="int32"))
     offset = model.view(model.head.calibration)[1]
     start = np.pad(
-        np.hstack([model.weights, model.factors]).astype(float), [(0, 1), (0, 0)]
+        np.hstack([model.table.weights, model.table.factors]).astype(float), [(0, 1), (0, 0)]
     )  # then w0
     z, q = -start * (0.5 + 1 / 0.1) - np.sign(start) * 0.01, np.zeros_like(start)
 
@@ -144,7 +145,9 @@ def test_ftrl_at_batch_size_one_is_the_published_update(config):
     learner.stepper.run(
         lambda step: learner.objective.batch(rows, np.array([step]), (0,)), 150, seed=0
     )
-    np.testing.assert_allclose(np.hstack([model.weights, model.factors]), solve()[:-1], atol=1e-5)
+    np.testing.assert_allclose(
+        np.hstack([model.table.weights, model.table.factors]), solve()[:-1], atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("optimizer", ["adagrad", "adam", "ftrl", "sketched_ftrl", "discrete"])
@@ -174,8 +177,8 @@ def test_the_average_is_of_the_epochs_models_and_leaves_training_alone(config):
     expected = 0
     for epoch, past in enumerate([0, 1 / 3, 0.4]):
         assert list(plain.epoch(epoch, 0)) == list(averaged.epoch(epoch, 0))
-        expected = past * expected + (1 - past) * plain.model.factors
-        np.testing.assert_allclose(averaged.model.factors, expected, atol=1e-6)
+        expected = past * expected + (1 - past) * plain.model.table.factors
+        np.testing.assert_allclose(averaged.model.table.factors, expected, atol=1e-6)
 
 
 def test_robust_fm_at_radius_zero_is_fm(config):
@@ -271,7 +274,7 @@ def test_the_sketchs_limit_is_checked_up_front(tmp_path):
 
 
 def interrupt(config, monkeypatch, after):
-    """Train until a SIGTERM arrives, after that many stretches."""
+    """Train until a SIGTERM arrives, after that many windows."""
     shares = iter(range(10_000))
 
     def share(cluster, value):
@@ -280,7 +283,7 @@ def interrupt(config, monkeypatch, after):
         return [value]
 
     with monkeypatch.context() as patch:
-        patch.setattr(Cluster, "share", share)
+        patch.setattr(Cluster, "all_gather", share)
         with pytest.raises(Interrupted):
             api.train(config)
     return sorted(Path(run_dir(config)).glob("checkpoints/*/epoch-*"))

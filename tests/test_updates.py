@@ -15,7 +15,7 @@ from pipeline.errors import UserError
 from pipeline.features.catalogue import Catalogue
 from pipeline.runs import checks
 from pipeline.runs.ledger import DataSummary
-from pipeline.training.learner import GradientLearner
+from pipeline.training.descent import GradientLearner
 
 FIELDS = categorical("date", "site") | {
     "user": {"type": "categorical", "buckets": 100_000},

@@ -42,11 +42,11 @@ class AFM(Interaction):
     def call(self, embeddings: Tensor, training: bool = False) -> Tensor:
         return ops.sum(self._pair_terms(embeddings, training), axis=1)
 
-    def field_pair_shares(self, embeddings: Tensor) -> Tensor:
+    def field_pair_contributions(self, embeddings: Tensor) -> Tensor:
         membership = np.eye(self.field_count, dtype="float32")[list(self.fields)]
         first, second = (ops.take(membership, slots, axis=0) for slots in self._pairs())
-        shares = ops.einsum("bpf,ph->bfh", self._pair_terms(embeddings)[..., None] * first, second)
-        return (shares + ops.transpose(shares, (0, 2, 1))) / 2
+        terms = ops.einsum("bpf,ph->bfh", self._pair_terms(embeddings)[..., None] * first, second)
+        return (terms + ops.transpose(terms, (0, 2, 1))) / 2
 
     def _pairs(self) -> np.ndarray:
         return np.array(np.triu_indices(len(self.fields), 1), "int32")

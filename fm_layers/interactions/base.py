@@ -50,7 +50,7 @@ class Interaction(keras.layers.Layer):
         """Table rows with which this interaction starts out close to a trained FM."""
         return np.tile(factors, self.vectors_per_feature())
 
-    def field_pair_shares(self, embeddings: Tensor) -> Tensor | None:
+    def field_pair_contributions(self, embeddings: Tensor) -> Tensor | None:
         """A layer's own account of its result, `(batch, F, F)`, each pair half on either side.
 
         None leaves it to the caller, which can measure each pair with the other fields absent.

@@ -1,8 +1,8 @@
 """The validated config. Nothing here imports TensorFlow."""
 
-from pipeline.config.data import DataConfig, FieldConfig
+from pipeline.config.data import DataConfig
 from pipeline.config.loading import load_config
 from pipeline.config.root import Config
 from pipeline.config.training import ModelConfig, TrainConfig
 
-__all__ = ["Config", "DataConfig", "FieldConfig", "ModelConfig", "TrainConfig", "load_config"]
+__all__ = ["Config", "DataConfig", "ModelConfig", "TrainConfig", "load_config"]

@@ -1,12 +1,12 @@
 """The `data` and `fields` sections."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from pipeline import limits
+from pipeline.config import registry
+from pipeline.config.registry import Rate
 from pipeline.config.section import Location, Section, require
-from pipeline.registry import Rate
 
 Files = Annotated[
     list[Location],
@@ -15,47 +15,28 @@ Files = Annotated[
 ]
 Format = Literal["csv", "parquet", "jsonl", "libsvm", "libffm"]
 
-KEYS_BY_TYPE = {
-    "categorical": {"buckets", "min_count"},
-    "numeric": {"buckets", "encoding"},
-    "multi": {"buckets", "min_count", "separator", "weighted", "pooling", "max_values"},
+# Format 1 spells out these keys for every field, whatever its kind.
+FORMAT_1_KEYS: dict[str, Any] = {
+    "buckets": None,
+    "min_count": None,
+    "encoding": "buckets",
+    "separator": "|",
 }
+FORMAT_1_KEYS |= {"weighted": False, "pooling": "mean", "max_values": None}
 
 
-class FieldConfig(Section):
-    type: Literal["categorical", "numeric", "multi"]
-    column: str | None = None
-    side: Literal["context", "item"] = "context"
-    buckets: Annotated[int, Field(ge=1, le=limits.TABLE_ROWS)] | None = None
-    min_count: PositiveInt | None = None
-    encoding: Literal["buckets", "value"] = "buckets"
-    separator: Annotated[str, Field(min_length=1)] = "|"
-    weighted: bool = False
-    pooling: Literal["sum", "mean"] = "mean"
-    max_values: Annotated[int, Field(ge=1, le=limits.SLOTS)] | None = None
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        given = set(self.model_dump(exclude_defaults=True)) - {"type", "column", "side"}
-        for key in sorted(given - KEYS_BY_TYPE[self.type]):
-            raise ValueError(f"{key} does not apply to a {self.type} field")
+def as_field_kind(given: Any) -> Any:
+    """The `FieldKind` that a field's `type` names, with its other keys."""
+    if isinstance(given, Section):
+        return given
+    if not (isinstance(given, dict) and isinstance(given.get("type"), str)):
+        raise ValueError(f"expected a type, as in {{type: categorical}}, but got {given!r:.80}")
+    kind, given = registry.field_kind(given["type"]), dict(given)
+    for key in given.keys() & FORMAT_1_KEYS.keys() - kind.model_fields.keys():
         require(
-            not (self.buckets and self.min_count),
-            "give buckets or min_count, not both: min_count gives each kept value its own row",
+            given.pop(key) == FORMAT_1_KEYS[key], f"{key} does not apply to a {given['type']} field"
         )
-        require(
-            not (self.buckets and self.encoding == "value"),
-            "buckets does not apply with `encoding: value`",
-        )
-        require(
-            self.type != "numeric" or (self.buckets or 0) <= 1024,
-            "a numeric field has at most 1024 buckets",
-        )
-        require(
-            not (self.weighted and ":" in self.separator),
-            "the separator of a weighted field cannot hold ':', which introduces the weight",
-        )
-        return self
+    return kind.model_validate(given)
 
 
 class SplitConfig(Section):

@@ -3,12 +3,12 @@
 import dataclasses
 import keyword
 import re
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, PrivateAttr, model_validator
 
-from pipeline import limits
-from pipeline.config.data import DataConfig, FieldConfig
+from pipeline.config import limits, registry
+from pipeline.config.data import DataConfig, as_field_kind
 from pipeline.config.section import Location, Section, require
 from pipeline.config.training import (
     ExportConfig,
@@ -17,8 +17,8 @@ from pipeline.config.training import (
     TrainConfig,
     UpdateConfig,
 )
-from pipeline.registry import INTERACTIONS
 
+AnyField = Annotated[Any, BeforeValidator(as_field_kind)]
 RESERVED_NAMES = ("records", "records.d")
 # TensorFlow passes a signature's inputs as keyword arguments.
 FIELD_NAME = re.compile(rf"(?!(self|{'|'.join(keyword.kwlist)})$)[A-Za-z][A-Za-z0-9_]*")
@@ -48,7 +48,7 @@ class Config(Section):
     name: str
     workdir: Location
     data: DataConfig
-    fields: Annotated[dict[str, FieldConfig], BeforeValidator(_without_nulls)] = {}
+    fields: Annotated[dict[str, AnyField], BeforeValidator(_without_nulls)] = {}
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
     update: UpdateConfig = UpdateConfig()
@@ -63,10 +63,22 @@ class Config(Section):
     @property
     def metrics(self) -> list[str]:
         """The metrics that apply to this data and objective."""
-        if self.data.implicit:
-            return ["ndcg", "recall", "mrr"]
-        own = {"logistic": ["logloss"], "squared": ["rmse"]}.get(self.train.objective, [])
-        return [*own, "auc", *(["gauc", "ndcg", "mrr"] if self.data.group else [])]
+        return list(self.objective.metrics(self))
+
+    @property
+    def objective(self) -> Any:
+        """The `Objective` class, in its form for this data."""
+        named = registry.objective(self.train.objective)
+        return (self.data.implicit and named.on_implicit_data) or named
+
+    @property
+    def optimizer(self) -> Any:
+        """The `Optimizer` class."""
+        return registry.optimizer(self.train.optimizer)
+
+    @property
+    def trains_calibrated(self) -> bool:
+        return bool(self.optimizer.calibrated and not self.train.robust)
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
@@ -94,29 +106,20 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_objective(self) -> Self:
-        data, train, objective = self.data, self.train, self.train.objective
+        data, train, objective = self.data, self.train, self.objective
+        needs = f"objective {train.objective} needs `data.implicit: {not data.implicit}`".lower()
+        require(objective.implicit == data.implicit, f"{needs}. Pairwise and lambda take either")
+        objective.check(self)
+        self.optimizer.check(self)
         require(
-            data.implicit or objective != "softmax", "objective softmax needs `data.implicit: true`"
-        )
-        require(
-            train.ranks or not data.implicit,
-            "implicit data needs the objective pairwise, lambda or softmax",
-        )
-        require(data.group or not train.ranks, f"objective {objective} needs data.group")
-        require(
-            train.sampler == SamplerConfig() or (data.implicit and objective != "softmax"),
+            train.sampler == SamplerConfig() or objective.default_sampler,
             "train.sampler applies to implicit data under the objective pairwise or lambda",
         )
-        holds_out = not (data.validation and data.test)
-        require(
-            not (train.ranks and holds_out) or data.implicit or data.split_by == "group",
-            f"objective {objective} needs whole groups: write `data.split.by: group`, or give "
-            "validation and test files",
-        )
-        require(
-            data.keep_negatives == 1 or (objective == "logistic" and not train.uses_solver),
-            "data.keep_negatives needs the logistic objective and adagrad, adam or ftrl",
-        )
+        for key, given in (
+            ("data.keep_negatives", data.keep_negatives < 1),
+            ("robust", train.robust),
+        ):
+            require(objective.binary or not given, f"{key} needs the logistic objective")
         gate = self.export.gate
         for metric in filter(None, (train.monitor, gate and gate.metric)):
             require(
@@ -137,25 +140,7 @@ class Config(Section):
             not self.data.item or sides == {"context", "item"},
             "data.item needs at least one field with `side: item` and one with `side: context`",
         )
-        splitting = ", ".join(name for name, entry in INTERACTIONS.items() if entry.quadratic)
-        require(
-            model.splits or train.objective != "softmax",
-            "objective softmax needs a model that splits into a context and an item vector: "
-            f"{splitting}, with no deep tower",
-        )
-        require(
-            model.splits or self.data.implicit or not self.data.item,
-            "data.item asks for retrieval, which needs a model that splits into a context and an "
-            f"item vector: {splitting}, with no deep tower",
-        )
-        plain_fm = (model.interaction, model.deep, model.linear) == ("fm", None, "weight")
-        require(
-            plain_fm or not (train.uses_solver or train.robust),
-            f"{'train.robust' if train.robust else train.optimizer} is defined for plain FM: "
-            "`interaction: fm`, `linear: weight` and no deep tower",
-        )
-        require(
-            model.linear == "weight" or not train.ftrl.zero_factors_with_weight,
-            "zero_factors_with_weight needs `model.linear: weight`",
-        )
+        retrieves = self.data.item and not self.data.implicit
+        require(model.splits or not retrieves, f"data.item needs {model.SPLITTING}")
+        require(model.is_plain_fm or not train.robust, f"robust is defined for {model.PLAIN_FM}")
         return self

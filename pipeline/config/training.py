@@ -1,7 +1,7 @@
 """The `model`, `train`, `update` and `export` sections."""
 
 import re
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
     Field,
@@ -10,15 +10,17 @@ from pydantic import (
     PositiveInt,
     TypeAdapter,
     ValidationError,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
+from pipeline.config import registry
 from pipeline.config.data import Files
+from pipeline.config.registry import INTERACTIONS, Entry, Rate, entry
 from pipeline.config.section import Location, Section, require
 from pipeline.errors import suggest
-from pipeline.registry import INTERACTIONS, Entry, Rate, entry
 
-Metric = Literal["logloss", "auc", "rmse", "gauc", "ndcg", "mrr", "recall"]
 Check = Literal["rows", "label", "fields", "scores", "model"]
 
 
@@ -29,6 +31,12 @@ class DeepConfig(Section):
 
 
 class ModelConfig(Section):
+    PLAIN_FM: ClassVar = "plain FM: `interaction: fm`, `linear: weight` and no deep tower"
+    SPLITTING: ClassVar = (
+        "a model that splits into a context and an item vector: "
+        f"{', '.join(name for name in INTERACTIONS if entry(name).quadratic)}, with no deep tower"
+    )
+
     interaction: str = "fm"
     options: dict[str, Any] = {}
     dim: Annotated[int, Field(ge=1, le=1024)] | None = None
@@ -39,6 +47,10 @@ class ModelConfig(Section):
     @property
     def entry(self) -> Entry:
         return entry(self.interaction)
+
+    @property
+    def is_plain_fm(self) -> bool:
+        return (self.interaction, self.deep, self.linear) == ("fm", None, "weight")
 
     @property
     def splits(self) -> bool:
@@ -102,11 +114,11 @@ class RobustConfig(Section):
 
 
 class TrainConfig(Section):
-    objective: Literal["logistic", "squared", "pairwise", "lambda", "softmax"] = "logistic"
-    optimizer: Literal["adagrad", "adam", "ftrl", "sketched_ftrl", "discrete"] = "adagrad"
+    objective: str = "logistic"
+    optimizer: str = "adagrad"
     epochs: PositiveInt = 20
     patience: PositiveInt = 2
-    monitor: Metric | None = None
+    monitor: str | None = None
     k: Annotated[int, Field(ge=1, le=10_000)] = 10
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     batch_size: Annotated[int, Field(ge=1, le=65536)] | None = None
@@ -125,23 +137,20 @@ class TrainConfig(Section):
     discrete: DiscreteConfig = DiscreteConfig()
     robust: RobustConfig | None = None
 
+    @field_validator("objective", "optimizer")
+    @classmethod
+    def _check_registered(cls, name: str, info: ValidationInfo) -> str:
+        getattr(registry, str(info.field_name))(name)
+        return name
+
     @property
     def ranks(self) -> bool:
-        return self.objective in ("pairwise", "lambda", "softmax")
-
-    @property
-    def uses_solver(self) -> bool:
-        """Whether the model is fitted by something other than gradient descent."""
-        return self.optimizer in ("sketched_ftrl", "discrete")
-
-    @property
-    def own_metric(self) -> str:
-        return {"logistic": "logloss", "squared": "rmse"}.get(self.objective, "ndcg")
+        return bool(registry.objective(self.objective).ranks)
 
     @property
     def watched(self) -> str:
         """The key in the metrics that early stopping follows."""
-        return self.metric_key(self.monitor or self.own_metric)
+        return self.metric_key(self.monitor or registry.objective(self.objective).own_metric)
 
     def metric_key(self, metric: str) -> str:
         return f"{metric}@{self.k}" if metric in ("ndcg", "recall") else metric
@@ -154,28 +163,6 @@ class TrainConfig(Section):
         for name in ("ftrl", "discrete"):
             unchanged = getattr(self, name) == TrainConfig.model_fields[name].default
             require(unchanged or self.optimizer == name, f"{name} needs `optimizer: {name}`")
-        require(
-            self.optimizer != "ftrl"
-            or not (
-                self.learning_rate or self.l2 or self.table_l2 or self.linear_l2 or self.decay < 1
-            ),
-            "FTRL takes its rates and penalties from train.ftrl.weights and train.ftrl.factors",
-        )
-        require(
-            not self.uses_solver or not (self.ranks or self.robust),
-            f"{self.optimizer} fits only the plain logistic and squared objectives",
-        )
-        require(
-            not self.uses_solver or not (self.init_from or self.continue_from),
-            f"{self.optimizer} cannot start from another run",
-        )
-        require(
-            not self.average or self.optimizer in ("adagrad", "adam"),
-            "average needs adagrad or adam",
-        )
-        require(
-            not self.robust or self.objective == "logistic", "robust needs `objective: logistic`"
-        )
         require(
             not self.ranks or 2 <= (self.batch_size or 2) <= 4096,
             "a ranking objective compares the rows of a batch: batch_size is from 2 to 4096",
@@ -190,7 +177,7 @@ class UpdateConfig(Section):
 
 
 class GateConfig(Section):
-    metric: Metric | None = None
+    metric: str | None = None
     tolerance: NonNegativeFloat = 0.0
 
 

@@ -1,9 +1,12 @@
-"""The same config with another model."""
+"""The same config with another model, or with other settings."""
+
+from typing import Any
 
 from pipeline.config.loading import changed
+from pipeline.config.registry import INTERACTIONS
 from pipeline.config.root import Config
+from pipeline.config.training import TrainConfig
 from pipeline.errors import UserError, suggest
-from pipeline.registry import INTERACTIONS
 
 BASELINE = "linear"
 
@@ -16,12 +19,12 @@ def variant(config: Config, model: str) -> Config:
     if model not in known:
         raise UserError(f"unknown model {model!r}. {suggest(model, sorted(known))}")
     interaction, deep = known[model]
-    own = config.model
+    given = config.model
     changes = {
         "name": f"{config.name}-{model}",
         "model.interaction": interaction,
-        "model.options": own.options if interaction == own.interaction else {},
-        "model.deep": (own.deep.model_dump() if own.deep else {}) if deep else None,
+        "model.options": given.options if interaction == given.interaction else {},
+        "model.deep": (given.deep.model_dump() if given.deep else {}) if deep else None,
         "train.init_from": None,
         "train.continue_from": None,
         "export.gate": None,
@@ -30,10 +33,21 @@ def variant(config: Config, model: str) -> Config:
         changes["model.linear"] = "weight"
     if model != "fm":
         changes["train.robust"] = None
-        if config.train.uses_solver:
-            changes |= {
-                "train.optimizer": "adagrad",
-                "train.discrete": {},
-                "train.learning_rate": None,
-            }
+        if config.optimizer.plain_fm_only:
+            usual = TrainConfig().model_dump(include={"optimizer", "discrete", "learning_rate"})
+            changes |= {f"train.{key}": value for key, value in usual.items()}
     return changed(config, changes)
+
+
+class SearchSpace:
+    """The `changes` to a config in one Optuna trial."""
+
+    def __init__(self, trial: Any, config: Config) -> None:
+        self.trial, self.changes = trial, dict[str, Any]()
+        self.has_factors = config.model.interaction != "none" or config.model.deep is not None
+
+    def number(self, key: str, low: float, high: float, log: bool = True) -> None:
+        self.changes[key] = float(f"{self.trial.suggest_float(key, low, high, log=log):.3g}")
+
+    def choice(self, key: str, choices: dict[str, Any]) -> None:
+        self.changes[key] = choices[self.trial.suggest_categorical(key, list(choices))]

@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from scipy.special import expit
 from sklearn.metrics import roc_curve
 
-from pipeline.evaluation.metrics import Scored
+from pipeline.config import Config
+from pipeline.evaluation.metrics import Scored, scores_and_labels
 
 GREY = "#9aa3ad"
 STYLE = {
@@ -94,9 +94,9 @@ def roc(axes: Any, models: Mapping[str, Scored]) -> None:
 
 
 @chart(3.1)
-def calibration(axes: Any, models: Mapping[str, Scored], logistic: bool) -> None:
-    for name, (outputs, labels, weights, _) in models.items():
-        pairs = np.stack([expit(outputs), labels > 0] if logistic else [outputs, labels])
+def calibration(axes: Any, models: Mapping[str, Scored], config: Config) -> None:
+    for name, scored in models.items():
+        pairs, outputs, weights = scores_and_labels(scored, config), scored.outputs, scored.weights
         bins = np.array_split(np.flatnonzero(weights)[np.argsort(outputs[weights > 0])], 12)
         means = np.array(
             [np.average(pairs[:, rows], 1, weights[rows]) for rows in bins if len(rows)]

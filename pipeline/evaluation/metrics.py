@@ -6,16 +6,16 @@ import numpy as np
 from scipy.special import expit
 
 from pipeline.config import Config
+from pipeline.config.limits import MAX_GRADE
 from pipeline.evaluation.ranking import Lists
 
-MAX_GRADE = 31
-LOWER_IS_BETTER = ("logloss", "rmse")
+HIGHER_IS_BETTER = ("auc", "gauc", "ndcg", "mrr", "recall")
 
 
 class Scored(NamedTuple):
     """A split's rows, as the model saw them.
 
-    `outputs` are logits under the logistic objective, the chosen item's rank in the catalogue
+    `outputs` are logits under a binary objective, the chosen item's rank in the catalogue
     for implicit data, and otherwise scores.
     """
 
@@ -25,23 +25,28 @@ class Scored(NamedTuple):
     groups: np.ndarray | None = None
 
 
-def gain(metric: str, value: float, reference: float) -> float:
+def lower_is_better(key: str) -> bool:
+    return key.partition("@")[0] not in HIGHER_IS_BETTER
+
+
+def gain(key: str, value: float, reference: float) -> float:
     """By how much `value` is better than `reference`."""
-    return reference - value if metric in LOWER_IS_BETTER else value - reference
+    return reference - value if lower_is_better(key) else value - reference
 
 
 def measure(scored: Scored, config: Config) -> dict[str, float | None]:
-    found: dict[str, float | None] = {"rows": len(scored.labels)}
-    for name in config.metrics:
-        key = config.train.metric_key(name)
-        found[key] = metric(key, scored, config)
+    keys = map(config.train.metric_key, config.metrics)
+    results = {"rows": len(scored.labels)} | {key: metric(key, scored, config) for key in keys}
     if not config.data.implicit:
-        logistic = config.train.objective == "logistic"
-        scores = expit(scored.outputs) if logistic else scored.outputs
-        labels = scored.labels > 0 if logistic else scored.labels
-        found["mean_score"] = float(np.average(scores, weights=scored.weights))
-        found["mean_label"] = float(np.average(labels, weights=scored.weights))
-    return found
+        means = np.average(scores_and_labels(scored, config), axis=1, weights=scored.weights)
+        results["mean_score"], results["mean_label"] = means.tolist()
+    return results
+
+
+def scores_and_labels(scored: Scored, config: Config) -> np.ndarray:
+    """On one scale, as the two rows of a matrix."""
+    binary = config.objective.binary
+    return np.stack([expit(scored.outputs), scored.labels > 0] if binary else scored[:2])
 
 
 def metric(key: str, scored: Scored, config: Config) -> float | None:
@@ -51,9 +56,9 @@ def metric(key: str, scored: Scored, config: Config) -> float | None:
         hits = outputs <= k
         per_row = {"ndcg": hits / np.log2(1 + outputs), "recall": hits, "mrr": 1 / outputs}[name]
         return float(np.average(per_row, weights=weights))
-    if name in LOWER_IS_BETTER:
-        mean = float(np.average(_row_losses(name, scored), weights=weights))
-        return mean**0.5 if name == "rmse" else mean
+    if lower_is_better(name):
+        losses = config.objective.row_losses(outputs, labels)
+        return float(config.objective.from_mean_loss(np.average(losses, weights=weights)))
     if name == "auc":  # the AUC of each group, with all rows in one
         graded = len(np.unique(labels[positive])) > 1
         return None if graded else Lists(outputs, labels, weights, np.zeros(len(labels))).auc()
@@ -64,22 +69,15 @@ def metric(key: str, scored: Scored, config: Config) -> float | None:
     return lists.auc() if name == "gauc" else lists.mrr()
 
 
-def difference_error(key: str, one: Scored, other: Scored) -> float:
+def difference_error(key: str, one: Scored, other: Scored, config: Config) -> float:
     """The standard error of the gap between two models' losses. 0 for a ranking metric."""
-    if key not in LOWER_IS_BETTER:
+    if not lower_is_better(key):
         return 0.0
-    shares = one.weights / one.weights.sum()
-    losses = [_row_losses(key, scored) for scored in (one, other)]
-    gaps = losses[0] - losses[1]
-    error = float(np.linalg.norm(shares * (gaps - shares @ gaps)))
-    roots = sum(np.sqrt(shares @ own) for own in losses)
-    return error / max(roots, 1e-30) if key == "rmse" else error
-
-
-def _row_losses(name: str, scored: Scored) -> np.ndarray:
-    if name == "rmse":
-        return (scored.outputs - scored.labels) ** 2
-    return np.logaddexp(0, np.where(scored.labels > 0, -scored.outputs, scored.outputs))
+    objective, shares = config.objective, one.weights / one.weights.sum()
+    first, second = (objective.row_losses(*scored[:2]) for scored in (one, other))
+    error = np.linalg.norm(shares * (first - second - shares @ (first - second)))
+    mean = shares @ second
+    return float(objective.from_mean_loss(mean + error) - objective.from_mean_loss(mean))
 
 
 def fit_calibration(scored: Scored) -> tuple[float, float]:

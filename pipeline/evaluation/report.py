@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import jinja2
 import pandas as pd
 
-from pipeline.checkpoints import Trained
 from pipeline.config import Config
-from pipeline.console import cell
 from pipeline.evaluation import charts, tables
 from pipeline.evaluation.metrics import Scored
 from pipeline.evaluation.scoring import evenly_spaced
 from pipeline.features.records import Records
+from pipeline.model.checkpoints import Trained
+from pipeline.runtime.console import cell
 
 SAMPLE_ROWS = 2048
 
@@ -47,7 +47,7 @@ def run_report(
     panels = _day_panels(config, days) if days else []
     if "validation" in scored:
         validation = {"validation": [entry["validation"][watched] for entry in history]}
-        if watched == "logloss":
+        if config.objective.binary and watched == config.objective.own_metric:
             lines |= validation
         else:
             picture = charts.curves(validation, watched, trained.progress.best)
@@ -67,7 +67,7 @@ def run_report(
     if model.head.interaction is not None:
         picture = charts.heat_map(tables.pair_strength(model, sample))
         panels.append(
-            Panel("Field pairs", "How much each pair's share of the logit varies.", picture)
+            Panel("Field pairs", "How much each pair's contribution to the logit varies.", picture)
         )
     if scored:
         panels.append(Panel("Metrics", "", tables.metrics_table(found)))
@@ -107,7 +107,7 @@ def score_panels(
             Panel("ROC", "How well the scores put positives above negatives.", charts.roc(scored))
         )
     if scored and not config.train.ranks:
-        picture = charts.calibration(scored, config.train.objective == "logistic")
+        picture = charts.calibration(scored, config)
         panels.append(
             Panel("Calibration", "Rows in twelve equal bins. The diagonal is ideal.", picture)
         )

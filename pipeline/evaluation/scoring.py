@@ -7,9 +7,9 @@ import numpy as np
 from pipeline.config import Config
 from pipeline.evaluation.metrics import Scored
 from pipeline.features.feedback import Feedback
-from pipeline.features.records import BlockPlace, Records, Rows, concatenate, take
-from pipeline.model import Model
-from pipeline.threads import ahead
+from pipeline.features.records import BlockRange, Records, Rows, concatenate, take
+from pipeline.model.model import Model
+from pipeline.runtime.threads import ahead
 
 BLOCKS_AT_ONCE = 16
 CATALOGUE_ROWS = 20_000  # ranking all items is costly, so only this many rows are measured
@@ -25,7 +25,7 @@ def score_split(
         feedback = feedback or Feedback.of(records)
         return _rank_in_catalogue(_catalogue_scorer(model, feedback), feedback, records, split)
 
-    def score(blocks: list[BlockPlace]) -> Rows:
+    def score(blocks: list[BlockRange]) -> Rows:
         rows = records.read(blocks)
         kept = {name: rows[name] for name in ("label", "weight", "group") if name in rows}
         return kept | {"output": model.logits(rows)}
@@ -35,12 +35,11 @@ def score_split(
         blocks[start : start + BLOCKS_AT_ONCE] for start in range(0, len(blocks), BLOCKS_AT_ONCE)
     ]
     rows = concatenate(list(ahead(score, parts)))
-    return as_scored(model, rows["output"], rows)
+    return as_scored(model, rows["output"], rows, config)
 
 
-def as_scored(model: Model, logits: np.ndarray, rows: Rows) -> Scored:
-    squared = model.architecture.objective == "squared"
-    return _scored(model.link(logits).numpy() if squared else logits, rows)
+def as_scored(model: Model, logits: np.ndarray, rows: Rows, config: Config) -> Scored:
+    return _scored(logits if config.objective.binary else model.link(logits).numpy(), rows)
 
 
 def rank_by_popularity(records: Records, split: str) -> Scored:

@@ -5,19 +5,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from pipeline import files
-from pipeline.checkpoints import Trained
 from pipeline.config import Config
 from pipeline.config.data import SplitConfig
-from pipeline.console import say
 from pipeline.evaluation.metrics import measure
 from pipeline.evaluation.report import run_report
 from pipeline.evaluation.scoring import rank_by_popularity, score_split
 from pipeline.features.records import Records
 from pipeline.features.schema import Schema
+from pipeline.model.checkpoints import Trained
 from pipeline.preprocess.stage import Order, write_records
 from pipeline.reading.sources import format_by_extension
 from pipeline.runs.ledger import InputFile
+from pipeline.runtime import files
+from pipeline.runtime.console import say
 
 
 def evaluate_model(
@@ -40,15 +40,10 @@ def evaluate_model(
         "best_epoch": trained.progress.best + 1,
         "parameters": model.parameters,
     }
-    if (
-        config.train.objective == "logistic"
-        and config.train.optimizer != "discrete"
-        and not config.train.robust
-    ):
+    if config.objective.binary and config.trains_calibrated:
         # In the first epoch every row is scored before it is learned.
         found["train"]["progressive_logloss"] = history[0]["loss"]
-    if config.train.optimizer == "ftrl":
-        found["train"]["zero_row_share"] = 1 - len(model.nonzero_rows()) / int(model.live.sum())
+    found["train"] |= config.optimizer.figures(model.table)
     page = run_report(config, trained, records, found, scored, days)
     files.write_bytes(f"{trained.folder}/report.html", page.encode())
     files.write_json(f"{trained.folder}/metrics.json", found)

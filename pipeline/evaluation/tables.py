@@ -9,10 +9,10 @@ import tensorflow as tf
 from fm_layers.head import Gathered
 from pipeline.config import Config
 from pipeline.evaluation.metrics import Scored, measure
-from pipeline.explanation import shares
 from pipeline.features.encoder import encode
 from pipeline.features.records import Records, Rows, mean_label, take
-from pipeline.model import Model
+from pipeline.model.explanation import contributions
+from pipeline.model.model import Model
 
 SLICED_FIELDS, SLICES_PER_FIELD, MIN_SLICE_ROWS = 6, 8, 30
 PAIR_FLOATS = 1 << 22
@@ -67,7 +67,7 @@ def field_importance(model: Model, rows: Rows) -> pd.Series:
 
 
 def pair_strength(model: Model, rows: Rows) -> pd.DataFrame:
-    """The standard deviation of each field pair's share of the logit."""
+    """The standard deviation of each field pair's contribution to the logit."""
     head = model.update_head()
     step = max(PAIR_FLOATS // (head.field_count * len(head.fields) * head.factor_width), 1)
     starts = range(0, min(len(rows["ids"]), 8 * step, 512), min(step, 512))
@@ -76,7 +76,7 @@ def pair_strength(model: Model, rows: Rows) -> pd.DataFrame:
         Gathered(*(part if part is None else tf.constant(part) for part in batch))
         for batch in batches
     )
-    spread = np.concatenate([shares(head, batch)["pairs"] for batch in tensors]).std(axis=0)
+    spread = np.concatenate([contributions(head, batch)["pairs"] for batch in tensors]).std(axis=0)
     names = [field.name for field in model.schema.fields]
     return pd.DataFrame(spread + np.triu(spread, 1).T, names, names)
 

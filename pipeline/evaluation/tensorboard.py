@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from pipeline import files
 from pipeline.features.records import frame
+from pipeline.runtime import files
 
 
 def log_epoch(folder: str, epoch: int, entry: dict[str, Any]) -> None:

@@ -9,12 +9,11 @@ from pipeline.config import Config
 from pipeline.evaluation.metrics import Scored, measure
 from pipeline.evaluation.scoring import as_scored, score_split
 from pipeline.features.records import SPLITS, Records, Rows, concatenate, mean_label
-from pipeline.model import Model
+from pipeline.model.model import Model
 from pipeline.runs.ledger import DataSummary, FieldSummary, Trial
 
 TRIAL_BLOCKS = 256  # about 260,000 rows, evenly spread
 MIN_VALUES = 50
-MAX_FILL = 0.9
 
 
 def summarise(records: Records, config: Config) -> DataSummary:
@@ -45,7 +44,7 @@ def try_model(model: Model, records: Records, splits: Sequence[str], config: Con
         metrics = measure(score_split(model, records, splits[0], config), config)
         scored = _against_other_rows_items(model, rows)
     else:
-        scored = as_scored(model, model.logits(rows), rows)
+        scored = as_scored(model, model.logits(rows), rows, config)
         metrics = measure(scored, config)
     weights = scored.weights
     return Trial(
@@ -97,13 +96,8 @@ def _known_shares(model: Model, rows: Rows) -> dict[str, float]:
     """For each field of categories, the share of its values that the model has learned."""
     shares = {}
     for index, field in enumerate(model.schema.fields):
-        ids = rows["ids"][:, np.equal(model.head.fields, index)]
-        ids = ids[ids != field.offset]
-        if field.settings.type == "numeric" or len(ids) < MIN_VALUES:
-            continue
-        if field.vocabulary is not None:
-            shares[field.name] = float(np.mean(ids != field.offset + 1))
-        elif (fill := model.live[field.offset + 1 : field.offset + field.rows].mean()) < MAX_FILL:
-            # An unknown value lands on another's row as often as rows are in use.
-            shares[field.name] = max(float((model.live[ids].mean() - fill) / (1 - fill)), 0)
-    return shares
+        ids = rows["ids"][:, np.equal(model.head.fields, index)] - field.offset
+        if len(ids := ids[ids > 0]) >= MIN_VALUES:
+            live = model.table.live[field.offset : field.offset + field.table_rows]
+            shares[field.name] = field.settings.known_share(ids, live)
+    return {name: share for name, share in shares.items() if share is not None}

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pipeline.checkpoints import Trained
 from pipeline.config import Config
 from pipeline.config.loading import changed
 from pipeline.errors import UserError
@@ -13,15 +12,16 @@ from pipeline.evaluation.stage import labelled_file
 from pipeline.features.catalogue import Catalogue
 from pipeline.features.feedback import Feedback
 from pipeline.features.records import Records
+from pipeline.model.checkpoints import Trained
 from pipeline.runs.ledger import Entry
 from pipeline.runs.run import Run
+from pipeline.runtime.process import contained
 from pipeline.serving.tables import as_served
-from pipeline.threads import one_thread_per_op
 
 
+@contained()
 def evaluate_version(config: Config, patterns: Sequence[str], number: int | None) -> dict[str, Any]:
     """From the numbers that the export holds. Nothing in the workdir is changed."""
-    one_thread_per_op()
     run = Run.of(config)
     version = run.version(number)
     entry, trained = run.entry(version.entry), Trained(run.folder.training(version.entry))

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline import files
 from pipeline.features.records import Rows, concatenate, take
+from pipeline.runtime import files
 
 
 @dataclass
@@ -22,8 +22,8 @@ class Catalogue:
 
     def index_of(self, keys: np.ndarray) -> np.ndarray:
         """Each fingerprint's item, or -1."""
-        places = np.searchsorted(self.keys, keys).clip(max=len(self) - 1)
-        return np.where(self.keys[places] == keys, places, -1)
+        indices = np.searchsorted(self.keys, keys).clip(max=len(self) - 1)
+        return np.where(self.keys[indices] == keys, indices, -1)
 
     def paired_with(self, contexts: Rows, items: np.ndarray, item_slots: np.ndarray) -> Rows:
         """Each row of `contexts` with each of its `items`, `(rows, count)`, in the item slots."""

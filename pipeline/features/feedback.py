@@ -31,8 +31,8 @@ class Feedback:
 
     def user_index(self, groups: np.ndarray) -> np.ndarray:
         """-1 for a user with no training row."""
-        places = np.searchsorted(self.users, groups).clip(max=len(self.users) - 1)
-        return np.where(self.users[places] == groups, places, -1)
+        indices = np.searchsorted(self.users, groups).clip(max=len(self.users) - 1)
+        return np.where(self.users[indices] == groups, indices, -1)
 
     def chose(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         pairs = users * len(self.catalogue) + items

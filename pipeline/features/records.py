@@ -1,5 +1,7 @@
 """Encoded rows as TFRecords of `tf.train.Example`, and the manifest that indexes them."""
 
+from __future__ import annotations
+
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,12 +9,12 @@ from functools import cached_property
 
 import google_crc32c
 import numpy as np
-import tensorflow as tf
 
-from pipeline import files
 from pipeline.errors import UserError
 from pipeline.features.schema import Schema
 from pipeline.runs.ledger import InputFile
+from pipeline.runtime import files
+from pipeline.runtime.libraries import tf
 
 VERSION = 1
 SPLITS = ("train", "validation", "test")
@@ -54,7 +56,7 @@ def serialize(block: Rows, schema: Schema, layout: str) -> bytes:
 
 
 @dataclass(frozen=True)
-class BlockPlace:
+class BlockRange:
     file: str
     offset: int
     size: int
@@ -104,26 +106,26 @@ class Records:
     def rows(self, split: str) -> int:
         return int(self.report["splits"][split]["rows"])
 
-    def blocks(self, split: str) -> list[BlockPlace]:
+    def blocks(self, split: str) -> list[BlockRange]:
         indexes = self.manifest["splits"][split].items()
-        return [BlockPlace(name, *block) for name, index in indexes for block in index]
+        return [BlockRange(name, *block) for name, index in indexes for block in index]
 
-    def read(self, places: Sequence[BlockPlace]) -> Rows:
-        return concatenate([self._read_block(place) for place in places])
+    def read(self, blocks: Sequence[BlockRange]) -> Rows:
+        return concatenate([self._read_block(block) for block in blocks])
 
     def stream(self, split: str, blocks_at_once: int = 32) -> Iterator[Rows]:
-        places = self.blocks(split)
-        for start in range(0, len(places), blocks_at_once):
-            yield self.read(places[start : start + blocks_at_once])
+        blocks = self.blocks(split)
+        for start in range(0, len(blocks), blocks_at_once):
+            yield self.read(blocks[start : start + blocks_at_once])
 
-    def _read_block(self, place: BlockPlace) -> Rows:
+    def _read_block(self, block: BlockRange) -> Rows:
         try:
-            with files.open_file(f"{self.folder}/{place.file}") as file:
-                examples = list(_unframe(file.read_at(place.size, place.offset), place.size))
+            with files.open_file(f"{self.folder}/{block.file}") as file:
+                examples = list(_unframe(file.read_at(block.size, block.offset), block.size))
         except (OSError, ValueError, struct.error) as error:
-            raise self._damaged(f"{place.file}: {error}") from None
+            raise self._damaged(f"{block.file}: {error}") from None
         if self.manifest["layout"] == "packed":
-            return _unpack(examples[0], place.rows)
+            return _unpack(examples[0], block.rows)
         return _parse_rows(examples, self.schema)
 
     def _damaged(self, reason: str) -> UserError:
@@ -178,7 +180,7 @@ def _named_features(schema: Schema) -> Iterator[tuple[str, str, slice]]:
     for field in schema.fields:
         slots, start = slice(start, start + field.slots), start + field.slots
         yield field.name, "ids", slots
-        if field.kind in ("scaled", "multi"):
+        if field.settings.has_values:
             yield f"{field.name}/values", "values", slots
     for name in ("label", "weight", "group", "item"):
         yield f"_{name}", name, slice(0, 1)

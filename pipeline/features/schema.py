@@ -1,44 +1,36 @@
 """`schema.json`: all that the encoder knows."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+import pydantic
+from pydantic import BaseModel, BeforeValidator, ConfigDict, SerializeAsAny, ValidationError
 
-from pipeline import files
-from pipeline.config import FieldConfig
+from pipeline.config.data import FORMAT_1_KEYS, as_field_kind
 from pipeline.errors import UserError
+from pipeline.features.kind import FieldKind
 from pipeline.reading import Column
+from pipeline.runtime import files
 
 VERSION = 1
 
 
-class Scaling(BaseModel):
-    """value = (clip(sign(x) log(1 + |x|), low, high) - center) / spread"""
-
-    low: float
-    high: float
-    center: float
-    spread: float
-
-
 class Field(BaseModel):
-    """A field owns table rows `offset` to `offset + rows - 1`. The first means missing."""
+    """A field owns the ids `offset` to `offset + table_rows - 1`. The first means missing.
 
-    model_config = ConfigDict(frozen=True)
+    The rest is what its kind learned from the training rows. A kind may add keys of its own.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="allow", validate_by_name=True)
 
     name: str
-    settings: FieldConfig
+    settings: Annotated[SerializeAsAny[FieldKind], BeforeValidator(as_field_kind)]
     offset: int = 0
-    rows: int = 2
+    table_rows: int = pydantic.Field(2, alias="rows")
     slots: int = 1
     vocabulary: list[int] | None = None  # sorted fingerprints; None means hashed
     boundaries: list[float] = []
-    scaling: Scaling | None = None
-
-    @property
-    def kind(self) -> str:
-        return kind_of(self.settings)
+    scaling: dict[str, float] | None = None
 
 
 class Schema(BaseModel):
@@ -47,7 +39,7 @@ class Schema(BaseModel):
 
     @property
     def table_rows(self) -> int:
-        return sum(field.rows for field in self.fields)
+        return sum(field.table_rows for field in self.fields)
 
     @property
     def slot_fields(self) -> list[int]:
@@ -56,24 +48,27 @@ class Schema(BaseModel):
     @property
     def has_values(self) -> bool:
         """Whether any slot can have a value other than 1."""
-        return any(field.kind in ("scaled", "multi") for field in self.fields)
+        return any(field.settings.has_values for field in self.fields)
 
     @property
-    def settings(self) -> dict[str, FieldConfig]:
+    def settings(self) -> dict[str, FieldKind]:
         return {field.name: field.settings for field in self.fields}
 
-    def with_columns(self, fields: Mapping[str, FieldConfig]) -> dict[str, FieldConfig]:
+    def with_columns(self, fields: Mapping[str, FieldKind]) -> dict[str, FieldKind]:
         """The schema's settings, each reading the column that `fields` names for it now."""
         return {
-            name: own.model_copy(update={"column": fields.get(name, own).column})
-            for name, own in self.settings.items()
+            name: kind.model_copy(update={"column": fields.get(name, kind).column})
+            for name, kind in self.settings.items()
         }
 
     def side(self, side: str) -> list[Field]:
         return [field for field in self.fields if field.settings.side == side]
 
     def save(self, path: str) -> None:
-        files.write_bytes(path, self.model_dump_json(indent=1).encode())
+        stored = self.model_dump(by_alias=True)
+        for field in stored["fields"]:
+            field["settings"] = FORMAT_1_KEYS | field["settings"]
+        files.write_json(path, stored)
 
     @classmethod
     def load(cls, path: str) -> "Schema":
@@ -87,37 +82,24 @@ class Schema(BaseModel):
         except ValidationError:
             raise UserError(f"{path} is not a schema written by xfm") from None
 
-    def differences(self, settings: Mapping[str, FieldConfig]) -> list[str]:
+    def differences(self, settings: Mapping[str, FieldKind]) -> list[str]:
         """How a config's fields depart from those that this schema was made with."""
-        own = self.settings
-        found = [f"{name} is only in the schema" for name in own if name not in settings]
-        found += [f"{name} is only in the config" for name in settings if name not in own]
-        for name in own.keys() & settings.keys():
-            for key, stored in own[name]:
-                if key != "column" and (given := getattr(settings[name], key)) != stored:
-                    found.append(
+        stored_fields = self.settings
+        problems = [
+            f"{name} is only in the schema" for name in stored_fields if name not in settings
+        ]
+        problems += [
+            f"{name} is only in the config" for name in settings if name not in stored_fields
+        ]
+        for name in stored_fields.keys() & settings.keys():
+            for key, stored in stored_fields[name]:
+                if key != "column" and (given := getattr(settings[name], key, stored)) != stored:
+                    problems.append(
                         f"{name}.{key} is {stored} in the schema and {given} in the config"
                     )
-        return sorted(found)
+        return sorted(problems)
 
 
-# Slots come in this order, so that the encoder handles each kind with one set of ops.
-KINDS = ("hashed", "listed", "bucketed", "scaled", "multi")
-
-
-def kind_of(settings: FieldConfig) -> str:
-    if settings.type == "categorical":
-        return "listed" if settings.min_count else "hashed"
-    if settings.type == "numeric":
-        return "bucketed" if settings.encoding == "buckets" else "scaled"
-    return "multi"
-
-
-def columns_of(fields: Mapping[str, FieldConfig]) -> list[Column]:
+def columns_of(fields: Mapping[str, FieldKind]) -> list[Column]:
     """What must be read from a file to encode these fields."""
-    kinds: dict[str, Literal["text", "number", "list"]]
-    kinds = {"categorical": "text", "numeric": "number", "multi": "list"}
-    return [
-        Column(name, field.column or name, kinds[field.type], field.separator)
-        for name, field in fields.items()
-    ]
+    return [kind.column_to_read(name) for name, kind in fields.items()]

@@ -1,16 +1,12 @@
 """From spilled rows to ids and values: the encoder's second half."""
 
-import numba
 import numpy as np
 import pyarrow as pa
-import tensorflow as tf
 
-from pipeline.features import encoder
 from pipeline.features.records import Rows
 from pipeline.features.schema import Field, Schema
 from pipeline.preprocess import spill
-
-CACHED_VALUES = 1 << 17  # TensorFlow merges repeats several times faster within the cache
+from pipeline.runtime.libraries import compiled
 
 
 def encode_rows(table: pa.Table, schema: Schema) -> Rows:
@@ -24,33 +20,21 @@ def encode_rows(table: pa.Table, schema: Schema) -> Rows:
 
 
 def encode_table(table: pa.Table, fields: list[Field]) -> Rows:
-    """Each field's distinct values are placed, and then spread over the rows."""
+    """Each field's distinct values are looked up, and then spread over the rows."""
     shape, slot = (sum(field.slots for field in fields), len(table)), 0
     ids, values = np.empty(shape, np.int32), None
     for field in fields:
         distinct, indices = spill.distinct_of(table[field.name])
-        own_ids, own_values = _place(field, distinct)
+        field_ids, field_values = field.settings.look_up_distinct(field, distinct)
         slots, slot = slice(slot, slot + field.slots), slot + field.slots
-        _spread(own_ids.astype(np.int32) + field.offset, indices, ids[slots])
-        if own_values is not None:
+        _spread(np.asarray(field_ids, np.int32) + field.offset, indices, ids[slots])
+        if field_values is not None:
             values = np.ones(shape, np.float32) if values is None else values
-            _spread(own_values, indices, values[slots])
+            _spread(np.asarray(field_values), indices, values[slots])
     return {"ids": ids.T.copy()} | ({} if values is None else {"values": values.T.copy()})
 
 
-def _place(field: Field, distinct: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
-    if field.kind != "multi":
-        ids, values = encoder.place([field], tf.constant(distinct.to_numpy()[None]))
-        return ids.numpy(), values if values is None else values.numpy()
-    step, parts = CACHED_VALUES // field.slots, []
-    for start in range(0, max(len(distinct), 1), step):
-        bag = spill.bag_of(distinct[start : start + step])
-        parts.append(encoder.place([field], encoder.Bag(*map(tf.constant, bag))))
-    ids, values = (np.concatenate(part, axis=1) for part in zip(*parts, strict=True))
-    return ids, values
-
-
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _spread(distinct: np.ndarray, indices: np.ndarray, out: np.ndarray) -> None:
     for slot in range(len(out)):
         for row in range(len(indices)):

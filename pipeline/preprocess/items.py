@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.features.catalogue import Catalogue
-from pipeline.features.encoder import MISSING
+from pipeline.features.fingerprints import MISSING
 from pipeline.features.schema import Schema
 from pipeline.preprocess import shards
 from pipeline.preprocess.encoding import encode_table

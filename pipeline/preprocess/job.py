@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from pipeline.config import DataConfig, FieldConfig
+from pipeline.config import DataConfig
+from pipeline.features.kind import FieldKind
 from pipeline.features.schema import Schema, columns_of
 from pipeline.reading import Column
 from pipeline.runs.ledger import InputFile
@@ -11,7 +12,7 @@ from pipeline.runs.ledger import InputFile
 @dataclass(frozen=True)
 class Job:
     data: DataConfig
-    fields: dict[str, FieldConfig]
+    fields: dict[str, FieldKind]
     binary: bool  # whether a label other than 0/1 makes a row bad
     inputs: list[InputFile]
     staging: str

@@ -1,7 +1,7 @@
 """A few hashes by which a file's rows are known again, in any format and among other rows.
 
 Only positive rows count, since they differ from day to day even where the same users come in
-the same order. The `ordered` marks are the smallest hashes of stretches of consecutive rows,
+the same order. The `ordered` marks are the smallest hashes of windows of consecutive rows,
 which fresh rows do not repeat however few values they have. The `unordered` marks are the
 smallest hashes of single rows, each mixed with how often it occurs.
 """
@@ -12,18 +12,19 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from pipeline.features.profiles import tally
 from pipeline.preprocess import spill
 from pipeline.preprocess.randomness import MARKING, scramble
 from pipeline.runs.ledger import Marks
 
 MARKS = 32
-STRETCH_ROWS = 32  # a power of two
+WINDOW_ROWS = 32  # a power of two
 ODD = np.int64(0x2545F4914F6CDD1D)
 
 
 @dataclass(frozen=True)
 class BlockMarks:
-    stretches: np.ndarray
+    windows: np.ndarray
     rows: np.ndarray
     counts: np.ndarray
 
@@ -35,21 +36,20 @@ def mark_block(table: pa.Table) -> BlockMarks:
     for name in sorted(set(table.column_names) - {"_item/text"}):
         values, indices = spill.distinct_of(table[name])
         rows = rows * ODD + _bits(values)[indices[positive]]
-    rows = stretches = scramble(rows, MARKING)
-    for width in 2 ** np.arange(int(np.log2(STRETCH_ROWS))):
-        stretches = scramble(stretches[:-width] * ODD + stretches[width:], MARKING)
+    rows = windows = scramble(rows, MARKING)
+    for width in 2 ** np.arange(int(np.log2(WINDOW_ROWS))):
+        windows = scramble(windows[:-width] * ODD + windows[width:], MARKING)
     # A sorted log repeats one row many times over, on any day.
     changes = np.cumsum(np.diff(rows, prepend=0) != 0)
-    varied = changes[STRETCH_ROWS - 1 :] - changes[: len(stretches)] >= STRETCH_ROWS // 2
-    distinct, counts = np.unique(rows, return_counts=True)
-    smallest = np.sort(stretches[varied])[:MARKS]
-    return BlockMarks(smallest.copy(), distinct[:MARKS].copy(), counts[:MARKS].copy())
+    varied = changes[WINDOW_ROWS - 1 :] - changes[: len(windows)] >= WINDOW_ROWS // 2
+    smallest = np.sort(windows[varied])[:MARKS].copy()
+    return BlockMarks(smallest, *tally(rows, np.ones(len(rows)), MARKS))
 
 
 def _bits(values: pa.Array) -> np.ndarray:
     """An integer for each fingerprint, number or list."""
     if pa.types.is_large_list(values.type):
-        sums = np.append(0, np.cumsum(spill.bag_of(values).fingerprints))
+        sums = np.append(0, np.cumsum(values.flatten().field(0)))
         return np.diff(sums[values.offsets.to_numpy() - values.offsets[0].as_py()])
     numbers = values.to_numpy()
     if numbers.dtype.kind != "f":
@@ -60,8 +60,8 @@ def _bits(values: pa.Array) -> np.ndarray:
 def merge_marks(blocks: Sequence[BlockMarks]) -> Marks:
     if not blocks:
         return Marks()
-    stretches = np.unique(np.concatenate([block.stretches for block in blocks]))
-    rows, places = np.unique(np.concatenate([block.rows for block in blocks]), return_inverse=True)
-    counts = np.bincount(places, np.concatenate([block.counts for block in blocks]))
-    counted = scramble(rows + counts.astype(np.int64), MARKING)
-    return Marks(ordered=stretches[:MARKS].tolist(), unordered=counted[:MARKS].tolist())
+    windows = np.unique(np.concatenate([block.windows for block in blocks]))
+    rows = np.concatenate([block.rows for block in blocks])
+    rows, counts = tally(rows, np.concatenate([block.counts for block in blocks]), MARKS)
+    counted = scramble(rows + counts, MARKING)
+    return Marks(ordered=windows[:MARKS].tolist(), unordered=counted.tolist())

@@ -1,23 +1,22 @@
 """Parsing a chunk once, into a spill file of fingerprints and numbers."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline import files
-from pipeline.config import FieldConfig
 from pipeline.errors import UserError
-from pipeline.features import encoder
+from pipeline.features.fingerprints import as_tensor, fingerprint
 from pipeline.preprocess import spill
 from pipeline.preprocess.job import Job
 from pipeline.preprocess.marks import BlockMarks, mark_block
 from pipeline.reading import Block, Chunk, block_readers
 from pipeline.reading.coded import coded, distinct_of, plain
-from pipeline.threads import THREADS, ahead
+from pipeline.runtime import files
+from pipeline.runtime.threads import THREADS, ahead
 
 FEW_VALUES = 50  # a field with no more than this many keeps their text, for the report
 HOPELESS_ROWS = 1000
@@ -83,17 +82,13 @@ def _prepare(table: pa.Table, job: Job) -> tuple[pa.Table, Names]:
     arrays = {"_label": np.ones(len(table), np.float32)}
     names: Names = {}
     distinct = {column.name: distinct_of(table[column.name]) for column in job.columns}
-    hashes = _fingerprints({c.name: distinct[c.name][0] for c in job.columns if c.kind == "text"})
+    prepared = _prepare_distinct({name: cells for name, (cells, _) in distinct.items()}, job)
     for column in job.columns:
-        cells, indices = distinct[column.name]
+        (cells, indices), values = distinct[column.name], prepared[column.name]
         if column.kind == "text":
-            values, names[column.name] = pa.array(hashes[column.name]), None
+            names[column.name] = None
             if len(values) <= FEW_VALUES:
                 names[column.name] = dict(zip(values.to_pylist(), cells.to_pylist(), strict=True))
-        elif column.kind == "list":
-            values = _as_lists(cells, job.fields[column.name])
-        else:
-            values = cells if column.kind == "time" else cells.cast(pa.float32())
         narrow = indices.astype(np.min_scalar_type(len(values)))
         is_field = column.name in job.fields
         arrays[column.name] = coded(values, narrow) if is_field else values.take(indices)
@@ -102,26 +97,25 @@ def _prepare(table: pa.Table, job: Job) -> tuple[pa.Table, Names]:
     return pa.table(arrays), names
 
 
-def _fingerprints(texts: dict[str, pa.Array]) -> dict[str, np.ndarray]:
-    """In one call, since each call holds up the other threads."""
-    joined = pa.concat_arrays([pa.array([""]), *texts.values()])
-    hashes = encoder.fingerprint(encoder.text_tensor(joined)).numpy()
-    bounds = np.cumsum([1, *map(len, texts.values())])
-    return dict(zip(texts, np.split(hashes, bounds)[1:-1], strict=True))
-
-
-def _as_lists(cells: pa.Array, settings: FieldConfig) -> pa.Array:
-    """Lists rarely repeat, but their tokens do. Each is given to the encoder as a list of one."""
-    lists = pc.split_pattern(cells, settings.separator)
-    tokens, indices = distinct_of(lists.values)
-    _, kept, *parts = map(np.asarray, encoder.tokenize(encoder.text_tensor(tokens), settings))
-    entries = pa.StructArray.from_arrays(parts, ["fingerprint", "weight"])
-    entry_of = np.full(len(tokens), -1)  # the encoder drops empty tokens
-    entry_of[kept] = np.arange(len(kept))
-    picks = entry_of[indices]
-    offsets = lists.offsets.to_numpy()
-    offsets = offsets - np.searchsorted(np.flatnonzero(picks < 0), offsets)
-    return pa.LargeListArray.from_arrays(offsets, entries.take(picks[picks >= 0]))
+def _prepare_distinct(cells: dict[str, pa.Array], job: Job) -> dict[str, pa.Array]:
+    """A family's cells go in one call, since each call holds up the other threads."""
+    families: dict[Hashable, list[str]] = {}
+    for name, kind in job.fields.items():
+        families.setdefault(kind.family or name, []).append(name)
+    prepared = {}
+    for family in families.values():
+        joined = pa.concat_arrays([cells[name] for name in family])
+        rest = job.fields[family[0]].prepare_distinct(joined)
+        for name in family:
+            prepared[name], rest = rest[: len(cells[name])], rest[len(cells[name]) :]
+    for column in (column for column in job.columns if column.name not in job.fields):
+        values = cells[column.name]
+        if column.kind == "text":
+            values = pa.array(fingerprint(as_tensor(values)).numpy())
+        prepared[column.name] = (
+            values if column.kind in ("text", "time") else values.cast("float32")
+        )
+    return prepared
 
 
 def merge_names(many: list[Names]) -> Names:

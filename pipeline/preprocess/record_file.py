@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import google_crc32c
 import numpy as np
 
-from pipeline import files
 from pipeline.features import records
 from pipeline.features.records import Rows, concatenate, take
 from pipeline.features.schema import Schema
 from pipeline.preprocess.job import Job
+from pipeline.runtime import files
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.errors import UserError
-from pipeline.features.encoder import MISSING
+from pipeline.features.fingerprints import MISSING
 from pipeline.features.records import SPLITS
 from pipeline.preprocess import spill
 from pipeline.preprocess.job import Job

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from pipeline import files
-from pipeline.features.encoder import Bag
 from pipeline.reading import coded
+from pipeline.runtime import files
 
 BATCH_ROWS = 1 << 17
 
@@ -36,9 +35,3 @@ def distinct_of(column: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
     if pa.types.is_dictionary(column.type):
         return coded.distinct_of(column)
     return column.combine_chunks(), np.arange(len(column))
-
-
-def bag_of(lists: pa.Array) -> Bag:
-    """A multi-valued field's lists, as NumPy arrays."""
-    rows = np.arange(len(lists)).repeat(np.diff(lists.offsets))
-    return Bag(len(lists), rows, *(part.to_numpy() for part in lists.flatten().flatten()))

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline import files
-from pipeline.config import Config, FieldConfig
-from pipeline.console import say
+from pipeline.config import Config
 from pipeline.errors import UserError
+from pipeline.features.kind import FieldKind
 from pipeline.features.records import SPLITS, Records
 from pipeline.features.schema import Schema
 from pipeline.preprocess.job import Job
@@ -18,6 +17,8 @@ from pipeline.reading.sources import format_by_extension, whole_file
 from pipeline.runs import contents, first_release
 from pipeline.runs.layout import RECORDS_MARKER, Workdir
 from pipeline.runs.ledger import InputFile, asked_for, data_settings, file_patterns, now
+from pipeline.runtime import files
+from pipeline.runtime.console import say
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Order:
 
     @property
     def binary(self) -> bool:
-        return self.config.train.objective == "logistic"
+        return bool(self.config.objective.binary)
 
     @property
     def settings(self) -> str:
@@ -108,7 +109,7 @@ def make_records(order: Order, beam_args: Sequence[str] = ()) -> Records:
 def write_records(order: Order, folder: str, beam_args: Sequence[str] = ()) -> Records:
     """Run the Beam job."""
     from pipeline.preprocess.transforms import Preprocess
-    from pipeline.runner import run_beam
+    from pipeline.runtime.beam import run_beam
 
     job = replace(make_job(order, folder), distributed=bool(beam_args))
     run_beam(Preprocess(job), beam_args)
@@ -127,7 +128,7 @@ def make_job(order: Order, staging: str) -> Job:
     return job
 
 
-def _fields_from_files(config: Config, inputs: list[InputFile]) -> dict[str, FieldConfig]:
+def _fields_from_files(config: Config, inputs: list[InputFile]) -> dict[str, FieldKind]:
     paths = [file.path for file in inputs if file.split == "train"]
     file_format = format_of(paths[0], config.data.format)
     if file_format not in ("libsvm", "libffm"):

@@ -2,18 +2,17 @@
 
 from typing import Any
 
-import numpy as np
-
-from pipeline import files
 from pipeline.errors import UserError
 from pipeline.features import records
+from pipeline.features.profiles import FieldProfile
 from pipeline.features.schema import Field, Schema
 from pipeline.preprocess.job import Job
 from pipeline.preprocess.marks import merge_marks
 from pipeline.preprocess.parse import Names, Part
-from pipeline.preprocess.profile import FieldProfile, Profile
+from pipeline.preprocess.profile import Profile
 from pipeline.preprocess.record_file import Written
 from pipeline.reading import format_of
+from pipeline.runtime import files
 
 
 def write_summary(
@@ -114,25 +113,13 @@ def _describe_field(
     counts = dict(zip(profile.keys.tolist(), profile.counts.tolist(), strict=True)) if names else {}
     return {
         "type": field.settings.type,
-        "table_rows": field.rows,
+        "table_rows": field.table_rows,
         "slots": field.slots,
         "distinct": profile.distinct,
         "missing_share": profile.missing / profile.rows,
         "truncated_share": float(profile.lengths[field.slots + 1 :].sum() / profile.rows),
-        "collision_share": _collision_share(field, profile),
+        "collision_share": field.settings.collision_share(field, profile),
         "values": sorted(
             (text for key, text in (names or {}).items() if key in counts), key=str.lower
         ),
     }
-
-
-def _collision_share(field: Field, profile: FieldProfile) -> float:
-    """The share of distinct values that do not have a table row to themselves."""
-    if field.settings.type == "numeric" or not profile.distinct:
-        return 0.0
-    if field.vocabulary is not None:
-        return float(1 - np.isin(profile.keys, field.vocabulary).mean())
-    if not profile.complete:
-        return float(-np.expm1(-profile.distinct / (field.rows - 1)))
-    _, sharing = np.unique(profile.keys % (field.rows - 1), return_counts=True)
-    return float(sharing[sharing > 1].sum() / profile.distinct)

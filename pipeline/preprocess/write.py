@@ -50,9 +50,9 @@ def scatter_groups(
     """
     count = -(-shard.total // PARTITION_ROWS)
     for split, table in shards.by_split(shard, job, cutoffs):
-        table, places = _by_group(table)
+        table, indices = _by_group(table)
         partitions = table["_group"].to_numpy() % count
-        partitions[places >= GROUP_ROWS] = count + shard.number
+        partitions[indices >= GROUP_ROWS] = count + shard.number
         for partition in np.unique(partitions).tolist():
             path = f"{job.scratch}/{split}-{partition}/{shard.number}.arrow"
             spill.write(path, table.filter(partitions == partition))
@@ -62,8 +62,8 @@ def scatter_groups(
 def write_partition(found: tuple[PartitionKey, Iterable[str]], job: Job, schema: Schema) -> Written:
     """No list is cut by the end of a block."""
     (split, partition), paths = found
-    table, places = _by_group(spill.read_all(sorted(set(paths))))
-    list_starts, size = np.flatnonzero(places % GROUP_ROWS == 0), records.block_rows(schema)
+    table, indices = _by_group(spill.read_all(sorted(set(paths))))
+    list_starts, size = np.flatnonzero(indices % GROUP_ROWS == 0), records.block_rows(schema)
     _, first_lists = np.unique(list_starts // size, return_index=True)
     bounds = np.append(list_starts[first_lists], len(table))
     step = CELLS_AT_ONCE // (len(schema.slot_fields) * size)

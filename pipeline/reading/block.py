@@ -63,15 +63,15 @@ def same_name(name: str, names: Sequence[str]) -> list[int]:
 
 def locate(columns: Sequence[Column], names: Sequence[str], path: str) -> dict[str, int]:
     """The position of each column's source among a file's `names`."""
-    places = {}
+    indices = {}
     for column in columns:
         found = same_name(column.source, names)
         if len(found) > 1:
             raise UserError(f"{path} has {len(found)} columns named {column.source!r}")
         if found:
-            places[column.source] = found[0]
+            indices[column.source] = found[0]
         elif not column.optional:
             raise UserError(
                 f"{path} has no column {column.source!r}. {suggest(column.source, names)}"
             )
-    return places
+    return indices

@@ -6,8 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline import limits
-from pipeline.config import DataConfig
+from pipeline.config import DataConfig, limits
 from pipeline.errors import UserError
 from pipeline.reading.block import Block, Column
 from pipeline.reading.coded import coded, distinct_of

@@ -14,14 +14,17 @@ Cells: TypeAlias = pa.Array | pa.ChunkedArray
 
 def distinct_of(cells: Cells) -> tuple[pa.Array, np.ndarray]:
     """Values, no more of them than cells, and each cell's index. A value may be spare or repeat."""
-    if not pa.types.is_dictionary(cells.type):
-        cells = pc.dictionary_encode(cells, null_encoding="encode")
     if isinstance(cells, pa.ChunkedArray):
         cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
-    if len(cells.dictionary) <= len(cells) and not cells.indices.null_count:
-        return cells.dictionary, cells.indices.to_numpy()
+    if not pa.types.is_dictionary(cells.type):
+        cells = pc.dictionary_encode(cells, null_encoding="encode")
+    values = cells.dictionary
+    if values.type in (pa.large_string(), pa.string_view()):
+        values = values.cast(pa.string())
+    if len(values) <= len(cells) and not cells.indices.null_count:
+        return values, cells.indices.to_numpy()
     used, indices = distinct_of(cells.indices)
-    return cells.dictionary.take(used), indices
+    return values.take(used), indices
 
 
 def coded(values: pa.Array | np.ndarray, indices: np.ndarray) -> pa.DictionaryArray:

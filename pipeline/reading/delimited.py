@@ -5,20 +5,21 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
-from pipeline import limits
 from pipeline.config import DataConfig
 from pipeline.errors import UserError, suggest
 from pipeline.reading.block import Block, Column, fold, locate
-from pipeline.reading.coded import coded
-from pipeline.reading.framing import BROKEN_QUOTE, NONE, NOT_UTF8, Piece, cell_starts
-from pipeline.reading.spans import coded_spans
+from pipeline.reading.framing import BROKEN_QUOTE, NONE, NOT_UTF8, Piece
+from pipeline.runtime.libraries import polars
 
 SEPARATORS = ",\t;|"
 HEADER_SEARCH_LINES = 50
@@ -43,16 +44,13 @@ def readings(start: bytes, path: str, data: DataConfig) -> list[Dialect]:
     if not data.separator and first and re.fullmatch(rb"[^,\t;|]*::[^,\t;|]*::.*", first[0]):
         raise UserError(f"{path} has '::' between its cells. Replace that with a tab or a comma")
     quoting: Any = csv.QUOTE_MINIMAL if data.quoted else csv.QUOTE_NONE
-    csv.field_size_limit(2 * limits.RECORD_BYTES)
-    return [
-        Dialect(separator, data.quoted, tuple(cells), number)
-        for number, line in enumerate(start.splitlines()[:HEADER_SEARCH_LINES], start=1)
-        for separator in data.separator or SEPARATORS
-        for cells in csv.reader(
-            [line.decode(errors="replace")], delimiter=separator, quoting=quoting
-        )
-        if cells
-    ]
+    lines, dialects = enumerate(start.splitlines()[:HEADER_SEARCH_LINES], 1), []
+    for (number, line), separator in product(lines, data.separator or SEPARATORS):
+        with suppress(csv.Error):  # a line with a huge cell is no header
+            text = [line.decode(errors="replace")]
+            if cells := next(csv.reader(text, delimiter=separator, quoting=quoting)):
+                dialects.append(Dialect(separator, data.quoted, tuple(cells), number))
+    return dialects or [Dialect(",", data.quoted, ("",), 1)]
 
 
 def find_dialect(start: bytes, path: str, data: DataConfig, columns: Sequence[Column]) -> Dialect:
@@ -99,10 +97,10 @@ def _without_header(
 
 
 def parse(piece: Piece, path: str, dialect: Dialect, columns: Sequence[Column]) -> Block:
-    places, width = locate(columns, dialect.names, path), len(dialect.names)
+    indices, width = locate(columns, dialect.names, path), len(dialect.names)
     # A line of separators is a spreadsheet's empty row, unless it can be a row of missing values.
-    only_fields = len(places) == width > 1 and not any(
-        c.name[0] == "_" for c in columns if c.source in places
+    only_fields = len(indices) == width > 1 and not any(
+        c.name[0] == "_" for c in columns if c.source in indices
     )
     blank = piece.blank & ~(only_fields & (piece.widths == width))
     counted = ~blank & (piece.lines > dialect.header_line) & ~_repeated_headers(piece, dialect)
@@ -119,26 +117,46 @@ def parse(piece: Piece, path: str, dialect: Dialect, columns: Sequence[Column]) 
     rejects = {
         int(piece.lines[record]): fault(int(record)) for record in np.flatnonzero(counted & ~good)
     }
-    bounds = piece.bounds[:-1][good], piece.bounds[1:][good]
-    starts = cell_starts(piece.data, *bounds, *dialect.marks, width)
-    arrays = [coded_spans(piece.data, starts[at], starts[at + 1] - 1) for at in places.values()]
-    arrays = [_unquoted(cells) if dialect.quoted else cells for cells in arrays]
-    return Block(pa.table(arrays, list(places)), piece.lines[good], rejects)
+    cells = _cut(
+        piece.text_of(good), dialect, sorted(set(indices.values())), piece.irregular[good].any()
+    )
+    table = pa.table({source: cells[str(index)] for source, index in indices.items()})
+    return Block(table, piece.lines[good], rejects)
 
 
-def _unquoted(cells: pa.DictionaryArray) -> pa.DictionaryArray:
-    quoted = pc.starts_with(texts := cells.dictionary, '"')
-    if not quoted.true_count:
-        return cells
-    inner = pc.replace_substring(pc.utf8_slice_codeunits(texts, 1, -1), '""', '"')
-    return coded(pc.if_else(quoted, inner, texts), cells.indices)
+def _cut(records: pa.Array, dialect: Dialect, wanted: list[int], irregular: bool) -> pa.Table:
+    """The wanted cells of whole records, as text, under their positions.
+
+    Polars is twice as fast as Arrow, but takes any quote to open a cell and no CR to end a line.
+    """
+    names = [str(index) for index in range(len(dialect.names))]
+    size = pc.sum(pc.binary_length(records), min_count=0).as_py()
+    # Under a header of ours, neither library takes a first record's byte-order mark for the file's.
+    header = dialect.separator.join(f'"{n}"' if dialect.quoted else n for n in names).encode()
+    text = b"".join([header, b"\n", records.buffers()[2][:size]])
+    if irregular:
+        quote, types = dialect.quoted and '"', dict.fromkeys(names, pa.string())
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(text),
+            pyarrow.csv.ReadOptions(use_threads=False, block_size=len(text) + 1),
+            pyarrow.csv.ParseOptions(
+                delimiter=dialect.separator, quote_char=quote, newlines_in_values=True
+            ),
+            pyarrow.csv.ConvertOptions(column_types=types),
+        )
+    marks: dict[str, Any] = {
+        "separator": dialect.separator,
+        "quote_char": '"' if dialect.quoted else None,
+    }
+    frame = polars.read_csv(text, columns=wanted, infer_schema=False, **marks)
+    return frame.to_arrow(compat_level=polars.CompatLevel.newest())
 
 
 def _repeated_headers(piece: Piece, dialect: Dialect) -> np.ndarray:
     """Shards joined with `cat` have a header in the middle."""
     openings = [ord('"'), codecs.BOM_UTF8[0], (dialect.names[0] + dialect.separator).encode()[0]]
-    found = np.isin(piece.data[piece.bounds[:-1]], openings)
+    repeated = np.isin(piece.data[piece.bounds[:-1]], openings)
     cells = re.escape(dialect.separator).join(f'"?{re.escape(name)}"?' for name in dialect.names)
-    records = piece.records().filter(found).view(pa.large_string())
-    found[found.copy()] = pc.match_substring_regex(records, f"^\ufeff?{cells}\\s*$")
-    return found
+    records = piece.text_of(repeated)
+    repeated[repeated.copy()] = pc.match_substring_regex(records, f"^\ufeff?{cells}\\s*$")
+    return repeated

@@ -1,4 +1,4 @@
-"""From rows of keyed entries, as in JSON Lines, libsvm and libffm, to columns."""
+"""From rows of keyed entries, as in libsvm and libffm, to columns."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.reading.coded import coded
-from pipeline.reading.spans import coded_spans
+from pipeline.reading.coded import coded, distinct_of
+from pipeline.reading.framing import Piece
 
 
 class Entries(NamedTuple):
@@ -17,32 +17,36 @@ class Entries(NamedTuple):
     row_count: int
 
     @classmethod
-    def of(cls, data: np.ndarray, spans: np.ndarray, row_count: int) -> "Entries":
-        """`spans` holds the entries' starts, ends and rows."""
-        found = coded_spans(data, spans[0], spans[1])
-        return cls(found.dictionary, found.indices.to_numpy(), spans[2], row_count)
+    def of(cls, piece: Piece, readable: np.ndarray) -> "Entries":
+        """The words of those records, up to any `#`."""
+        text = piece.text_of(readable)
+        if (piece.data[: piece.bounds[-1]] == ord("#")).any():
+            text = pc.list_element(pc.split_pattern(text, "#", max_splits=1), 0)
+        words = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(text))
+        texts, indices = distinct_of(words.values)
+        rows = np.flatnonzero(readable).repeat(np.diff(words.offsets))
+        kept = indices != pc.index(texts, "").as_py()  # a blank line splits into one empty word
+        return cls(texts, indices[kept], rows[kept], len(readable))
 
-    def columns(
-        self, keys: np.ndarray, values: pa.Array, absent: list[str], join: bool = False
-    ) -> list[pa.Array]:
+    def columns(self, keys: np.ndarray, values: pa.Array, absent: list[str]) -> list[pa.Array]:
         """A column for each of `absent`, which is the cell of a row that has no such entry.
 
         Each of `texts` has a value, and a key that is its column or one past the last. Of a key
-        that a row repeats, the last value counts, or with `join` all of them.
+        that a row repeats, all values count.
         """
         count, keys = len(absent), keys.astype(np.uint16)
         order = np.argsort(keys, kind="stable")
         bounds = np.searchsorted(keys[order], np.arange(count + 1))
         ranks = np.empty(len(keys), np.int32)
         ranks[order] = 1 + np.arange(len(keys)) - bounds[keys[order]]
-        cells, own_keys = np.zeros((count + 1, self.row_count), np.int32), keys[self.indices]
-        cells[own_keys, self.rows] = ranks[self.indices]
-        repeated = join & (np.bincount(own_keys, minlength=count + 1) > (cells > 0).sum(axis=1))
+        cells, entry_keys = np.zeros((count + 1, self.row_count), np.int32), keys[self.indices]
+        cells[entry_keys, self.rows] = ranks[self.indices]
+        repeated = np.bincount(entry_keys, minlength=count + 1) > (cells > 0).sum(axis=1)
         return [
-            self.joined(values, own_keys == key)
+            self.joined(values, entry_keys == key)
             if repeated[key]
-            else coded(pa.concat_arrays([pa.array([absent[key]]), values.take(own)]), cells[key])
-            for key, own in enumerate(np.split(order, bounds[1:])[:count])
+            else coded(pa.concat_arrays([pa.array([absent[key]]), values.take(texts)]), cells[key])
+            for key, texts in enumerate(np.split(order, bounds[1:])[:count])
         ]
 
     def joined(self, values: pa.Array, chosen: np.ndarray) -> pa.Array:

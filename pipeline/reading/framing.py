@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 import pyarrow as pa
 
-from pipeline import files, limits
+from pipeline.config import limits
 from pipeline.errors import UserError
-from pipeline.reading.spans import WORD
+from pipeline.runtime import files
+from pipeline.runtime.libraries import compiled
 
 PIECE_BYTES = 1 << 24
 STRIDE = 32
@@ -23,11 +23,12 @@ NOT_UTF8 = "the bytes are not UTF-8 text"
 class Piece:
     """Whole records of a text file."""
 
-    data: np.ndarray  # bytes, and a word more, so that loops can read past the end
+    data: np.ndarray  # bytes
     bounds: np.ndarray  # record i is data[bounds[i] : bounds[i + 1]]
     lines: np.ndarray  # the line on which each record starts
     widths: np.ndarray  # cells in each record
     blank: np.ndarray  # nothing but separators and spaces
+    irregular: np.ndarray  # a quote in the middle of a cell, or a bare CR for a line end
 
     def record(self, index: int) -> bytes:
         return self.data[self.bounds[index] : self.bounds[index + 1]].tobytes()
@@ -35,6 +36,12 @@ class Piece:
     def records(self) -> pa.Array:
         buffers = [None, pa.py_buffer(self.bounds), pa.py_buffer(self.data)]
         return pa.Array.from_buffers(pa.large_binary(), len(self.lines), buffers)
+
+    def text_of(self, kept: np.ndarray) -> pa.Array:
+        """Those records, which must be UTF-8, with their line ends."""
+        return (self.records() if kept.all() else self.records().filter(kept)).view(
+            pa.large_string()
+        )
 
     def not_utf8(self) -> np.ndarray:
         """Which records hold bytes that are not text."""
@@ -59,57 +66,34 @@ def pieces(
     """Cut a stream, whose first line has the number `line`, at the ends of records."""
     rest, final = np.empty(0, np.uint8), False
     while not final:
-        room = np.empty(len(rest) + (size or PIECE_BYTES) + WORD, np.uint8)
+        room = np.empty(len(rest) + (size or PIECE_BYTES), np.uint8)
         room[: len(rest)] = rest
-        filled = len(rest) + stream.readinto(room[len(rest) : -WORD])
-        data, final = room[:filled], filled < len(room) - WORD
-        ends, breaks, widths, blank = _scan(data, separator, quote, final, limits.RECORD_BYTES).T
+        filled = len(rest) + stream.readinto(room[len(rest) :])
+        data, final = room[:filled], filled < len(room)
+        ends, breaks, widths, *flags = _scan(data, separator, quote, final, limits.RECORD_BYTES).T
         bounds, lines = np.append(0, ends), line + np.append(0, breaks)
         rest, line = data[bounds[-1] :], int(lines[-1])
         # An open quote is given up after one limit, so a rest of two limits is one long record.
         too_long = np.diff(bounds, append=len(data) - limits.RECORD_BYTES) > limits.RECORD_BYTES
         if too_long.any():
-            place = f"{path}, line {lines[too_long.argmax()]}"
-            raise UserError(f"{place} is longer than the limit of {limits.RECORD_BYTES:,} bytes")
+            where = f"{path}, line {lines[too_long.argmax()]}"
+            raise UserError(f"{where} is longer than the limit of {limits.RECORD_BYTES:,} bytes")
         if len(ends):
-            yield Piece(room, bounds, lines[:-1], widths, blank.astype(bool))
+            yield Piece(room, bounds, lines[:-1], widths, *np.array(flags, bool))
 
 
-@numba.njit(cache=True, nogil=True)
-def cell_starts(
-    data: np.ndarray, starts: np.ndarray, ends: np.ndarray, separator: int, quote: int, width: int
-) -> np.ndarray:
-    """`(width + 1, records)`, for records of that width. A cell ends a byte before the next."""
-    found, own = np.empty((width + 1, len(starts)), np.int32), np.empty(width + 1, np.int32)
-    for record in range(len(starts)):
-        at, end, cell, one = np.uint64(starts[record]), ends[record], np.uint64(1), np.uint64(1)
-        while data[end - 1] == LF or data[end - 1] == CR:
-            end -= 1
-        own[0] = at
-        while at < np.uint64(end):
-            byte = data[at]
-            if byte == quote and own[cell - one] == at:
-                at = np.uint64(_closing_quote(data[:end], np.int64(at), separator, end)[0])
-            own[cell] = at = at + one
-            cell += np.uint64(byte == separator)
-        own[width] = end + 1
-        for place in range(width + 1):
-            found[place, record] = own[place]
-    return found
-
-
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _scan(data: np.ndarray, separator: int, quote: int, final: bool, limit: int) -> np.ndarray:
-    """For each whole record: its end, the line breaks up to there, its width, and if it is blank.
+    """For each whole record: its end, the line breaks up to there, its width and its two flags.
 
     A quote counts only at the start of a cell. One that is not properly closed spoils its own
     line and no other.
     """
-    found = np.empty((1024, 4), np.int64)
+    records = np.empty((1024, 5), np.int64)
     count = start = breaks = 0
     while start < len(data):
         at, width, content, quoting, inner = start, 1, 0, quote, 0
-        careful_until = start
+        careful_until, stray = start, False
         while at < len(data):
             if careful_until <= at <= len(data) - STRIDE:
                 separators, text, special = _count(data, at, separator, quote)
@@ -123,11 +107,13 @@ def _scan(data: np.ndarray, separator: int, quote: int, final: bool, limit: int)
             if byte == quoting != NONE and (at == start or data[at - 1] == separator):
                 close, crossed = _closing_quote(data, at, separator, limit)
                 if close >= len(data) - 1 and not final:
-                    return found[:count]
+                    return records[:count]
                 if 0 <= close < len(data):
                     at, inner = close, inner + crossed
                 else:
                     quoting = -1
+            elif byte == quote:
+                stray = True
             width += byte == separator
             content += (byte > SPACE) & (byte != separator)
             at += 1
@@ -135,14 +121,18 @@ def _scan(data: np.ndarray, separator: int, quote: int, final: bool, limit: int)
             break
         start = min(at + 1 + _is_crlf(data, at), len(data))
         breaks += 1 + inner
-        if count == len(found):
-            found = np.concatenate((found, found))
-        found[count] = start, breaks, width if quoting == quote else BROKEN_QUOTE, int(content == 0)
+        if count == len(records):
+            records = np.concatenate((records, records))
+        width, irregular = (
+            width if quoting == quote else BROKEN_QUOTE,
+            stray or data[start - 1] == CR,
+        )
+        records[count] = start, breaks, width, int(content == 0), int(irregular)
         count += 1
-    return found[:count]
+    return records[:count]
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
+@compiled
 def _count(data: np.ndarray, start: int, separator: int, quote: int) -> tuple[int, int, int]:
     """Separators, other visible bytes, and line ends or quotes, in a loop that vectorises."""
     separators = text = special = np.uint8(0)
@@ -157,7 +147,7 @@ def _count(data: np.ndarray, start: int, separator: int, quote: int) -> tuple[in
     return int(separators), int(text), int(special)
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _closing_quote(data: np.ndarray, start: int, separator: int, limit: int) -> tuple[int, int]:
     """Where the cell opened at `start` closes (-1: not properly), and the line breaks in it."""
     at, breaks = start + 1, 0
@@ -174,6 +164,6 @@ def _closing_quote(data: np.ndarray, start: int, separator: int, limit: int) -> 
     return len(data), 0
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _is_crlf(data: np.ndarray, at: int) -> bool:
     return at + 1 < len(data) and data[at] == CR and data[at + 1] == LF

@@ -1,79 +1,67 @@
-"""JSON Lines. Each line is cut into its `"key": value` members, and the distinct ones decoded."""
+"""JSON Lines. DuckDB takes each line apart, and only the distinct values are decoded."""
 
 import difflib
 import json
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
-import numba
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.errors import UserError, suggest
 from pipeline.reading.block import Block, Column, fold, same_name
-from pipeline.reading.entries import Entries
-from pipeline.reading.framing import NOT_UTF8, SPACE, Piece
+from pipeline.reading.coded import coded, distinct_of
+from pipeline.reading.framing import NOT_UTF8, Piece
+from pipeline.runtime.libraries import duckdb
 
-QUOTE, ESCAPE, COMMA, OPEN, CLOSE = b'"\\,{}'
-EITHER_BRACKET = 0x20  # this bit is all that tells [ from { and ] from }
-MEMBERS_AT_ONCE = 1024
-
-# Numbers stay as they were written, so that a 20-digit id keeps its digits.
 DECODER = json.JSONDecoder(
     parse_int=str, parse_float=str, parse_constant=lambda name: None if name == "NaN" else name
 )
 
 
-class Members:
-    """A piece's lines, taken apart. Each distinct member has a key and a value."""
+class Objects:
+    """A piece's lines that are one JSON object each, and the keys that they use."""
 
     def __init__(self, piece: Piece) -> None:
-        self.lines, not_utf8 = piece.lines, piece.not_utf8()
-        self.good = ~piece.blank & ~not_utf8
-        spans = _find_members(piece.data, piece.bounds, self.good)
-        self.entries = Entries.of(piece.data, spans, len(piece.lines))
+        not_utf8 = piece.not_utf8()
+        lines, text = piece.lines[kept := ~piece.blank & ~not_utf8], piece.text_of(kept)
+        layouts, indices = distinct_of(_query(text, "try(to_json(json_keys(line)))"))
+        keys = [json.loads(layout) if layout else None for layout in layouts.to_pylist()]
+        self.names = list(dict.fromkeys(chain(*filter(None, keys))))  # in the order of the file
+        once = np.array([each is not None and len(set(each)) == len(each) for each in keys], bool)
+        good = once[indices] & np.asarray(pc.match_substring_regex(text, r"^\s*\{"))
         self.rejects = dict.fromkeys(piece.lines[not_utf8].tolist(), NOT_UTF8)
-        self.reject(np.flatnonzero(~self.good & ~piece.blank), "not one whole JSON object")
-        self.names: dict[str | None, int] = {}
-        texts, keys, self.values = self.entries.texts.to_pylist(), [], []
-        for start in range(0, len(texts), MEMBERS_AT_ONCE):
-            for key, value in _decoded(texts[start : start + MEMBERS_AT_ONCE]):
-                keys.append(self.names.setdefault(key, len(self.names)))
-                self.values.append(value)
-        self.keys = np.array(keys, np.int64)
-        if None in self.names:
-            self.reject(self.rows_with(self.keys == self.names[None]), "not JSON")
+        self.rejects |= dict.fromkeys(lines[~good].tolist(), "not one JSON object, each key once")
+        self.lines, self.text = lines[good], text if good.all() else text.filter(good)
 
-    def rows_with(self, members: np.ndarray) -> np.ndarray:
-        return self.entries.rows[members[self.entries.indices]]
-
-    def reject(self, rows: np.ndarray, reason: str) -> None:
-        self.good[rows] = False
-        self.rejects = dict.fromkeys(self.lines[rows].tolist(), reason) | self.rejects
-
-    def keys_in_use(self) -> list[str]:
-        """In the order of the file."""
-        return [name for name in self.names if name is not None]
+    def values(self, keys: Sequence[str]) -> dict[str, pa.Array]:
+        """As JSON text, so that a 20-digit id keeps its digits and a column can mix types."""
+        # The members of one struct cannot differ in letter case alone.
+        if not (
+            struct := dict.fromkeys({key.lower(): key for key in keys if key}.values(), "JSON")
+        ):
+            return {}
+        cells = _query(self.text, "json_transform(line, $1)", json.dumps(struct)).flatten()
+        others = self.values([key for key in keys if key not in struct])
+        return dict(zip(struct, cells, strict=True)) | others
 
 
-def _decoded(members: list[str]) -> list[tuple[str | None, Any]]:
-    """Each member's key and value. One that is not JSON has the key None."""
-    try:
-        return [found.popitem() for found in DECODER.decode("[{" + "},{".join(members) + "}]")]
-    except (ValueError, KeyError, RecursionError):
-        half = len(members) // 2
-        return _decoded(members[:half]) + _decoded(members[half:]) if half else [(None, None)]
+def _query(lines: pa.Array, expression: str, *parameters: object) -> pa.Array:
+    with duckdb.connect(config={"threads": 1}) as database:
+        database.register("lines", pa.table({"line": lines}))
+        result = database.sql(f"SELECT {expression} FROM lines", params=parameters)
+        return result.to_arrow_table()[0].combine_chunks()
 
 
 def check_keys(piece: Piece, path: str, columns: Sequence[Column]) -> None:
     """A key may be absent. But rows with none of ours, or with a renamed one, would be misread."""
-    members = Members(piece)
-    rows, rejects = members.good.any(), members.rejects
+    objects = Objects(piece)
+    rows, keys, rejects = len(objects.lines), objects.names, list(objects.rejects.values())
     if rejects and not rows:
-        raise UserError(
-            f"{path} needs one JSON object on each line: {next(iter(rejects.values()))}"
-        )
-    keys, sources = members.keys_in_use(), {fold(column.source) for column in columns}
+        raise UserError(f"{path} needs one JSON object on each line: {rejects[0]}")
+    sources = {fold(column.source) for column in columns}
     absent = [c.source for c in columns if not (c.optional or same_name(c.source, keys))]
     unused = [key for key in keys if fold(key) not in sources]
     if rows and len(unused) == len(keys):
@@ -90,69 +78,33 @@ def check_keys(piece: Piece, path: str, columns: Sequence[Column]) -> None:
 
 def parse(piece: Piece, columns: Sequence[Column]) -> Block:
     """A key that is absent is a missing value."""
-    members = Members(piece)
-    names = members.keys_in_use()
-    # Two columns may spell one key differently, and then share its cells.
-    spellings = {column.source: tuple(same_name(column.source, names)) for column in columns}
-    readers = {spellings[column.source]: column for column in columns}
-    sources, places = list(readers.values()), np.full(len(members.names), len(readers))
-    for place, own in enumerate(readers):
-        places[[members.names[names[index]] for index in own]] = place
-    keys, texts = places[members.keys], [""] * len(members.keys)
-    faults = np.zeros(len(keys), bool)
-    for member, (key, value) in enumerate(zip(keys.tolist(), members.values, strict=True)):
-        if key < len(sources):
-            try:
-                texts[member] = _text(value, sources[key])
-            except ValueError:
-                faults[member] = True
-    found = members.entries.columns(keys, pa.array(texts, pa.string()), [""] * len(sources))
-    arrays = dict(zip(readers, found, strict=True))
-    table = pa.table({source: arrays[own] for source, own in spellings.items()})
-    readable = members.good.copy()
-    for key in np.unique(keys[faults]):
-        reason = f"{sources[key].source}: a list, an object or broken text, and not one value"
-        members.reject(members.rows_with(faults & (keys == key)), reason)
-    return Block(table, piece.lines, members.rejects).only(readable)
+    objects = Objects(piece)
+    names, block, arrays = objects.names, Block(None, objects.lines, objects.rejects), {}
+    spellings = [[names[at] for at in same_name(column.source, names)] for column in columns]
+    cells = objects.values(list({key for keys in spellings for key in keys}))
+    for column, keys in zip(columns, spellings, strict=True):
+        given = [cells[key] for key in keys] or [pa.nulls(len(block.lines), pa.string())]
+        values, indices = distinct_of(pc.coalesce(*given))
+        texts = _texts(values.fill_null("null"), column)
+        reason = f"{column.source}: a list or an object, and not one value"
+        block.reject(np.asarray(texts.is_null())[indices], lambda _: reason)  # noqa: B023
+        arrays[column.source] = coded(texts, indices)
+    block.table = pa.table(arrays)
+    return block
 
 
-def _text(cell: Any, column: Column, in_list: bool = False) -> str:
-    if isinstance(cell, str):
-        return cell if cell.isascii() else cell.encode().decode()  # refuses a lone surrogate
-    if isinstance(cell, list) and column.kind == "list" and not in_list:
-        return column.separator.join(_text(value, column, in_list=True) for value in cell)
+def _texts(values: pa.Array, column: Column) -> pa.Array:
+    """JSON values as a CSV file would spell them, or null. Few need more than their quotes off."""
+    texts = pc.if_else(pc.is_in(values, pa.array(["null", "NaN"])), "", pc.ascii_trim(values, '"'))
+    complicated = pc.match_substring_regex(values, r"^[\[{]|\\")
+    decoded = [_text(DECODER.decode(each), column) for each in values.filter(complicated).tolist()]
+    return pc.replace_with_mask(texts, complicated, pa.array(decoded, pa.string()))
+
+
+def _text(cell: Any, column: Column | None) -> str | None:
+    if isinstance(cell, list) and column and column.kind == "list":
+        items: list[Any] = [_text(item, None) for item in cell]
+        return None if None in items else column.separator.join(items)
     if isinstance(cell, list | dict):
-        raise ValueError
-    return "" if cell is None else str(cell).lower()
-
-
-@numba.njit(cache=True, nogil=True)
-def _find_members(data: np.ndarray, bounds: np.ndarray, good: np.ndarray) -> np.ndarray:
-    """The start, end and row of each member. Marks the rows that are not one object as not good."""
-    spans, count = np.empty((3, bounds[-1] + 1), np.int32), 0
-    for row in np.flatnonzero(good):
-        at, end, first = bounds[row], bounds[row + 1] - 1, count
-        while data[at] <= SPACE:
-            at += 1
-        while data[end] <= SPACE:
-            end -= 1
-        whole, depth, start = data[at] == OPEN and data[end] == CLOSE, 0, at + 1
-        while whole and at < end:
-            at += 1
-            byte = data[np.uint64(at)]
-            if byte == QUOTE:
-                at += 1
-                while at < end and data[np.uint64(at)] != QUOTE:
-                    at += 2 if data[np.uint64(at)] == ESCAPE else 1
-                whole = at < end
-            elif depth == 0 and (byte == COMMA or at == end):
-                if byte == COMMA or count > first or (data[start:at] > SPACE).any():
-                    spans[0, count], spans[1, count], spans[2, count] = start, at, row
-                    count += 1
-                start = at + 1
-            else:
-                depth += (byte | EITHER_BRACKET == OPEN) - (byte | EITHER_BRACKET == CLOSE)
-                whole = depth >= 0 and at < end
-        if not whole:
-            good[row], count = False, first
-    return spans[:, :count]
+        return None
+    return cell if isinstance(cell, str) else "" if cell is None else str(cell).lower()

@@ -8,13 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from pipeline import files
 from pipeline.config import DataConfig
 from pipeline.errors import UserError
 from pipeline.reading import delimited, json_lines
 from pipeline.reading.block import Column, locate
 from pipeline.reading.coded import plain_table
 from pipeline.reading.sources import Chunk, format_of, pieces_of, read_files, start_of, whole_file
+from pipeline.runtime import files
 
 SAMPLE_ROWS = 100_000
 
@@ -62,9 +62,11 @@ def _column_names(chunk: Chunk) -> list[str]:
         return [field.name for field in schema if not re.search(r"struct<|map<", str(field.type))]
     if chunk.format != "jsonl":
         return ["label", "qid"]
-    members = json_lines.Members(next(pieces_of(chunk)))
-    nested = set(members.keys[[isinstance(value, dict) for value in members.values]])
-    return [name for name in members.keys_in_use() if members.names[name] not in nested]
+    objects = json_lines.Objects(next(pieces_of(chunk)))
+    cells = objects.values(objects.names)
+    return [
+        name for name in objects.names if name and not pc.starts_with(cells[name], "{").true_count
+    ]
 
 
 def _positional_names(path: str, label: int) -> list[str] | None:

@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline import files, limits
-from pipeline.config import DataConfig
+from pipeline.config import DataConfig, limits
 from pipeline.errors import UserError
 from pipeline.reading import cells, delimited, framing, json_lines, sparse_text
 from pipeline.reading.block import Block, Column, locate
+from pipeline.runtime import files
 
 PARQUET_ROWS = 1 << 17
 COMPRESSED = re.compile(r"\.(gz|bz2|zst|lz4)$")

@@ -7,7 +7,6 @@ Their columns are `label`, `qid`, and `fN` for libsvm's index N or libffm's fiel
 import re
 from collections.abc import Sequence
 
-import numba
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,12 +15,11 @@ from pipeline.errors import UserError
 from pipeline.reading.block import Block, Column
 from pipeline.reading.cells import DECIMAL
 from pipeline.reading.entries import Entries
-from pipeline.reading.framing import NOT_UTF8, SPACE, Piece
+from pipeline.reading.framing import NOT_UTF8, Piece
 
 ENTRY = {"libsvm": rf"\d{{1,18}}:{DECIMAL}", "libffm": rf"\d{{1,4}}:[^\s:]+:{DECIMAL}"}
 SHAPE = {"libsvm": "index:value", "libffm": "field:index:value"}
 LABEL, QUERY, MALFORMED = -1, -2, -3  # keys of the words that have no number for one
-COMMENT = ord("#")
 
 
 class Words:
@@ -29,8 +27,7 @@ class Words:
 
     def __init__(self, piece: Piece, file_format: str) -> None:
         not_utf8 = piece.not_utf8()
-        spans = _find_words(piece.data, piece.bounds, not_utf8)
-        self.entries = entries = Entries.of(piece.data, spans, len(piece.lines))
+        self.entries = entries = Entries.of(piece, ~not_utf8)
         halves = pc.split_pattern(entries.texts, ":", max_splits=1)
         starts = halves.offsets.to_numpy()
         heads, self.values = halves.values.take(starts[:-1]), halves.values.take(starts[1:] - 1)
@@ -67,8 +64,8 @@ def parse(piece: Piece, path: str, file_format: str, columns: Sequence[Column]) 
     }
     # In libsvm an index that is left out has the value 0.
     absent = ["0" if key >= 0 and file_format == "libsvm" else "" for key in keys.values()]
-    places = pc.index_in(words.keys, pa.array(keys.values(), pa.int64())).fill_null(len(keys))
-    found = words.entries.columns(places.to_numpy(), words.values, absent, join=True)
+    indices = pc.index_in(words.keys, pa.array(keys.values(), pa.int64())).fill_null(len(keys))
+    found = words.entries.columns(indices.to_numpy(), words.values, absent)
     arrays = dict(zip(keys, found, strict=True))
     for column in columns:
         if column.source == "features" and file_format == "libsvm":
@@ -79,21 +76,3 @@ def parse(piece: Piece, path: str, file_format: str, columns: Sequence[Column]) 
                 f"{path} has no column {column.source!r}: {file_format} has label, qid, f0, f1, ..."
             )
     return Block(pa.table(arrays), piece.lines, words.rejects).only(words.good)
-
-
-@numba.njit(cache=True, nogil=True)
-def _find_words(data: np.ndarray, bounds: np.ndarray, skipped: np.ndarray) -> np.ndarray:
-    """The start, end and row of each word that is not in a comment."""
-    spans, count = np.empty((3, bounds[-1] // 2 + 1), np.int32), 0
-    for row in np.flatnonzero(~skipped):
-        at, end = np.uint32(bounds[row]), np.uint32(bounds[row + 1])
-        while at < end and data[at] != COMMENT:
-            start = at
-            while at < end and data[at] > SPACE and data[at] != COMMENT:
-                at = np.uint32(at + 1)
-            if at > start:
-                spans[0, count], spans[1, count], spans[2, count] = start, at, row
-                count += 1
-            else:
-                at = np.uint32(at + 1)
-    return spans[:, :count]

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from pipeline import files
 from pipeline.config import Config
-from pipeline.console import say, size
 from pipeline.errors import UserError
 from pipeline.runs import pointer, pruning
 from pipeline.runs.run import Run
 from pipeline.runs.status import status_of
+from pipeline.runtime import files
+from pipeline.runtime.console import say, size
 
 
 def status(config: Config) -> dict[str, Any]:

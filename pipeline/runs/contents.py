@@ -9,11 +9,11 @@ from contextlib import suppress
 import pyarrow as pa
 import xxhash
 
-from pipeline import files
 from pipeline.errors import UserError
 from pipeline.runs.layout import Workdir
 from pipeline.runs.ledger import InputFile, Settings, file_patterns
-from pipeline.threads import ahead
+from pipeline.runtime import files
+from pipeline.runtime.threads import ahead
 
 READ_BYTES = 1 << 20
 

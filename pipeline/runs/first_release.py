@@ -6,7 +6,6 @@ from typing import Any
 
 import yaml
 
-from pipeline import files
 from pipeline.config import Config
 from pipeline.config.loading import validate
 from pipeline.errors import UserError
@@ -23,6 +22,7 @@ from pipeline.runs.ledger import (
     file_patterns,
     model_settings,
 )
+from pipeline.runtime import files
 
 
 def read(folder: RunFolder) -> tuple[Versions, dict[str, Entry]]:

@@ -4,11 +4,11 @@ import posixpath
 from collections import Counter
 
 from pipeline.config import Config
-from pipeline.console import say
 from pipeline.errors import UserError
 from pipeline.runs import contents
 from pipeline.runs.ledger import Entry, InputFile, Marks, asked_for, model_settings
 from pipeline.runs.run import Run
+from pipeline.runtime.console import say
 
 # A day that failed one of these is broken in itself, and stays so among other days.
 LASTING_FAULTS = {"label", "fields", "scores"}

@@ -15,8 +15,8 @@ import posixpath
 from dataclasses import dataclass
 from typing import Self
 
-from pipeline import files
 from pipeline.config import Config
+from pipeline.runtime import files
 
 RECORDS_MARKER = "manifest.json"  # each is written last, and says that its folder is whole
 TRAINING_MARKER = "trained.json"

@@ -3,14 +3,14 @@
 import time
 from collections.abc import Mapping
 
-from pipeline import files
-from pipeline.console import say
 from pipeline.errors import UserError
 from pipeline.runs import server_files
 from pipeline.runs.layout import EXPORT_MARKER
 from pipeline.runs.ledger import VERSION, Entry, Settings, Version, Versions, now
 from pipeline.runs.run import Run
 from pipeline.runs.server_files import read_models_config, write_server_files
+from pipeline.runtime import files
+from pipeline.runtime.console import say
 
 REQUESTS = "assets.extra/requests"  # in an export
 RESULTS = ("metrics.json", "report.html")

@@ -2,12 +2,12 @@
 
 from contextlib import suppress
 
-from pipeline import files
 from pipeline.errors import UserError
 from pipeline.runs import first_release, pointer
 from pipeline.runs.layout import EXPORT_MARKER, RECORDS_MARKER, TRAINING_MARKER
 from pipeline.runs.run import Run
 from pipeline.runs.server_files import read_models_config
+from pipeline.runtime import files
 
 
 def prune(run: Run, keep: int) -> tuple[list[int], int]:

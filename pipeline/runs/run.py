@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
-from pipeline import files
 from pipeline.config import Config, load_config
 from pipeline.errors import UserError
 from pipeline.runs import first_release
 from pipeline.runs.layout import RunFolder
 from pipeline.runs.ledger import VERSION, Entry, InputFile, Version, Versions
+from pipeline.runtime import files
 
 
 class Run:

@@ -6,9 +6,9 @@ import yaml
 from google.protobuf import text_format
 from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 
-from pipeline import files
 from pipeline.errors import UserError
 from pipeline.runs.layout import RunFolder
+from pipeline.runtime import files
 
 GRPC_PORT, REST_PORT = 8500, 8501
 POLL_SECONDS = 10

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from pipeline import files
 from pipeline.config import Config
-from pipeline.console import cell, say, show, size
 from pipeline.runs.ledger import Entry, Version
 from pipeline.runs.run import Run
 from pipeline.runs.server_files import read_models_config
+from pipeline.runtime import files
+from pipeline.runtime.console import cell, say, show, size
 
 
 def status_of(run: Run) -> dict[str, Any]:

@@ -10,18 +10,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tensorflow as tf
 
-from pipeline import files
 from pipeline.config import Config, DataConfig
 from pipeline.errors import UserError
-from pipeline.features.encoder import text_tensor
+from pipeline.features.fingerprints import as_tensor
 from pipeline.features.schema import columns_of
 from pipeline.reading import Block, Chunk, Column, block_readers, cells, split_file
 from pipeline.reading.block import locate
 from pipeline.reading.coded import distinct_of, plain, plain_table
 from pipeline.reading.sources import format_by_extension
 from pipeline.runs.run import Run
+from pipeline.runtime import files
+from pipeline.runtime.threads import ahead
 from pipeline.serving.exports import Export
-from pipeline.threads import ahead
 
 EXPLAIN_ROWS = 16
 
@@ -56,9 +56,9 @@ class Scorer:
         return filter(len, (read() for read in block_readers(chunk, self.data, self.columns)))
 
     def read_frame(self, frame: pd.DataFrame) -> Block:
-        places = locate(self.columns, [str(name) for name in frame.columns], "the DataFrame")
+        indices = locate(self.columns, [str(name) for name in frame.columns], "the DataFrame")
         arrays = {}
-        for source, place in places.items():
+        for source, place in indices.items():
             column = frame.iloc[:, place]
             try:
                 arrays[source] = pa.array(column, from_pandas=True)
@@ -120,7 +120,7 @@ class Scorer:
         found, shares = self.run("explain", table, EXPLAIN_ROWS), {}
         adds = (found["fields"] != 0) | found["pairs"].any(1) | found["pairs"].any(2)
         for (name, field), own in zip(self.fields.items(), adds.T, strict=True):
-            given = own[table[name].to_numpy() != ""] if field.type != "numeric" else own[:0]
+            given = own[table[name].to_numpy() != ""] if field.reads != "number" else own[:0]
             if len(given) >= EXPLAIN_ROWS and given.mean() < 0.5:
                 shares[name] = float(1 - given.mean())
         return shares
@@ -157,6 +157,4 @@ class Scorer:
 
 def _tensor(column: pa.ChunkedArray) -> tf.Tensor:
     values, indices = distinct_of(column)
-    if pa.types.is_string(values.type):
-        return tf.gather(text_tensor(values), indices.astype(np.int32))
-    return tf.constant(values.cast(pa.float32()).to_numpy()[indices])
+    return tf.gather(as_tensor(values), indices.astype(np.int32))

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from pipeline import files
 from pipeline.errors import UserError
 from pipeline.features.schema import Schema
 from pipeline.runs.run import Run
+from pipeline.runtime import files
 
 VERSION = 1
 

@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from pipeline import files
-from pipeline.console import console, show
 from pipeline.errors import UserError
 from pipeline.reading import Chunk
 from pipeline.reading.cells import DECIMAL
 from pipeline.reading.sources import format_by_extension
+from pipeline.runtime import files
+from pipeline.runtime.console import console, show
 from pipeline.serving.batch import Scorer
 
 
@@ -96,7 +96,7 @@ def _scored_by_beam(
 ) -> Iterator[pa.Table]:
     import apache_beam as beam
 
-    from pipeline.runner import run_beam
+    from pipeline.runtime.beam import run_beam
 
     folder = files.aside(output)
     try:

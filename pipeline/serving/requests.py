@@ -8,23 +8,13 @@ import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
 from pipeline.features.records import frame
-from pipeline.features.schema import Field, Schema
+from pipeline.features.schema import Schema
 
 Inputs = dict[str, np.ndarray]
 
 
 def made_up_rows(schema: Schema, count: int) -> Inputs:
-    def cells(field: Field) -> np.ndarray:
-        if field.settings.type == "numeric":
-            return np.arange(1, count + 1, dtype=np.float32)
-        separator = field.settings.separator
-        texts = (
-            f"a{row}{separator}b{row}" if field.kind == "multi" else f"a{row}"
-            for row in range(count)
-        )
-        return np.array(list(texts), object)
-
-    return {field.name: cells(field) for field in schema.fields}
+    return {name: kind.made_up(count) for name, kind in schema.settings.items()}
 
 
 def requests_for(rows: Inputs, schema: Schema) -> dict[str, Inputs]:

@@ -5,13 +5,13 @@ import shutil
 import subprocess
 from typing import NoReturn
 
-from pipeline import files
 from pipeline.config import Config
-from pipeline.console import say
 from pipeline.errors import UserError
 from pipeline.runs import pointer
 from pipeline.runs.run import Run
 from pipeline.runs.server_files import REST_PORT, compose_path, server_flags
+from pipeline.runtime import files
+from pipeline.runtime.console import say
 
 
 def serve(config: Config, public: bool = False) -> NoReturn:

@@ -8,19 +8,15 @@ import tensorflow as tf
 from fm_layers.head import Gathered
 from pipeline.config.training import ExportConfig
 from pipeline.errors import UserError
-from pipeline.explanation import shares
 from pipeline.features.catalogue import Catalogue
 from pipeline.features.encoder import encode
 from pipeline.features.schema import Field
-from pipeline.model import Model
-from pipeline.recommenders import import_tfrs
+from pipeline.model.explanation import contributions
+from pipeline.model.model import Model
+from pipeline.runtime.process import import_tfrs
 from pipeline.serving.tables import ServedTables
 
 Tensors = dict[str, tf.Tensor]
-
-
-def input_dtype(field: Field) -> tf.DType:
-    return tf.float32 if field.settings.type == "numeric" else tf.string
 
 
 class Signatures:
@@ -42,17 +38,12 @@ class Signatures:
         return {"score": self.model.link(self.head(*self._gather(self.fields, raw)))}
 
     def examples(self, raw: Tensors) -> Tensors:
-        specs = {field.name: _feature_spec(field) for field in self.fields}
-        parsed = tf.io.parse_example(
-            tf.raw_ops.EnsureShape(input=raw["examples"], shape=[None]), specs
+        kinds = self.model.schema.settings
+        records = tf.raw_ops.EnsureShape(input=raw["examples"], shape=[None])
+        parsed = tf.io.parse_example(records, {name: kinds[name].feature_spec() for name in kinds})
+        return self.serving_default(
+            {name: kinds[name].from_example(parsed[name]) for name in kinds}
         )
-        for field in self.fields:
-            if field.kind == "multi":
-                values = tf.sparse.to_dense(parsed[field.name])
-                parsed[field.name] = tf.strings.reduce_join(
-                    values, 1, separator=field.settings.separator
-                )
-        return self.serving_default(parsed)
 
     def candidates(self, raw: Tensors) -> Tensors:
         context = self._gather(self.context, raw)
@@ -62,7 +53,7 @@ class Signatures:
         return {"score": self.model.link(self.model.split.candidates(context, items, count))}
 
     def explain(self, raw: Tensors) -> Tensors:
-        parts = shares(self.head, self._gather(self.fields, raw))
+        parts = contributions(self.head, self._gather(self.fields, raw))
         # One copy a row, since every output of a batched request needs the same first dimension.
         names = tf.tile([[field.name for field in self.fields]], [tf.size(parts["logit"]), 1])
         return parts | {"score": self.model.link(parts["logit"]), "field_names": names}
@@ -117,14 +108,7 @@ class Signatures:
 
 
 def _specs(fields: Sequence[Field], shape: list[None]) -> list[tf.TensorSpec]:
-    return [tf.TensorSpec(shape, input_dtype(field), field.name) for field in fields]
-
-
-def _feature_spec(field: Field) -> Any:
-    if field.kind == "multi":
-        return tf.io.VarLenFeature(tf.string)
-    dtype = input_dtype(field)
-    return tf.io.FixedLenFeature([], dtype, "" if dtype == tf.string else float("nan"))
+    return [tf.TensorSpec(shape, field.settings.input_dtype, field.name) for field in fields]
 
 
 def _trace(function: Callable[[Tensors], Tensors], specs: list[tf.TensorSpec]) -> Any:

@@ -5,19 +5,19 @@ import tempfile
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline import files
-from pipeline.checkpoints import Trained
 from pipeline.config import Config
-from pipeline.console import say, size
 from pipeline.errors import UserError
 from pipeline.evaluation import metrics
 from pipeline.evaluation.scoring import score_split
 from pipeline.features.catalogue import Catalogue
 from pipeline.features.records import Records
-from pipeline.model import Model
+from pipeline.model.checkpoints import Trained
+from pipeline.model.model import Model
 from pipeline.runs import pointer
 from pipeline.runs.ledger import Entry, Settings
 from pipeline.runs.run import Run
+from pipeline.runtime import files
+from pipeline.runtime.console import say, size
 from pipeline.serving import exports
 from pipeline.serving.exports import Export
 from pipeline.serving.requests import made_up_rows, requests_for, rest_body, warmup_records
@@ -38,7 +38,7 @@ def export_model(
     model, precision = trained.model, config.export.precision
     served = as_served(model, precision)
     if served is not model and records and records.rows("validation"):
-        key = "auc" if config.train.objective == "logistic" else config.train.watched
+        key = "auc" if config.objective.binary else config.train.watched
         before, after = (_validation(each, key, config, records) for each in (model, served))
         reached = "" if trained.has_learned_held_out else f", to {after:.5f}"
         say("export", f"{precision} moves validation {key} by {after - before:+.5f}{reached}")

@@ -5,10 +5,11 @@ import copy
 import numpy as np
 import tensorflow as tf
 
-from pipeline.model import Model
+from pipeline.config import registry
+from pipeline.model.model import Model
+from pipeline.model.table import Table
 
 FLOAT16_MAX = float(np.finfo(np.float16).max)
-ROWS_AT_ONCE = 1 << 14
 
 
 class StoredTable(tf.Module):
@@ -43,29 +44,28 @@ class StoredTable(tf.Module):
 
 
 class ServedTables(tf.Module):
-    """Looks up ids `(batch, slots)`. FTRL and Discrete FM store only rows that are not zero."""
+    """Looks up ids `(batch, slots)`. A sparse optimizer stores only ids that are not zero."""
 
     def __init__(self, model: Model, precision: str) -> None:
         super().__init__()
-        weights, factors, optimizer = model.weights, model.factors, model.architecture.optimizer
-        self.kept = None
-        if optimizer in ("ftrl", "discrete"):
-            kept = model.nonzero_rows()
+        table, optimizer = model.table, registry.optimizer(model.architecture.optimizer)
+        weights, factors, self.kept = table.weights, table.factors, None
+        if optimizer.sparse:
+            kept = table.nonzero_ids()
             # A last entry above every id keeps each search inside the table.
-            self.kept = tf.Variable(
-                np.append(kept, 2**31 - 1).astype(np.int32)[None], trainable=False
-            )
-            weights, factors = weights[np.append(kept, 0)], factors[np.append(kept, 0)]
+            searched = np.append(kept, 2**31 - 1).astype(np.int32)[None]
+            self.kept = tf.Variable(searched, trainable=False)
+            weights, factors = table.values_of(np.append(kept, 0))
         self.weights = StoredTable(weights, precision)
-        self.factors = StoredTable(factors, "bits" if optimizer == "discrete" else precision)
+        self.factors = StoredTable(factors, optimizer.factor_encoding or precision)
 
     def __call__(self, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         if self.kept is None:
             return self.weights(ids), self.factors(ids)
-        places = tf.searchsorted(self.kept, tf.reshape(ids, [1, -1]))
-        places = tf.reshape(places, [-1, ids.shape[1]])
-        found = tf.cast(tf.gather(self.kept, places, axis=1)[0] == ids, tf.float32)[..., None]
-        return self.weights(places) * found, self.factors(places) * found
+        indices = tf.searchsorted(self.kept, tf.reshape(ids, [1, -1]))
+        indices = tf.reshape(indices, [-1, ids.shape[1]])
+        found = tf.cast(tf.gather(self.kept, indices, axis=1)[0] == ids, tf.float32)[..., None]
+        return self.weights(indices) * found, self.factors(indices) * found
 
     @property
     def bytes(self) -> int:
@@ -78,11 +78,9 @@ def as_served(model: Model, precision: str) -> Model:
     """The model with the numbers that an export of this precision holds."""
     if precision == "float32":
         return model
-    tables, rounded, rows = ServedTables(model, precision), copy.copy(model), model.nonzero_rows()
-    rounded.weights = np.zeros(model.weights.shape, np.float32)
-    rounded.factors = np.zeros(model.factors.shape, np.float32)
-    for start in range(0, len(rows), ROWS_AT_ONCE):
-        ids = rows[start : start + ROWS_AT_ONCE]
-        weights, factors = tables(tf.constant(ids[:, None], tf.int32))
-        rounded.weights[ids], rounded.factors[ids] = weights.numpy()[:, 0], factors.numpy()[:, 0]
+    tables, rounded = ServedTables(model, precision), copy.copy(model)
+    rounded.table = Table(len(model.table), model.head.linear_width, model.head.factor_width)
+    for ids in model.table.live_ids_in_pieces("factors"):
+        weights, factors = tables(tf.constant(ids[:, None]))
+        rounded.table.assign(ids, weights.numpy()[:, 0], factors.numpy()[:, 0])
     return rounded

@@ -6,14 +6,14 @@ from itertools import chain
 import numpy as np
 import tensorflow as tf
 
-from pipeline import files
 from pipeline.config import Config
 from pipeline.errors import UserError
 from pipeline.features.encoder import encode
 from pipeline.features.schema import Schema, columns_of
-from pipeline.model import Model
+from pipeline.model.model import Model
 from pipeline.reading import read_files
 from pipeline.reading.coded import plain_table
+from pipeline.runtime import files
 from pipeline.serving.exports import Export
 from pipeline.serving.requests import Inputs, made_up_rows, read_warmup, requests_for
 
@@ -25,8 +25,8 @@ TOLERANCE = 1e-4
 def sample_rows(config: Config, schema: Schema) -> Inputs:
     """The first training rows, if they are on this machine, then unseen and missing values."""
     parts = [made_up_rows(schema, 3)]
-    for cells in parts[0].values():
-        cells[-1] = "" if cells.dtype == object else np.nan
+    for name, cells in parts[0].items():
+        cells[-1] = schema.settings[name].missing
     with suppress(UserError, StopIteration):
         block = next(
             read_files(files.expand(config.data.train), config.data, columns_of(schema.settings))

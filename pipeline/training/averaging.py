@@ -1,10 +1,11 @@
 """A moving average of the models at the ends of epochs."""
 
+from typing import Any
+
 import numpy as np
 
-from pipeline.model import Model
-
-FLOATS_AT_ONCE = 1 << 22
+from pipeline.model.model import Model
+from pipeline.model.table import VALUES
 
 
 class Average:
@@ -16,10 +17,9 @@ class Average:
 
     def __init__(self, model: Model, weight: float) -> None:
         self.model, self.weight = model, weight
-        self.waiting = {
-            name: np.zeros(getattr(model, name).shape, np.float32)
-            for name in ("weights", "factors", "dense")
-        }
+        self.state = {"waiting_dense": np.zeros_like(model.dense)}
+        for name in VALUES:
+            model.table.add(f"waiting_{name}", model.table.arrays[name].shape[1])
 
     def begin(self, epoch: int) -> None:
         # A run that continues another starts from that one's average, and averages afresh.
@@ -31,11 +31,14 @@ class Average:
 
     def _swap(self, share: float) -> None:
         """The model's numbers go to wait, and are replaced by this share of those that waited."""
-        live = np.flatnonzero(self.model.live)
-        for name, waiting in self.waiting.items():
-            current = getattr(self.model, name)
-            rows = np.arange(len(current)) if name == "dense" else live
-            for part in np.array_split(rows, 1 + len(rows) * current[0].size // FLOATS_AT_ONCE):
-                leaving = current[part]
-                current[part] = share * waiting[part] + (1 - share) * leaving
-                waiting[part] = leaving
+        table = self.model.table
+        self._swap_part(self.model.dense, self.state["waiting_dense"], slice(None), share)
+        for name in VALUES:
+            for ids in table.live_ids_in_pieces(name):
+                self._swap_part(table.arrays[name], table.arrays[f"waiting_{name}"], ids, share)
+
+    @staticmethod
+    def _swap_part(current: np.ndarray, waiting: np.ndarray, part: Any, share: float) -> None:
+        leaving = current[part].copy()
+        current[part] = share * waiting[part] + (1 - share) * leaving
+        waiting[part] = leaving

@@ -20,15 +20,15 @@ class Cluster:
     With no `TF_CONFIG` there is one worker, and nothing is exchanged.
     """
 
-    def __init__(self, size: int = 1, index: int = 0, all_gather: Any = None) -> None:
-        self.size, self.index, self._all_gather = size, index, all_gather
+    def __init__(self, size: int = 1, index: int = 0, collective: Any = None) -> None:
+        self.size, self.index, self._collective = size, index, collective
         self.bytes_sent = self.steps = 0
 
     @property
     def is_chief(self) -> bool:
         return self.index == 0
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Every worker's JSON value, the chief's first. All wait here for each other."""
         if self.size == 1:
             return [value]
@@ -37,23 +37,23 @@ class Cluster:
     @contextmanager
     def chief_first(self) -> Iterator[None]:
         """The other workers enter when the chief has left, and fail if it failed."""
-        if not self.is_chief and (failure := self.share(None)[0]):
+        if not self.is_chief and (failure := self.all_gather(None)[0]):
             raise UserError(f"the chief failed: {failure}")
         try:
             yield
         except UserError as error:
             if self.is_chief:
-                self.share(str(error))
+                self.all_gather(str(error))
             raise
         if self.is_chief:
-            self.share(None)
+            self.all_gather(None)
 
     def combine(self, update: Update, trainable: int) -> Update:
-        """Add up the workers' updates. Only rows that some batch touched are sent."""
+        """Add up the workers' updates. Only ids that some batch touched are sent."""
         if self.size == 1:
             return update
         message = b"".join(
-            [np.int32(len(update.rows)).tobytes(), *(part.tobytes() for part in update)]
+            [np.int32(len(update.ids)).tobytes(), *(part.tobytes() for part in update)]
         )
         self.bytes_sent, self.steps = self.bytes_sent + len(message), self.steps + 1
         return merge([_decode(other, update) for other in self._exchange(message)], trainable)
@@ -62,7 +62,7 @@ class Cluster:
         # Collectives carry numbers, and join them with no mark between the workers' parts.
         framed = np.int64(len(message)).tobytes() + message + bytes(-len(message) % 8)
         try:
-            joined = self._all_gather(tf.constant(np.frombuffer(framed, np.int64))).numpy()
+            joined = self._collective(tf.constant(np.frombuffer(framed, np.int64))).numpy()
         except tf.errors.OpError:
             raise UserError(
                 "lost contact with another worker. Start all workers again; they resume from the "
@@ -79,9 +79,9 @@ class Cluster:
 def _decode(message: bytes, like: Update) -> Update:
     count = int(np.frombuffer(message, np.int32, 1)[0])
     parts, offset = [], 4
-    for name, own in like._asdict().items():
-        shape = own.shape if name == "dense" else (count, *own.shape[1:])
-        parts.append(np.frombuffer(message, own.dtype, int(np.prod(shape)), offset).reshape(shape))
+    for name, part in like._asdict().items():
+        shape = part.shape if name == "dense" else (count, *part.shape[1:])
+        parts.append(np.frombuffer(message, part.dtype, int(np.prod(shape)), offset).reshape(shape))
         offset += parts[-1].nbytes
     return Update(*parts)
 

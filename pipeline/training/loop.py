@@ -1,22 +1,23 @@
 """Epochs, early stopping, checkpoints and interruption."""
 
 import math
-import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
-from pipeline import checkpoints, files
-from pipeline.checkpoints import DamagedCheckpoint, Progress
-from pipeline.console import progress_bar, say
 from pipeline.errors import Diverged, Interrupted, UserError
 from pipeline.evaluation import metrics, scoring
+from pipeline.model import checkpoints
+from pipeline.model.checkpoints import DamagedCheckpoint, Progress
+from pipeline.runtime import files
+from pipeline.runtime.console import progress_bar, say
+from pipeline.runtime.process import stop_requests
 from pipeline.training.learner import Learner
 
 CHECKPOINT_SECONDS = 300
 DIVERGED_LOSS = 1e4  # per row; an untrained model's is about 1
+STOPPED = "stopped and saved. The same command continues from here"
 
 OnEpoch = Callable[[int, dict[str, Any]], None]  # the epoch and its part of the history
 
@@ -35,8 +36,8 @@ class Loop:
         learner, problems = self.learner, []
         for name in reversed(self._stored()):
             try:
-                state = (learner.model, learner.row_state, learner.other_state)
-                self.progress = checkpoints.restore(f"{self.folder}/{name}", *state)
+                path = f"{self.folder}/{name}"
+                self.progress = checkpoints.restore(path, learner.model, learner.state)
             except DamagedCheckpoint as error:
                 problems.append(str(error))
                 say("train", f"{error}; trying the one before")
@@ -51,12 +52,14 @@ class Loop:
     def run(self) -> Progress:
         train = self.config.train
         self.progress.label_range = self.learner.model.label_range
-        with _stop_requests() as stop:
+        with stop_requests() as stop:
             while self.progress.epoch < train.epochs and self._stale_epochs() < train.patience:
                 self._train_epoch(stop)
                 self._finish_epoch()
                 if self.cluster.is_chief:
                     self.on_epoch(self.progress.epoch, self.progress.history[-1])
+        if stop.is_set():
+            raise Interrupted(STOPPED)
         return self.progress
 
     def prune(self, keep_latest: int) -> None:
@@ -70,26 +73,26 @@ class Loop:
         with progress_bar(f"epoch {progress.epoch + 1}", total) as advance:
             advance(progress.rows)
             started = time.perf_counter()
-            for stretch in self.learner.epoch(progress.epoch, progress.stretch):
-                if not abs(stretch.loss) < DIVERGED_LOSS * stretch.rows:
+            for window in self.learner.epoch(progress.epoch, progress.window):
+                if not abs(window.loss) < DIVERGED_LOSS * window.rows:
                     raise self._diverged()
-                progress.stretch += 1
-                progress.rows += stretch.rows
-                progress.loss += stretch.loss
+                progress.window += 1
+                progress.rows += window.rows
+                progress.loss += window.loss
                 progress.seconds += time.perf_counter() - started
-                advance(stretch.rows)
-                stopping = any(self.cluster.share(stop.is_set()))
+                advance(window.rows)
+                stopping = any(self.cluster.all_gather(stop.is_set()))
                 if stopping or time.monotonic() - self.saved_at > CHECKPOINT_SECONDS:
                     self._save()
                 if stopping:
-                    self.cluster.share("saved")
-                    raise Interrupted("stopped and saved. The same command continues from here")
+                    self.cluster.all_gather("saved")
+                    raise Interrupted(STOPPED)
                 started = time.perf_counter()
 
     def _finish_epoch(self) -> None:
         progress, watched = self.progress, self.config.train.watched
         entry = {"loss": progress.loss / progress.rows, "seconds": progress.seconds}
-        entry |= self.cluster.share(self._validate() if self.cluster.is_chief else None)[0]
+        entry |= self.cluster.all_gather(self._validate() if self.cluster.is_chief else None)[0]
         progress.history = [*progress.history, entry]
         value, best = self._value(-1), self._value(progress.best)
         if not entry["validation"] or metrics.gain(watched, value, best) > 0:
@@ -98,7 +101,7 @@ class Loop:
         line += f"  validation {watched} {value:.4f}" if entry["validation"] else ""
         say("train", f"{line}  {progress.rows / progress.seconds:,.0f} rows/s")
         progress.epoch += 1
-        progress.stretch, progress.rows, progress.loss, progress.seconds = 0, 0, 0.0, 0.0
+        progress.window, progress.rows, progress.loss, progress.seconds = 0, 0, 0.0, 0.0
         self._save()
 
     def _validate(self) -> dict[str, Any]:
@@ -109,9 +112,7 @@ class Loop:
         if not math.isfinite(scored.outputs.sum()):
             raise self._diverged()
         entry: dict[str, Any] = {}
-        if config.train.objective == "logistic" and (
-            config.train.robust or config.train.optimizer == "discrete"
-        ):
+        if config.objective.binary and not config.trains_calibrated:
             entry["calibration"] = scale, offset = metrics.fit_calibration(scored)
             scored = scored._replace(outputs=scored.outputs * scale + offset)
         entry["validation"] = metrics.measure(scored, config)
@@ -135,12 +136,9 @@ class Loop:
         return sorted(names, key=lambda name: [int(part) for part in name[:-4].split("-")[1:]])
 
     def _save(self) -> None:
-        learner = self.learner
         if self.cluster.is_chief:
             path = f"{self.folder}/{self.progress.file_name}"
-            checkpoints.save(
-                path, self.progress, learner.model, learner.row_state, learner.other_state
-            )
+            checkpoints.save(path, self.progress, self.learner.model, self.learner.state)
             self.prune(keep_latest=2)
         self.saved_at = time.monotonic()
 
@@ -150,19 +148,3 @@ class Loop:
             "number. Lower train.learning_rate or train.dense_learning_rate, or scale down the "
             "weights in weighted fields"
         )
-
-
-@contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """Turn Ctrl-C and SIGTERM into a flag, so that training stops where it can be saved."""
-    stop = threading.Event()
-    in_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
-    before = {number: signal.signal(number, lambda *_: stop.set()) for number in numbers}
-    try:
-        yield stop
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-    if stop.is_set():
-        raise Interrupted("stopped and saved. The same command continues from here")

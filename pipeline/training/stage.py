@@ -2,22 +2,21 @@
 
 from dataclasses import dataclass
 
-from pipeline import checkpoints, files
-from pipeline.checkpoints import Trained
 from pipeline.config import Config
 from pipeline.config.loading import to_yaml
-from pipeline.console import say
 from pipeline.errors import UserError
 from pipeline.features.catalogue import Catalogue
 from pipeline.features.records import Records
-from pipeline.model import Model
+from pipeline.model import checkpoints
+from pipeline.model.checkpoints import Trained
+from pipeline.model.model import Model
+from pipeline.runtime import files
+from pipeline.runtime.console import say
 from pipeline.training.cluster import Cluster
-from pipeline.training.learner import GradientLearner, HeldOut, Learner
+from pipeline.training.descent import GradientLearner, HeldOut
+from pipeline.training.learner import Learner
 from pipeline.training.loop import Loop, OnEpoch
-from pipeline.training.solvers import DiscreteLearner, SketchLearner
 from pipeline.training.starting import continue_from, inherit
-
-LEARNERS: dict[str, type[Learner]] = {"sketched_ftrl": SketchLearner, "discrete": DiscreteLearner}
 
 
 @dataclass(frozen=True)
@@ -29,9 +28,10 @@ class Start:
 
 
 def new_learner(model: Model, config: Config, records: Records, cluster: Cluster) -> Learner:
-    if cluster.size > 1 and config.train.uses_solver:
+    kind = config.optimizer if issubclass(config.optimizer, Learner) else GradientLearner
+    if cluster.size > 1 and kind is not GradientLearner:
         raise UserError(f"{config.train.optimizer} is sequential, and cannot use several workers")
-    return LEARNERS.get(config.train.optimizer, GradientLearner)(model, config, records, cluster)
+    return kind(model, config, records, cluster)
 
 
 def fit(learner: Learner, folder: str, start: Start | None, on_epoch: OnEpoch) -> Trained:
@@ -44,7 +44,7 @@ def fit(learner: Learner, folder: str, start: Start | None, on_epoch: OnEpoch) -
         if start.backlog:
             rows = learner.learn_once(start.backlog)
             say("train", f"learned the {rows:,} rows that were held out of that model")
-    if len(set(cluster.share(loop.progress.file_name))) > 1:
+    if len(set(cluster.all_gather(loop.progress.file_name))) > 1:
         raise UserError("the workers see different checkpoints: they must share one workdir")
     if cluster.is_chief:
         files.remove_partial(folder)
@@ -64,7 +64,7 @@ def fit(learner: Learner, folder: str, start: Start | None, on_epoch: OnEpoch) -
     if cluster.size > 1:
         kept += f"; each worker sent {cluster.bytes_sent // max(cluster.steps, 1):,} bytes a step"
     say("train", kept)
-    cluster.share("done")
+    cluster.all_gather("done")
     return trained
 
 
@@ -74,8 +74,9 @@ def learn_held_out(trained: Trained, config: Config, held_out: HeldOut) -> Train
     learner = GradientLearner(trained.model, config, held_out.records, Cluster())
     continue_from(learner, trained)
     rows = learner.learn_once(held_out, progress.best)
-    state = (learner.model, learner.row_state, learner.other_state)
-    checkpoints.save(f"{trained.folder}/{checkpoints.FINAL}", progress, *state)
+    checkpoints.save(
+        f"{trained.folder}/{checkpoints.FINAL}", progress, learner.model, learner.state
+    )
     final = Trained(trained.folder, learner.model)
     final.finish(trained.summary | {"held_out_rows_learned": rows})
     _ = final.model

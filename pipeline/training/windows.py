@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pipeline.features.records import BlockPlace, Records, Rows
-from pipeline.threads import ahead
+from pipeline.features.records import BlockRange, Records, Rows
+from pipeline.runtime.threads import ahead
 
 WINDOW_BLOCKS = 128
 
 
-def plan_windows(blocks: list[BlockPlace], seed: int, epoch: int) -> list[list[BlockPlace]]:
+def plan_windows(blocks: list[BlockRange], seed: int, epoch: int) -> list[list[BlockRange]]:
     """The blocks of each window, whose rows are then shuffled in memory.
 
     Every window takes one block from each stretch of the log, so that each has the whole log's
@@ -18,7 +18,7 @@ def plan_windows(blocks: list[BlockPlace], seed: int, epoch: int) -> list[list[B
     """
     random = np.random.default_rng([seed, epoch])
     count = -(-len(blocks) // WINDOW_BLOCKS)
-    windows: list[list[BlockPlace]] = [[] for _ in range(count)]
+    windows: list[list[BlockRange]] = [[] for _ in range(count)]
     for start in range(0, len(blocks), count):
         for window, block in zip(
             random.permutation(count), blocks[start : start + count], strict=False
@@ -27,6 +27,6 @@ def plan_windows(blocks: list[BlockPlace], seed: int, epoch: int) -> list[list[B
     return windows
 
 
-def read_ahead(records: Records, windows: list[list[BlockPlace]]) -> Iterator[Rows | None]:
+def read_ahead(records: Records, windows: list[list[BlockRange]]) -> Iterator[Rows | None]:
     """Each window's rows (None if it has no block), read while the one before is in use."""
     return ahead(lambda blocks: records.read(blocks) if blocks else None, windows, threads=1)

@@ -1,1 +1,0 @@
-"""Ways to fit a model that are not gradient descent."""

@@ -1,0 +1,97 @@
+"""What a config can name. Anything else is given as `module:Class`, and needs no line here.
+
+Only an interaction's module imports TensorFlow, so what the config must know of one is here.
+"""
+
+import pkgutil
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveInt
+
+from pipeline.errors import suggest
+
+Rate = Annotated[float, Field(ge=0, lt=1)]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Where an interaction's layer is, the options it takes, and settings that suit it."""
+
+    layer: str | None
+    options: dict[str, Any] = field(default_factory=dict)
+    quadratic: bool = False  # its score splits into a context vector and an item vector
+    dim: int = 16
+    init_scale: float = 0.01
+    dense_learning_rate: float = 0.001
+    small_log_table_l2: float = 10
+
+
+INTERACTIONS = {
+    "none": Entry(None, quadratic=True),
+    "fm": Entry("fm_layers:FM", quadratic=True),
+    "ffm": Entry("fm_layers:FFM", quadratic=True, dim=4, small_log_table_l2=0),
+    "fwfm": Entry("fm_layers:FwFM", quadratic=True, dense_learning_rate=0.01),
+    "fvfm": Entry("fm_layers:FvFM", quadratic=True, dense_learning_rate=0.01),
+    "fmfm": Entry("fm_layers:FmFM", quadratic=True, dense_learning_rate=0.003),
+    "afm": Entry("fm_layers:AFM", {"attention": PositiveInt, "dropout": Rate}),
+    "nfm": Entry(
+        "fm_layers:NFM",
+        {"layers": list[PositiveInt], "dropout": Rate, "pair_dropout": Rate, "batch_norm": bool},
+    ),
+    "hofm": Entry("fm_layers:HigherOrderFM", {"order": Annotated[int, Field(ge=2, le=6)]}),
+}
+
+
+def entry(interaction: str) -> Entry:
+    """The entry of a registered name, or of a user's own layer, given as `module:Class`."""
+    return INTERACTIONS.get(interaction) or Entry(interaction)
+
+
+FIELD_KINDS = {
+    "categorical": "pipeline.features.categorical:Categorical",
+    "numeric": "pipeline.features.numeric:Numeric",
+    "multi": "pipeline.features.multi:Multi",
+}
+OBJECTIVES = {
+    "logistic": "pipeline.training.objectives.logistic:Logistic",
+    "squared": "pipeline.training.objectives.squared:Squared",
+    "pairwise": "pipeline.training.objectives.pairwise:Pairwise",
+    "lambda": "pipeline.training.objectives.lambda_rank:Lambda",
+    "softmax": "pipeline.training.objectives.softmax:Softmax",
+}
+OPTIMIZERS = {
+    "adagrad": "pipeline.training.optimizers.adagrad:AdaGrad",
+    "adam": "pipeline.training.optimizers.adam:Adam",
+    "ftrl": "pipeline.training.optimizers.ftrl:FTRL",
+    "sketched_ftrl": "pipeline.training.optimizers.sketched_ftrl:SketchedFTRL",
+    "discrete": "pipeline.training.optimizers.discrete:Discrete",
+}
+
+
+def field_kind(name: str) -> Any:
+    return _find(name, FIELD_KINDS, "pipeline.features.kind:FieldKind")
+
+
+def objective(name: str) -> Any:
+    return _find(name, OBJECTIVES, "pipeline.training.objectives.base:Objective")
+
+
+def optimizer(name: str) -> Any:
+    return _find(name, OPTIMIZERS, "pipeline.training.optimizers.base:Optimizer")
+
+
+_resolve = cache(pkgutil.resolve_name)
+
+
+def _find(name: str, known: dict[str, str], base: str) -> Any:
+    if name not in known and ":" not in name:
+        raise ValueError(f"{name!r} is not a choice. {suggest(name, known)}")
+    try:
+        chosen = _resolve(known.get(name, name))
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"cannot use {name}: {error}") from None
+    if not (isinstance(chosen, type) and issubclass(chosen, _resolve(base))):
+        raise ValueError(f"{name} is no subclass of {base}")
+    return chosen

@@ -1,0 +1,38 @@
+"""From text to 64-bit numbers. Every stored model depends on these."""
+
+from __future__ import annotations
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.runtime.libraries import tf
+
+# Fingerprints of "", "true" and "false", and of the spellings that pandas and Excel give them.
+MISSING = 1936946117179621456
+BOOLEANS = {
+    8572766038233537570: (7628988648237865897, 3964145480367437481),
+    3372626016653902757: (2584949074918387455, 351036175681170151),
+}
+
+
+def as_tensor(cells: pa.Array) -> tf.Tensor:
+    """Float32, or strings cut from Arrow's buffer with no Python object for each."""
+    if not pa.types.is_string(cells.type):
+        return tf.constant(cells.cast(pa.float32()).to_numpy())
+    _, offsets, data = cells.buffers()
+    bounds = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset)
+    return tf.raw_ops.Substr(input=data.to_pybytes(), pos=bounds[:-1], len=np.diff(bounds))
+
+
+def fingerprint(text: tf.Tensor) -> tf.Tensor:
+    """FarmHash of the text as written, except that ` 7`, `7.0` and `7` agree, as do `True`,
+    `TRUE` and `true`: tools rewrite those without being asked."""
+    plain = tf.strings.regex_replace(
+        tf.strings.strip(text), r"^(0|-?[1-9]\d*)\.0+$", r"\1", replace_global=False
+    )
+    hashes = tf.strings.to_hash_bucket_fast(plain, 2**63 - 1)
+    for lower, (title, upper) in BOOLEANS.items():
+        hashes = tf.where(
+            (hashes == title) | (hashes == upper), tf.constant(lower, tf.int64), hashes
+        )
+    return hashes

@@ -1,0 +1,116 @@
+"""What a kind of field is."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.config.section import Section
+from pipeline.features.fingerprints import MISSING, as_tensor, fingerprint
+from pipeline.features.profiles import FieldProfile
+from pipeline.reading import Column
+from pipeline.runtime.libraries import tf
+
+if TYPE_CHECKING:
+    from pipeline.features.schema import Field
+
+# Ids within the field, and values (None if all are 1), each `(slots, batch)`.
+Encoded = tuple[Any, Any]
+
+
+class FieldKind(Section):
+    """A field's settings, and all that is done with its cells.
+
+    Encoding has two halves, both in TensorFlow ops, which Beam and the export share. `prepare`
+    needs no schema, so that its results can be profiled. `look_up` turns those into ids. To add a
+    kind, write `size` and `look_up`, and name it as `module:Class` or in `config/registry.py`.
+
+    Example:
+        class Parity(FieldKind):
+            def size(self, profile):
+                return {"table_rows": 3}
+
+            def look_up(self, fields, prepared):
+                return tf.where(prepared == MISSING, 0, 1 + prepared % 2), None
+    """
+
+    reads: ClassVar[Literal["text", "number", "list"]] = "text"
+
+    type: str
+    column: str | None = None
+    side: Literal["context", "item"] = "context"
+
+    @property
+    def order(self) -> int:
+        """A row's slots are sorted by this, so that like fields are neighbours."""
+        return 9
+
+    @property
+    def family(self) -> Hashable:
+        """Fields of one family are encoded together, by one set of ops. None stands alone."""
+        return None
+
+    @property
+    def has_values(self) -> bool:
+        """Whether a slot can have a value other than 1."""
+        return False
+
+    def column_to_read(self, name: str) -> Column:
+        return Column(name, self.column or name, self.reads)
+
+    def prepare(self, cells: tf.Tensor) -> Any:
+        """From the raw `(fields, batch)` of a family: float32 numbers, or else strings."""
+        return fingerprint(cells)
+
+    def prepare_distinct(self, cells: pa.Array) -> pa.Array:
+        """`prepare`, from and to Arrow."""
+        return pa.array(self.prepare(as_tensor(cells)[None]).numpy()[0])
+
+    def profile(self, prepared: pa.Array, counts: np.ndarray, sample: np.ndarray) -> FieldProfile:
+        """Of a block's distinct cells, each in `counts` training rows. `sample` picks from them."""
+        keys = prepared.to_numpy()
+        return FieldProfile.of(keys, counts, absent=keys == MISSING)
+
+    def size(self, profile: FieldProfile) -> dict[str, Any]:
+        """The field's `table_rows`, and `slots` and anything else that `look_up` will need."""
+        raise NotImplementedError
+
+    def look_up(self, fields: list[Field], prepared: Any) -> Encoded:
+        """For a family's fields, of which this is the first. The id 0 means missing."""
+        raise NotImplementedError
+
+    def look_up_distinct(self, field: Field, prepared: pa.Array) -> Encoded:
+        """`look_up`, from Arrow."""
+        return self.look_up([field], tf.constant(prepared.to_numpy()[None]))
+
+    def collision_share(self, field: Field, profile: FieldProfile) -> float:
+        """The share of distinct values that would need an id to themselves, and have none."""
+        return 0.0
+
+    def known_share(self, ids: np.ndarray, live: np.ndarray) -> float | None:
+        """The share of these ids, within the field, that stand for a value seen in training."""
+        return None
+
+    @property
+    def input_dtype(self) -> tf.DType:
+        return tf.float32 if self.reads == "number" else tf.string
+
+    @property
+    def missing(self) -> float | str:
+        return float("nan") if self.reads == "number" else ""
+
+    def made_up(self, count: int) -> np.ndarray:
+        """Cells for example requests."""
+        if self.reads == "number":
+            return np.arange(1, count + 1, dtype=np.float32)
+        return np.array([f"a{row}" for row in range(count)], object)
+
+    def feature_spec(self) -> Any:
+        """How a `tf.train.Example` holds it."""
+        return tf.io.FixedLenFeature([], self.input_dtype, self.missing)
+
+    def from_example(self, parsed: Any) -> tf.Tensor:
+        return parsed

@@ -1,7 +1,0 @@
-"""Input beyond these is refused."""
-
-RECORD_BYTES = 1 << 20
-FIELDS = 1000
-VALUES_PER_CELL = 10_000
-SLOTS = 4096
-TABLE_ROWS = 2**31 - 1

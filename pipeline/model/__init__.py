@@ -1,0 +1,1 @@
+"""A model in memory and on disk: its table, its architecture and its explanations."""

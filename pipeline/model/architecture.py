@@ -1,0 +1,73 @@
+"""Which layers a model has."""
+
+import pkgutil
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+from pydantic import BaseModel
+
+import fm_layers
+from pipeline.config import Config
+from pipeline.errors import UserError
+from pipeline.features.schema import Schema
+from pipeline.runtime.process import seeded
+
+
+class Architecture(BaseModel):
+    """A config's model with every default filled in, as it is stored beside checkpoints."""
+
+    layer: str | None
+    options: dict[str, Any]
+    dim: int
+    linear: str
+    tower: dict[str, Any] | None
+    objective: str
+    optimizer: str
+
+    @classmethod
+    def of(cls, config: Config) -> "Architecture":
+        model, train = config.model, config.train
+        layer, dim = config.optimizer.interaction(model.entry.layer, model.dim or model.entry.dim)
+        tower = model.deep.model_dump() if model.deep else None
+        named = {"linear": model.linear, "objective": train.objective, "optimizer": train.optimizer}
+        return cls(layer=layer, options=model.options, dim=dim, tower=tower, **named)
+
+    def layers(self) -> tuple[keras.layers.Layer | None, fm_layers.Tower | None]:
+        """A new interaction and tower."""
+        tower = fm_layers.Tower(**self.tower) if self.tower else None
+        if self.layer is None:
+            return None, tower
+        try:
+            layer = pkgutil.resolve_name(self.layer)
+            if not (isinstance(layer, type) and issubclass(layer, keras.layers.Layer)):
+                raise TypeError("it is not a Keras layer")
+            return layer(**self.options), tower
+        except (ImportError, AttributeError, TypeError, ValueError) as error:
+            raise UserError(f"cannot use the interaction {self.layer}: {error}") from None
+
+    def build_head(self, schema: Schema, seed: int = 0) -> fm_layers.Head:
+        with seeded(seed):
+            head = fm_layers.Head(schema.slot_fields, self.dim, *self.layers(), self.linear)
+            head.build()
+        return head
+
+
+def weight_names(head: fm_layers.Head) -> dict[int, str]:
+    """By each weight's `id`, the attributes that lead to it, as in `tower.kernels.0`.
+
+    Keras's own names depend on how many layers the process has made before.
+    """
+    names = {id(weight): f"unnamed.{index}" for index, weight in enumerate(head.weights)}
+    return names | dict(reversed(list(_weights_in(head, (), set()))))
+
+
+def _weights_in(holder: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[tuple[int, str]]:
+    if isinstance(holder, keras.Variable):
+        yield id(holder), ".".join(path)
+    elif isinstance(holder, keras.layers.Layer | dict | list | tuple) and id(holder) not in seen:
+        seen.add(id(holder))
+        parts = vars(holder) if isinstance(holder, keras.layers.Layer) else holder
+        for name, part in parts.items() if isinstance(parts, dict) else enumerate(parts):
+            if not str(name).startswith("_"):
+                yield from _weights_in(part, (*path, str(name)), seen)

@@ -1,0 +1,136 @@
+"""A model as the pipeline holds it: the Keras head, and its table."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import fm_layers
+from fm_layers.head import Gathered
+from fm_layers.splitting import Split
+from pipeline.config import registry
+from pipeline.features.records import Rows
+from pipeline.features.schema import Schema
+from pipeline.model.architecture import Architecture, weight_names
+from pipeline.model.table import Table
+from pipeline.runtime.process import seeded
+
+CACHE_FLOATS = 1 << 20  # a batch's embeddings should stay in the processor's cache
+
+
+class Model:
+    """`dense` holds the head's variables end to end, the trainable ones first."""
+
+    def __init__(self, architecture: Architecture, schema: Schema, head: fm_layers.Head) -> None:
+        self.architecture, self.schema, self.head = architecture, schema, head
+        self.table = Table(schema.table_rows, head.linear_width, head.factor_width)
+        self.variables = head.trainable_weights + head.non_trainable_weights
+        self.bounds = np.cumsum([0, *(int(np.prod(variable.shape)) for variable in self.variables)])
+        self.trainable = int(self.bounds[len(head.trainable_weights)])
+        self.dense = np.concatenate([variable.numpy().ravel() for variable in self.variables])
+        self.label_range = (-np.inf, np.inf)
+        row_floats = len(head.fields) * max(head.factor_width, 1)
+        if isinstance(head.interaction, fm_layers.Interaction):
+            row_floats = max(head.interaction.floats_per_row(head.factor_width), 1)
+        # Every step goes over all dense weights, so with many of those a larger batch is faster.
+        floats = max(CACHE_FLOATS, 4 * self.trainable)
+        self.batch_limit = int(np.clip(2 ** int(np.log2(floats / row_floats)), 32, 1024))
+
+    def view(self, variable: keras.Variable) -> np.ndarray:
+        """The part of `dense` that is this variable of the head."""
+        index = [id(known) for known in self.variables].index(id(variable))
+        return self.dense[self.bounds[index] : self.bounds[index + 1]]
+
+    def by_name(self, flat: np.ndarray, start: int = 0) -> dict[str, np.ndarray]:
+        """Views of an array that is laid out as `dense[start:]` is, under the weights' names."""
+        names, bounds = weight_names(self.head), self.bounds - start
+        spans = zip(self.variables, bounds, bounds[1:], strict=False)
+        return {names[id(v)]: flat[low:high] for v, low, high in spans if 0 <= low < len(flat)}
+
+    def recalibrate(self, scale: float, offset: float) -> None:
+        """Make every logit `scale * logit + offset`."""
+        calibration = self.view(self.head.calibration)
+        calibration[:] = calibration * scale + [0, offset]
+
+    @property
+    def parameters(self) -> int:
+        """Trained numbers: rows that no training value reached do not count."""
+        width = self.head.linear_width + self.head.factor_width
+        return len(self.table.live_ids()) * width + self.trainable
+
+    @cached_property
+    def split(self) -> Split:
+        sides = [field.settings.side for field in self.schema.fields]
+        return Split(self.head, [index for index, side in enumerate(sides) if side == "item"])
+
+    @contextmanager
+    def bound_to(
+        self, parts: list[tf.Tensor], seed: tf.Tensor | None = None
+    ) -> Iterator[keras.StatelessScope]:
+        """Inside, the head computes from `parts` of a dense vector and changes no variable."""
+        mapping = [
+            (v, tf.reshape(part, v.shape)) for v, part in zip(self.variables, parts, strict=True)
+        ]
+        if seed is not None:
+            weights = set(map(id, self.variables))
+            generators = [
+                variable for variable in self.head.variables if id(variable) not in weights
+            ]
+            for index, state in enumerate(generators):
+                mapping.append((state, tf.cast(seed + np.array([0, index << 32]), state.dtype)))
+        with keras.StatelessScope(mapping, collect_losses=True) as scope:
+            yield scope
+
+    def parts(self, dense: tf.Tensor) -> list[tf.Tensor]:
+        return tf.split(dense, np.diff(self.bounds))
+
+    def update_head(self) -> fm_layers.Head:
+        """The head, with `dense` copied into its variables."""
+        for variable in self.variables:
+            variable.assign(self.view(variable).reshape(variable.shape))
+        return self.head
+
+    def gather(self, rows: Rows) -> Gathered:
+        return Gathered(*self.table.values_of(rows["ids"]), rows.get("values"))
+
+    def logits(self, rows: Rows) -> np.ndarray:
+        count, size = len(rows["ids"]), self.batch_limit
+        logits, dense = np.empty(count, np.float32), tf.constant(self.dense)
+        for start in range(0, count, size):
+            # The last batch is filled up, so that XLA compiles for one shape.
+            picks = np.arange(start, start + size).clip(max=count - 1)
+            batch: Rows = {
+                name: rows[name].take(picks, 0) for name in ("ids", "values") if name in rows
+            }
+            outputs = self._forward(dense, *self.gather(batch))
+            logits[start : start + size] = outputs.numpy()[: count - start]
+        return logits
+
+    @cached_property
+    def _forward(self) -> Any:
+        @tf.function(jit_compile=True, autograph=False)
+        def forward(dense: tf.Tensor, *rows: tf.Tensor) -> tf.Tensor:
+            with self.bound_to(self.parts(dense)):
+                return self.head(*rows)
+
+        return forward
+
+    def link(self, logits: tf.Tensor) -> tf.Tensor:
+        """From logit to served score."""
+        return registry.objective(self.architecture.objective).link(logits, self.label_range)
+
+    def to_keras(self) -> fm_layers.DeepXFM:
+        """The same model with its tables inside, for `predict`, `fit` and `save`."""
+        spec = self.architecture
+        with seeded(0):
+            layout = len(self.table), self.head.fields, spec.dim
+            model = fm_layers.DeepXFM(*layout, *spec.layers(), spec.linear)
+            model.build()
+        model.head.set_weights(self.update_head().get_weights())
+        model.linear_table.set_weights([self.table.weights])
+        model.factor_table.set_weights([self.table.factors])
+        return model

@@ -1,0 +1,1 @@
+"""Files, threads, the console, the libraries, and all that is process-wide."""

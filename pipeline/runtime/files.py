@@ -1,0 +1,259 @@
+"""Paths, local or in a bucket, and writing that is never seen half done."""
+
+import fcntl
+import hashlib
+import json
+import os
+import posixpath
+import re
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import fs
+from wcmatch import glob
+
+from pipeline.errors import UserError
+
+LOCAL = fs.LocalFileSystem()
+Stream = Any
+
+
+def is_local(path: str) -> bool:
+    return "://" not in path
+
+
+def absolute(path: str) -> str:
+    return os.path.abspath(path) if is_local(path) else path.rstrip("/")
+
+
+_bucket = cache(fs.FileSystem.from_uri)  # making a client is slow
+
+
+def _resolve(path: str) -> tuple[fs.FileSystem, str]:
+    if is_local(path):
+        return LOCAL, absolute(path)
+    scheme, bucket, inside = [*re.split("://|/", path, maxsplit=2), ""][:3]
+    try:
+        system, root = _bucket(f"{scheme}://{bucket}/")
+    except pa.ArrowException as error:
+        raise UserError(f"cannot use {path}: {error}") from None
+    return system, posixpath.join(root, inside)
+
+
+def info(path: str) -> fs.FileInfo:
+    system, inner = _resolve(path)
+    return system.get_file_info(inner)
+
+
+def exists(path: str) -> bool:
+    return bool(info(path).type != fs.FileType.NotFound)
+
+
+def children(folder: str, recursive: bool = False) -> list[str]:
+    """Names in `folder`, sorted; with `recursive`, the relative paths of its files."""
+    system, inner = _resolve(folder)
+    found = system.get_file_info(fs.FileSelector(inner, True, recursive))
+    kept = (entry for entry in found if entry.is_file or not recursive)
+    return sorted(posixpath.relpath(entry.path, inner) for entry in kept)
+
+
+def expand(patterns: Sequence[str], missing_ok: bool = False) -> list[str]:
+    """The files that paths, globs and folders stand for, each once."""
+    paths: list[str] = []
+    for pattern in patterns:
+        matches = [file for match in _matches(pattern) for file in _data_files(match)]
+        if not matches and not missing_ok:
+            raise UserError(f"no file matches {pattern}")
+        paths += map(absolute, matches)
+    return list(dict.fromkeys(paths))
+
+
+def _matches(pattern: str) -> list[str]:
+    if exists(pattern):
+        return [pattern]
+    if is_local(pattern):
+        return sorted(glob.glob(pattern, flags=glob.GLOBSTAR))
+    folder = posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
+    inside = pattern.removeprefix(f"{folder}/")
+    names = glob.globfilter(children(folder, recursive=True), inside, flags=glob.GLOBSTAR)
+    return [f"{folder}/{name}" for name in names]
+
+
+def _data_files(path: str) -> list[str]:
+    if info(path).is_file:
+        return [path]
+    # Spark and Hadoop leave files such as _SUCCESS beside the data.
+    names = children(path, recursive=True)
+    return [f"{path.rstrip('/')}/{name}" for name in names if not re.search(r"(^|/)[._]", name)]
+
+
+def open_stream(path: str) -> Stream:
+    """Read from the start, decompressing as the extension says."""
+    system, inner = _resolve(path)
+    return system.open_input_stream(inner)
+
+
+def open_file(path: str) -> Stream:
+    """Read the stored bytes, at any position."""
+    system, inner = _resolve(path)
+    return system.open_input_file(inner)
+
+
+def read_bytes(path: str) -> bytes:
+    with open_file(path) as file:
+        return bytes(file.read())
+
+
+def read_json(path: str) -> Any:
+    try:
+        return json.loads(read_bytes(path))
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: {error}") from None
+
+
+def aside(path: str) -> str:
+    """A hidden, unused name beside `path`."""
+    folder, name = posixpath.split(absolute(path))
+    return f"{folder}/.partial-{uuid.uuid4().hex[:12]}-{name}"
+
+
+def remove_partial(folder: str) -> None:
+    """Clear away what killed processes left. The caller holds the folder's lock."""
+    for name in children(folder):
+        if name.startswith(".partial-"):
+            remove(f"{folder}/{name}")
+
+
+@contextmanager
+def writing(path: str) -> Iterator[Stream]:
+    """A stream whose file appears at `path` when it is complete, or not at all."""
+    partial = aside(path)
+    system, inner = _resolve(partial)
+    try:
+        if is_local(path):
+            system.create_dir(posixpath.dirname(inner))
+        with system.open_output_stream(inner) as stream:
+            yield stream
+        system.move(inner, _resolve(path)[1])
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else error
+        raise UserError(f"cannot write {path}: {reason}") from None
+    finally:
+        with suppress(OSError):
+            remove(partial)
+
+
+def write_bytes(path: str, data: bytes) -> None:
+    with writing(path) as stream:
+        stream.write(data)
+
+
+def write_json(path: str, value: Any) -> None:
+    write_bytes(path, json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def mirror(source: str, target: str) -> None:
+    """Make `target` a copy of a small file, or absent if that is. An equal copy is left alone."""
+    if not exists(source):
+        remove(target)
+    elif not exists(target) or read_bytes(target) != read_bytes(source):
+        write_bytes(target, read_bytes(source))
+
+
+def is_link(path: str) -> bool:
+    return os.path.islink(path)
+
+
+def link(path: str, target: str | None) -> None:
+    """Point a symbolic link at `target` in one step, or remove it. A bucket has no links."""
+    if target is None:
+        os.unlink(path)
+    elif is_local(path) and os.path.realpath(path) != os.path.realpath(target):
+        os.symlink(os.path.relpath(target, os.path.dirname(path)), partial := aside(path))
+        os.replace(partial, path)
+
+
+def size_of(folder: str) -> int:
+    """Bytes in all of its files; 0 if it does not exist."""
+    system, inner = _resolve(folder)
+    return sum(file.size or 0 for file in system.get_file_info(fs.FileSelector(inner, True, True)))
+
+
+def remove(path: str) -> None:
+    system, inner = _resolve(path)
+    if is_link(path):
+        os.unlink(path)
+    elif exists(path):
+        (system.delete_file if info(path).is_file else system.delete_dir)(inner)
+
+
+def copy_folder(source: str, target: str, last: str | None = None) -> None:
+    for name in sorted(children(source, recursive=True), key=lambda name: name == last):
+        with open_file(f"{source}/{name}") as file, writing(f"{target}/{name}") as stream:
+            stream.upload(file)
+
+
+def publish(staging: str, target: str, marker: str) -> None:
+    """Move a finished folder to `target`, which must not exist.
+
+    A bucket cannot rename a folder. There the `marker` file, which readers look for, goes last.
+    """
+    if is_local(target):
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        os.rename(staging, target)
+    else:
+        copy_folder(staging, target, last=marker)
+        remove(staging)
+
+
+def discard(folder: str, marker: str) -> None:
+    """Remove a published folder so that no reader ever finds a part of it."""
+    if is_local(folder) and exists(folder):
+        os.rename(folder, folder := aside(folder))
+    remove(f"{folder}/{marker}")
+    remove(folder)
+
+
+@contextmanager
+def locked(folder: str, wait: bool = False, shared: bool = False) -> Iterator[None]:
+    """Keep other processes from writing to a local folder. A dead process holds no lock."""
+    if not is_local(folder):
+        yield
+        return
+    try:
+        os.makedirs(folder, exist_ok=True)
+        handle = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise UserError(f"cannot write to {folder}: {error.strerror}") from None
+    try:
+        try:
+            mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+            fcntl.flock(handle, mode | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise UserError(f"another run is using {folder}. Wait for it to end") from None
+        yield
+    finally:
+        os.close(handle)
+
+
+def digest(*values: Any) -> str:
+    """A short name for JSON values."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def read_versioned(path: str, supported: int) -> dict[str, Any]:
+    stored = dict(read_json(path))
+    check_version(stored.get("version"), supported, path)
+    return stored
+
+
+def check_version(found: object, supported: int, path: str) -> None:
+    if found != supported:
+        raise UserError(
+            f"{path} has format version {found}, and this release reads version {supported}. "
+            "Upgrade deepxfm"
+        )

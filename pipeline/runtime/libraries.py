@@ -1,0 +1,54 @@
+"""The heavy libraries: imported when first used, and with their private parts in one place."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import numba
+
+__all__ = ["compiled", "direct_call", "duckdb", "fm_layers", "polars", "tf"]
+
+
+class _Deferred:
+    """A module that is not waited for unless it is used. A config needs none of these."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("__"):  # asked by tools that only look
+            raise AttributeError(attribute)
+        return getattr(import_module(self._name), attribute)
+
+
+if TYPE_CHECKING:
+    import duckdb
+    import polars
+    import tensorflow as tf
+
+    import fm_layers
+else:
+    tf, fm_layers = _Deferred("tensorflow"), _Deferred("fm_layers")
+    duckdb, polars = _Deferred("duckdb"), _Deferred("polars")
+
+
+def compiled(function: Callable[..., Any]) -> Any:
+    """A Numba loop that other threads can run beside. Sums may be reordered, so that they
+    vectorise; NaN and infinity keep their meaning."""
+    jit = partial(numba.njit, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+    try:
+        return jit(cache=True)(function)
+    except RuntimeError:  # a read-only install, with no home folder, has nowhere to keep a cache
+        return jit(function)
+
+
+def direct_call(function: Any) -> Callable[..., Sequence[Any]]:
+    """Calls a concrete function that takes and returns a flat list of tensors.
+
+    The public call checks its arguments every time, and takes twice as long for a small batch.
+    """
+    call_flat = getattr(getattr(function, "inference_fn", None), "call_flat", None)
+    if call_flat is None:
+        return function
+    return lambda *tensors: call_flat(*tensors, *function.captured_inputs)

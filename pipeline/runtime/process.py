@@ -1,0 +1,130 @@
+"""All that is process-wide. docs/python.md lists what outlasts a call of `pipeline.api`."""
+
+import atexit
+import gc
+import logging
+import os
+import random
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
+from typing import Any
+
+from pipeline.errors import UserError
+
+CHATTY_LOGGERS = ("tensorflow", "absl", "apache_beam", "optuna", "matplotlib")
+# This has XLA run a step on the thread that asks. A version without the flag would abort.
+XLA_FLAGS = {"2.22": "--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+
+
+def debugging() -> bool:
+    return bool(os.environ.get("XFM_DEBUG"))
+
+
+def _start_up_variables() -> dict[str, str]:
+    quiet = {} if debugging() else {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "NONE"}
+    # oneDNN's ops run only in exports, where they are no faster, and it always announces itself.
+    return quiet | {"TF_ENABLE_ONEDNN_OPTS": "0"}
+
+
+def take_over() -> None:
+    """For the `xfm` command, which has the process to itself."""
+    os.environ.update(_start_up_variables() | dict(os.environ), KERAS_BACKEND="tensorflow")
+    if not debugging():
+        logging.disable(logging.ERROR)
+        warnings.simplefilter("ignore")
+    # TensorFlow and Beam make a million objects that live for ever. Sweeping them, while they are
+    # imported and again at exit, would take about a quarter of a short command's time.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """Set those that the user has not."""
+    unset = variables.keys() - os.environ.keys()
+    os.environ.update({name: variables[name] for name in unset})
+    try:
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
+
+
+def import_tensorflow() -> Any:
+    """Without its start-up messages, if this is the first import."""
+    with _environment(_start_up_variables()):
+        return import_module("tensorflow")
+
+
+def import_tfrs() -> Any:
+    """TensorFlow Recommenders needs Keras 2 behind `tf.keras`. `import keras` stays Keras 3."""
+    try:
+        with _environment({"TF_USE_LEGACY_KERAS": "1"}):
+            return import_module("tensorflow_recommenders")
+    except ImportError as error:
+        raise UserError(
+            f"cannot import TensorFlow Recommenders ({error}). Set TF_USE_LEGACY_KERAS=1 before "
+            "TensorFlow is imported"
+        ) from None
+
+
+@contextmanager
+def contained() -> Iterator[None]:
+    """Inside, the libraries are quiet and set up for our work. Afterwards they are as before."""
+    tf, root, silent = import_tensorflow(), logging.getLogger(), logging.NullHandler()
+    # Our own threads fill the cores. TensorFlow's would only make them wait, and would make sums
+    # depend on the machine. A program that has already chosen, or run an op, is left alone.
+    if not tf.config.threading.get_intra_op_parallelism_threads():
+        with suppress(RuntimeError):
+            tf.config.threading.set_intra_op_parallelism_threads(1)
+    flags = XLA_FLAGS.get(tf.__version__.rpartition(".")[0])
+    with ExitStack() as stack:
+        stack.enter_context(_environment(_start_up_variables()))
+        stack.enter_context(_environment({"XLA_FLAGS": flags} if flags else {}))
+        if not debugging():
+            root.addHandler(silent)  # finding none, Beam and absl would each install their own
+            stack.callback(root.removeHandler, silent)
+            for logger in map(logging.getLogger, CHATTY_LOGGERS):
+                stack.callback(logger.setLevel, logger.level)
+                logger.setLevel(logging.CRITICAL)
+        yield
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For making Keras layers, which draw their seeds from the process's own generators."""
+    generators = [random, sys.modules["numpy"].random]
+    states = random.getstate(), generators[1].get_state()
+    for generator in generators:
+        generator.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        generators[1].set_state(states[1])
+
+
+@contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """Turn a first Ctrl-C or SIGTERM into a flag. A second has its usual effect, at once."""
+    stop, in_main = threading.Event(), threading.current_thread() is threading.main_thread()
+
+    def restore() -> None:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+    def request_stop(*_: object) -> None:
+        stop.set()
+        restore()
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
+    before = {number: signal.signal(number, request_stop) for number in numbers}
+    try:
+        yield stop
+    finally:
+        restore()

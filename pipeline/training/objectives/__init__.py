@@ -1,0 +1,1 @@
+"""What training minimises. A module for each objective; see `base.py`."""

@@ -1,0 +1,129 @@
+"""What an objective is."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from pipeline.errors import UserError
+from pipeline.runtime.libraries import tf
+
+if TYPE_CHECKING:
+    from fm_layers.head import Gathered, Summed
+    from pipeline.config import Config
+    from pipeline.features.records import Records, Rows
+    from pipeline.model.model import Model
+
+
+class Batch(NamedTuple):
+    ids: np.ndarray
+    values: np.ndarray | None
+    targets: dict[str, np.ndarray]  # a vector under each of the objective's `targets`
+
+
+class Objective:
+    """A loss, with its link, metrics and defaults. By default rows are independent of each other.
+
+    The class describes the objective to the config, the metrics and the export. An instance cuts
+    a window of rows into batches, and gives a batch's loss: summed, not averaged. To add one,
+    write `loss` and `row_losses`, and name it as `module:Class` or in `config/registry.py`.
+
+    Args:
+        model, config, records: what is being trained, and on what.
+        size: the rows in a batch.
+
+    Example:
+        class Absolute(Objective):
+            own_metric = "mae"
+
+            def loss(self, rows, targets):
+                return tf.reduce_sum(targets["weight"] * abs(self.score(rows) - targets["label"]))
+
+            @staticmethod
+            def row_losses(outputs, labels):
+                return abs(outputs - labels)
+    """
+
+    own_metric = "ndcg"  # what early stopping follows; unless it `ranks`, from `row_losses`
+    binary = False  # labels are two classes, and scores are probabilities
+    ranks = False  # scores only order the rows of a group
+    implicit = False  # it learns from positives alone
+    on_implicit_data: type[Objective] | None = None  # its form for that, if it has another
+    default_sampler: str | None = None
+    targets: tuple[str, ...] = ("label", "weight")
+    needs_slots = False  # whether the loss needs each slot's vector, and not just their sums
+    reads_model = False  # whether making a batch looks at the current scores
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        """Raise ValueError if the config does not suit the objective."""
+
+    @classmethod
+    def metrics(cls, config: Config) -> list[str]:
+        if cls.implicit:
+            return ["ndcg", "recall", "mrr"]
+        of_lists = ["gauc", "ndcg", "mrr"] if config.data.group else []
+        return [*([] if cls.ranks else [cls.own_metric]), "auc", *of_lists]
+
+    @classmethod
+    def start(cls, labels: dict[str, Any], config: Config) -> tuple[float, float]:
+        """The scale and offset of an untrained model's logit, from the data report's `labels`."""
+        one_class = cls.binary and labels["positive_share"] in (0, 1)
+        if not cls.implicit and (one_class or labels["label_min"] == labels["label_max"]):
+            raise UserError(
+                f"every training row has the same {config.data.label!r}: there is nothing to "
+                "learn. For a log of positives alone, see data.implicit"
+            )
+        return 1, 0
+
+    @staticmethod
+    def link(logits: tf.Tensor, label_range: tuple[float, float]) -> tf.Tensor:
+        """From logit to served score."""
+        return tf.identity(logits)
+
+    @staticmethod
+    def row_losses(outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """`outputs` are logits if the objective is `binary`, and otherwise scores."""
+        raise NotImplementedError
+
+    @staticmethod
+    def from_mean_loss(mean: float) -> float:
+        """`own_metric`, from the mean of `row_losses`."""
+        return mean
+
+    def __init__(self, model: Model, config: Config, records: Records, size: int) -> None:
+        self.model, self.config, self.records = model, config, records
+        self.size = self.batch_rows = size
+        self.mean_weight = records.report["splits"]["train"]["mean_weight"]
+        self.slot_penalties = np.ones(len(model.head.fields), np.float32)
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Set up whatever `batch` and `loss` need."""
+
+    def plan(self, window: Rows, random: np.random.Generator) -> list[np.ndarray]:
+        """The window's rows that make up each batch."""
+        order = random.permutation(len(window["label"]))
+        return [order[start : start + self.size] for start in range(0, len(order), self.size)]
+
+    def batch(self, window: Rows, picks: np.ndarray, seed: tuple[int, ...]) -> Batch:
+        """A short batch is filled up with repeats of no weight, so that XLA sees one shape."""
+        real, picks = len(picks), self.filled(picks)
+        weights = np.ones(self.size, np.float32)
+        if "weight" in window:
+            weights[:] = window["weight"][picks] / self.mean_weight
+        weights[real:] = 0
+        values = window["values"].take(picks, 0) if "values" in window else None
+        targets = {"label": window["label"][picks], "weight": weights}
+        return Batch(window["ids"].take(picks, 0), values, targets)
+
+    def filled(self, picks: np.ndarray) -> np.ndarray:
+        return picks if len(picks) == self.size else np.resize(picks, self.size)
+
+    def score(self, rows: Gathered | Summed) -> tf.Tensor:
+        return self.model.head.score(rows, training=True)
+
+    def loss(self, rows: Any, targets: dict[str, tf.Tensor]) -> tf.Tensor:
+        """`rows` are `Gathered`, or perhaps `Summed` unless the objective `needs_slots`."""
+        raise NotImplementedError

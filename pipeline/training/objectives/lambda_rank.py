@@ -1,0 +1,28 @@
+"""LambdaFM: pairs that count by what they would do to NDCG."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from pipeline.errors import UserError
+
+if TYPE_CHECKING:
+    from pipeline.config import Config
+
+from pipeline.config.limits import MAX_GRADE
+from pipeline.training.objectives.pairwise import Pairwise
+from pipeline.training.objectives.sampled_pairs import SampledPairs
+
+
+class SampledLambda(SampledPairs):
+    default_sampler = "dynamic"
+
+
+class Lambda(Pairwise):
+    on_implicit_data, pair_loss = SampledLambda, "LambdaLoss"
+
+    @classmethod
+    def start(cls, labels: dict[str, Any], config: Config) -> tuple[float, float]:
+        if (highest := labels["label_max"]) > MAX_GRADE:
+            raise UserError(f"objective lambda takes grades up to {MAX_GRADE}, not {highest:g}")
+        return super().start(labels, config)

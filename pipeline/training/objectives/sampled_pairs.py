@@ -1,0 +1,108 @@
+"""Pairs for a log that holds only positives."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pipeline.features.feedback import Feedback
+from pipeline.runtime.libraries import fm_layers, tf
+from pipeline.training.objectives.base import Batch, Objective
+
+if TYPE_CHECKING:
+    from pipeline.features.records import Rows
+
+REDRAWS = 32
+
+
+class SampledPairs(Objective):
+    """Each positive against one item that its user never chose: BPR, and LambdaFM's samplers.
+
+    Yuan et al. 2016, "LambdaFM: Learning Optimal Ranking with Factorization Machines Using
+    Lambda Surrogates".
+    """
+
+    ranks = implicit = True
+    default_sampler, targets = "uniform", ("weight", "pair_weight")
+
+    def prepare(self) -> None:
+        self.feedback, self.sampler = Feedback.of(self.records), self.config.train.sampler
+        self.kind = self.sampler.kind
+        self.reads_model = self.kind in ("dynamic", "rank_aware")
+        self.batch_rows = 2 * self.size
+        # The context is in both rows of a pair, and is penalised once.
+        self.slot_penalties[:] = 0.5
+        self.slot_penalties[self.model.split.item_slots] = 1
+        counts = self.feedback.catalogue.counts
+        self.by_popularity = np.argsort(-counts, kind="stable")
+        self.harmonic = np.cumsum(1 / np.arange(1, len(counts) + 1))
+
+    def batch(self, window: Rows, picks: np.ndarray, seed: tuple[int, ...]) -> Batch:
+        batch = super().batch(window, picks, seed)
+        positives = {"ids": batch.ids} | ({} if batch.values is None else {"values": batch.values})
+        users = self.feedback.user_index(window["group"][self.filled(picks)])
+        items, weights = self.negatives(positives, users, np.random.default_rng(seed))
+        negatives = self._with_items(positives, items[:, None])
+        both = {name: np.concatenate([positives[name], negatives[name]]) for name in positives}
+        targets = {
+            "weight": np.tile(batch.targets["weight"], 2),
+            "pair_weight": np.tile(weights, 2),
+        }
+        return Batch(both["ids"], both.get("values"), targets)
+
+    def negatives(
+        self, positives: Rows, users: np.ndarray, random: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """An item for each positive, and the weight of that pair."""
+        count = self.sampler.candidates if self.reads_model else 1
+        items, valid = self._draw(users, count, random)
+        rows, chosen, weights = np.arange(len(users)), np.zeros(len(users), int), 1.0
+        if self.reads_model:
+            scores = self.model.logits(self._with_items(positives, items)).reshape(items.shape)
+            scores[~valid] = -np.inf
+        if self.kind == "dynamic":
+            ranks = _decaying_ranks(count, self.sampler.rho, rows.shape, random)
+            chosen = np.argsort(-scores, axis=1, kind="stable")[rows, ranks]
+        elif self.kind == "rank_aware":
+            violating = scores > self.model.logits(positives)[:, None] - self.sampler.margin
+            chosen = violating.argmax(axis=1)
+            unobserved = len(self.harmonic) - self.feedback.counts(users)
+            rank = np.maximum((unobserved - 1) // (chosen + 1), 1)
+            weights = violating.any(axis=1) * self.harmonic[rank - 1] / self.harmonic[-2:][0]
+        return items[rows, chosen], weights * valid[rows, chosen]
+
+    def _draw(
+        self, users: np.ndarray, count: int, random: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Items, and whether each is not the user's own. A user may have chosen nearly all."""
+        users, size = users.repeat(count), len(self.by_popularity)
+        items, again = np.zeros(len(users), np.int64), np.arange(len(users))
+        for _ in range(REDRAWS):
+            if self.kind == "static":
+                items[again] = self.by_popularity[
+                    _decaying_ranks(size, self.sampler.rho, again.shape, random)
+                ]
+            else:
+                items[again] = random.integers(size, size=len(again))
+            if not len(again := again[self.feedback.chose(users[again], items[again])]):
+                break
+        valid = np.ones(len(users), bool)
+        valid[again] = False
+        return items.reshape(-1, count), valid.reshape(-1, count)
+
+    def _with_items(self, rows: Rows, items: np.ndarray) -> Rows:
+        return self.feedback.catalogue.paired_with(rows, items, self.model.split.item_slots)
+
+    def loss(self, rows: Any, targets: dict[str, tf.Tensor]) -> tf.Tensor:
+        scores = tf.transpose(tf.reshape(self.score(rows), [2, -1]))
+        losses = fm_layers.PairwiseLoss().call(tf.constant([[1.0, 0.0]]), scores)
+        return tf.reduce_sum((targets["weight"] * targets["pair_weight"])[: self.size] * losses)
+
+
+def _decaying_ranks(
+    count: int, rho: float, shape: tuple[int, ...], random: np.random.Generator
+) -> np.ndarray:
+    """Ranks q below `count`, drawn in proportion to exp(-q / (count rho))."""
+    spread = -count * rho * np.log1p(random.random(shape) * np.expm1(-1 / rho))
+    return spread.astype(np.int64).clip(max=count - 1)

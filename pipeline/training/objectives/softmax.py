@@ -1,0 +1,54 @@
+"""Retrieval with in-batch negatives."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pipeline.config.section import require
+from pipeline.features.feedback import Feedback
+from pipeline.runtime.libraries import tf
+from pipeline.runtime.process import import_tfrs
+from pipeline.training.objectives.base import Batch, Objective
+
+if TYPE_CHECKING:
+    from pipeline.config import Config
+    from pipeline.features.records import Rows
+
+
+class Softmax(Objective):
+    """Each positive against the other items of its batch, corrected for their popularity."""
+
+    ranks = implicit = needs_slots = True
+    targets = ("weight", "item", "popularity")
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        require(config.model.splits, f"objective softmax needs {config.model.SPLITTING}")
+
+    def prepare(self) -> None:
+        self.catalogue = Feedback.of(self.records).catalogue
+        self.popularity = self.catalogue.counts / self.catalogue.counts.sum()
+        task = import_tfrs().tasks.Retrieval(remove_accidental_hits=True)
+        self.task = tf.function(task)  # it needs AutoGraph, which the step itself does without
+
+    def batch(self, window: Rows, picks: np.ndarray, seed: tuple[int, ...]) -> Batch:
+        batch = super().batch(window, picks, seed)
+        items = self.catalogue.index_of(window["item"][self.filled(picks)])
+        batch.targets["popularity"] = self.popularity[items]
+        batch.targets["item"] = np.unique(items, return_inverse=True)[1]
+        return batch
+
+    def loss(self, rows: Any, targets: dict[str, tf.Tensor]) -> tf.Tensor:
+        split = self.model.split
+        context, items = split.sides(rows)
+        return self.task(
+            split.context_vectors(context),
+            split.item_vectors(items),
+            sample_weight=targets["weight"],
+            candidate_sampling_probability=targets["popularity"],
+            candidate_ids=tf.cast(targets["item"], tf.int32),
+            compute_metrics=False,
+            compute_batch_metrics=False,
+        )

@@ -1,0 +1,1 @@
+"""How training minimises it. A module for each optimizer; see `base.py`."""

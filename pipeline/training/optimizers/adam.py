@@ -1,0 +1,48 @@
+"""Lazy Adam."""
+
+import numpy as np
+
+from pipeline.runtime.libraries import compiled
+from pipeline.runtime.simd import AHEAD, prefetch
+from pipeline.training.optimizers.base import Array, RowOptimizer
+
+BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-7
+
+
+class Adam(RowOptimizer):
+    """g += l2 * count * t;   m, v <- moving means of g, g^2;   t -= rate * m' / sqrt(v')
+
+    A row's moments, and the step count that corrects their bias, advance only when the row is
+    in the batch. Kingma and Ba 2015, "Adam: A Method for Stochastic Optimization".
+    """
+
+    rate_divisor, rate_range = 30, (3e-4, 0.05)
+
+    @staticmethod
+    def state_width(width: int) -> int:
+        return 2 * width + 1
+
+    def apply(self, values: Array, state: Array, ids: Array, gradients: Array, uses: Array) -> None:
+        _update((values, state, ids, gradients, uses), self.rate, self.l2)
+
+
+@compiled
+def _update(arrays: tuple[Array, ...], rate: float, l2: float) -> None:
+    table, state, ids, gradients, uses = arrays
+    width = table.shape[1]
+    for index in range(len(ids)):
+        row, later = np.uint32(ids[index]), ids[min(index + AHEAD, len(ids) - 1)]
+        prefetch(table, later)
+        prefetch(state, later)
+        steps = state[row, 2 * width] = state[row, 2 * width] + 1
+        step = np.float32(rate * np.sqrt(1 - BETA_2**steps) / (1 - BETA_1**steps))
+        decay = np.float32(l2) * uses[index]
+        for k in range(width):
+            second = np.uint64(width + k)
+            g = gradients[index, k] + decay * table[row, k]
+            mean = state[row, k] + np.float32(1 - BETA_1) * (g - state[row, k])
+            square = state[row, second] + np.float32(1 - BETA_2) * (g * g - state[row, second])
+            # A dead unit's moments would decay into denormal numbers, which are very slow.
+            state[row, k] = np.float32(0) if abs(mean) < np.float32(1e-20) else mean
+            state[row, second] = np.float32(0) if square < np.float32(1e-30) else square
+            table[row, k] -= step * mean / (np.sqrt(square) + np.float32(EPSILON))

@@ -1,0 +1,54 @@
+"""What the optimizers that are not gradient descent share."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pipeline.config.section import require
+from pipeline.training.learner import Learner
+from pipeline.training.objectives.logistic import Logistic
+from pipeline.training.objectives.squared import Squared
+from pipeline.training.optimizers.base import Array, Optimizer
+
+if TYPE_CHECKING:
+    from pipeline.config import Config
+    from pipeline.features.records import Rows
+
+
+class Solver(Optimizer, Learner):
+    """Fits plain FM in a way of its own, on one worker. It numbers only the ids that occur."""
+
+    plain_fm_only = True
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        train, name = config.train, config.train.optimizer
+        require(config.model.is_plain_fm, f"{name} is defined for {config.model.PLAIN_FM}")
+        plain = config.objective in (Logistic, Squared) and not train.robust
+        require(plain, f"{name} fits only the plain logistic and squared objectives")
+        require(
+            not (train.init_from or train.continue_from), f"{name} cannot start from another run"
+        )
+        require(not train.average, f"train.average does not apply to {name}")
+        require(config.data.keep_negatives == 1, f"data.keep_negatives does not apply to {name}")
+
+    def find_features(self) -> None:
+        occurs = np.zeros(len(self.model.table), bool)
+        for rows in self.records.stream("train"):
+            occurs[rows["ids"]] = True
+        self.features = np.flatnonzero(occurs)
+        self.scale, self.offset = self.model.view(self.model.head.calibration).tolist()
+
+    def examples(self, rows: Rows) -> tuple[Array, Array, Array, Array]:
+        """Feature numbers, values, labels and row weights."""
+        mean_weight = self.records.report["splits"]["train"]["mean_weight"]
+        weights = (rows.get("weight", np.ones(len(rows["label"]))) / mean_weight).astype(float)
+        values = rows.get("values", np.ones(rows["ids"].shape)).astype(float)
+        features = np.searchsorted(self.features, rows["ids"])
+        return features, values, rows["label"].astype(float), weights
+
+    def hand_over(self, bias: float, weights: Array, factors: Array) -> None:
+        self.model.view(self.model.head.bias)[:] = bias
+        self.model.table.assign(self.features, weights[:, None], factors)

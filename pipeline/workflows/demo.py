@@ -1,0 +1,77 @@
+"""A synthetic ad log, in which who clicks depends on pairs of fields."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from pipeline.runtime import files
+
+TOPICS = ["cars", "fashion", "finance", "food", "games", "music", "sport", "travel"]
+CONFIG = """\
+workdir: runs
+data:
+  train: ads.csv
+  label: click
+  key: request
+fields:
+  user:   {type: categorical}
+  site:   {type: categorical}
+  device: {type: categorical}
+  hour:   {type: categorical}
+  ad:     {type: categorical, side: item}
+  topics: {type: multi, separator: "|", side: item}
+  price:  {type: numeric, side: item}
+model:
+  interaction: fm
+"""
+
+
+def ad_log(rows: int, seed: int = 0, users: int = 1000, ads: int = 300) -> pd.DataFrame:
+    """Users and sites favour some topics, topics suit some hours, and phones mind the price."""
+    world, random = np.random.default_rng(0), np.random.default_rng([1, seed])
+    sites = [f"{topic}-{kind}.example" for topic in TOPICS for kind in ("news", "blog", "shop")]
+    ad_topics = np.array([world.choice(len(TOPICS), 2, replace=False) for _ in range(ads)])
+    ad_topics[::3, 1] = ad_topics[::3, 0]  # a third of the ads have one topic
+    prices, appeal = world.lognormal(3, 0.9, ads).round(2), world.normal(0, 0.4, ads)
+    tastes = world.normal(0, 1.3, (users, len(TOPICS)))
+    peak_hours = world.integers(24, size=len(TOPICS))
+
+    user, ad = (random.random((2, rows)) ** 2 * [[users], [ads]]).astype(int)
+    site, hour = random.integers(len(sites), size=rows), random.integers(24, size=rows)
+    device = random.choice(["phone", "desktop", "tablet"], rows, p=[0.55, 0.35, 0.1])
+    topics = ad_topics[ad]
+    logit = -2.4 + appeal[ad] + tastes[user[:, None], topics].mean(axis=1)
+    logit += 1.5 * (topics == site[:, None] // 3).any(axis=1)
+    logit += 0.7 * np.cos((hour[:, None] - peak_hours[topics]) * np.pi / 12).mean(axis=1)
+    logit += np.where(device == "phone", -0.6, 0.3) * (np.log(prices[ad]) - 3)
+    names = np.array(
+        ["|".join(TOPICS[topic] for topic in dict.fromkeys(pair)) for pair in ad_topics]
+    )
+    return pd.DataFrame(
+        {
+            "request": [f"r{seed}-{row}" for row in range(rows)],
+            "user": np.char.add("user-", user.astype(str)),
+            "site": np.array(sites)[site],
+            "device": device,
+            "hour": hour,
+            "ad": np.char.add("ad-", ad.astype(str)),
+            "topics": names[ad],
+            "price": np.where(random.random(rows) < 0.03, np.nan, prices[ad]),
+            "click": (random.random(rows) < 1 / (1 + np.exp(-logit))).astype(int),
+        }
+    )
+
+
+def write_demo(folder: Path, rows: int = 300_000) -> Path:
+    """Write the logs and the config, except those that are already there. Returns the config."""
+    config = CONFIG.replace("runs", f"{folder}/runs").replace("ads.csv", f"{folder}/ads.csv")
+    contents = {
+        "ads.csv": lambda: ad_log(rows).to_csv(index=False),
+        "next-day.csv": lambda: ad_log(rows // 5, seed=1).to_csv(index=False),
+        "demo.yaml": lambda: config,
+    }
+    for name, make in contents.items():
+        if not (folder / name).exists():
+            files.write_bytes(str(folder / name), make().encode())
+    return folder / "demo.yaml"

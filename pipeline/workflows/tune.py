@@ -1,0 +1,106 @@
+"""Searching a model's settings with Optuna."""
+
+from typing import Any
+
+import optuna
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import TrialState
+
+from pipeline.config import Config
+from pipeline.config.loading import changed, to_yaml
+from pipeline.config.variants import SearchSpace
+from pipeline.errors import Diverged, UserError
+from pipeline.evaluation.metrics import lower_is_better
+from pipeline.runs.layout import RunFolder
+from pipeline.runtime import files
+from pipeline.runtime.console import console, say
+from pipeline.training.cluster import Cluster
+from pipeline.training.stage import Start, fit, new_learner
+from pipeline.training.starting import new_model
+from pipeline.workflows.planning import Plan, first_training, planning
+
+TOWERS = {"128-64": [128, 64], "256-128": [256, 128], "400-400-400": [400, 400, 400]}
+ENDED = (TrialState.COMPLETE, TrialState.PRUNED)
+
+
+def search_space(trial: optuna.Trial, config: Config) -> dict[str, Any]:
+    """Changes to the config. A `model.dim` that the user gave is kept."""
+    model, train, space = config.model, config.train, SearchSpace(trial, config)
+    config.optimizer.search(space)
+    if model.deep or model.interaction not in ("none", "fm", "ffm", "hofm"):
+        space.number("train.dense_learning_rate", 3e-4, 0.03)
+    if model.deep:
+        space.number("model.deep.dropout", 0, 0.5, log=False)
+        space.choice("model.deep.layers", TOWERS)
+    if "dropout" in model.entry.options:
+        space.number("model.options.dropout", 0, 0.5, log=False)
+    if space.has_factors and model.dim is None and not (train.init_from or train.continue_from):
+        doublings = trial.suggest_int("dim doublings", -1, 2)
+        space.changes["model.dim"] = round(model.entry.dim * 2.0**doublings)
+    return space.changes
+
+
+def tune_model(config: Config, trials: int) -> Config:
+    """Search until `trials` trials have ended, earlier calls included. Never reads test rows."""
+    config = first_training(config)
+    folder, watched = RunFolder.of(config).tuning, config.train.watched
+    if not files.is_local(folder):
+        raise UserError("tune keeps its journal in a local file, and needs a local workdir")
+    with files.locked(folder), planning(config, build=True) as planner:
+        plan = planner.afresh()
+        records = plan.needed_records()
+        if not records.rows("validation"):
+            raise UserError("tune needs validation rows, and there are none")
+        search = files.digest(records.id, config.model.model_dump(), config.train.model_dump())
+        study = optuna.create_study(
+            study_name=search,
+            storage=JournalStorage(JournalFileBackend(f"{folder}/journal.log")),
+            direction="minimize" if lower_is_better(watched) else "maximize",
+            pruner=optuna.pruners.MedianPruner(n_startup_trials=5, n_warmup_steps=4),
+            load_if_exists=True,
+        )
+        study.sampler = optuna.samplers.TPESampler(seed=config.train.seed + len(study.trials))
+        while len(ended := study.get_trials(states=ENDED)) < trials:
+            study.optimize(lambda trial: _try(trial, plan, first=not ended), n_trials=1)
+            last = study.trials[-1]
+            result = (
+                f"{watched} {last.value:.4f}" if last.state == TrialState.COMPLETE else "pruned"
+            )
+            say("tune", f"trial {len(ended) + 1} of {trials}: {result}")
+        if not study.get_trials(states=[TrialState.COMPLETE]):
+            raise UserError("every trial diverged. Run more trials")
+        best = changed(
+            config, study.best_trial.user_attrs["changes"] | {"name": f"{config.name}-best"}
+        )
+        files.write_bytes(f"{folder}/best.yaml", to_yaml(best, everything=False).encode())
+    say(
+        "tune",
+        f"best validation {watched} {study.best_value:.4f}. Next: xfm run {folder}/best.yaml",
+    )
+    return best
+
+
+def _try(trial: optuna.Trial, plan: Plan, first: bool) -> float:
+    """The first trial is the config as it stands, so the result is never worse than that."""
+    config, records, watched = plan.config, plan.needed_records(), plan.config.train.watched
+    changes = {} if first else search_space(trial, config)
+    trial.set_user_attr("changes", changes)
+    own, folder = changed(config, changes), f"{plan.run.folder.tuning}/trial"
+    files.remove(folder)  # a killed search may have left another trial's checkpoints
+
+    def on_epoch(epoch: int, results: dict[str, Any]) -> None:
+        trial.report(results["validation"][watched], epoch)
+        if trial.should_prune():
+            raise optuna.TrialPruned
+
+    quiet, console.quiet = console.quiet, True
+    try:
+        learner = new_learner(new_model(own, records), own, records, Cluster())
+        start = Start(plan.parent) if plan.parent else None
+        progress = fit(learner, folder, start, on_epoch).progress
+    except Diverged:
+        raise optuna.TrialPruned from None
+    finally:
+        console.quiet = quiet
+        files.remove(folder)
+    return float(progress.history[progress.best]["validation"][watched])
