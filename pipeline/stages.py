@@ -59,6 +59,11 @@ class Stages:
                 self.update.check_day()
         if cluster.all_gather(folder.is_trained(self.entry.id))[0]:
             say("train", "up to date")
+        elif self.entry.parent and not self.plan.parent:
+            raise UserError(
+                f"{folder.training(self.entry.id)}, the served update's checkpoint, is gone. "
+                "Restore it, or use `xfm run --restart` to train anew without the updates"
+            )
         else:
             self._fit()
         if cluster.is_chief and not self.run.served:

@@ -121,6 +121,52 @@ def test_a_retry_does_not_bring_back_what_was_rolled_back(config):
         api.rollback(config)
 
 
+def test_a_day_that_was_turned_away_stays_out_until_it_is_given_alone(config):
+    api.update(config, ["day3.csv", "day4.csv"])
+    api.rollback(config)
+    Path("day4.csv").unlink()
+    with pytest.raises(UserError, match="which was rolled back"):
+        api.update(config, ["day[1-4].csv"])
+    api.update(config, ["day[1-5].csv"], force=True)
+    assert_served(config, 4, [1, 2, 5])
+
+
+def test_correcting_one_file_of_an_update_brings_back_the_others(config):
+    api.update(config, ["day3.csv", "day4.csv"])
+    api.rollback(config)
+    day_log(4)[:1500].to_csv("day4.csv", index=False)
+    api.update(config, ["day[1-4].csv"])
+    assert_served(config, 4, [1, 2, 3, 4])
+
+
+def test_a_growing_log_gets_past_its_broken_day_under_any_name(config):
+    appending = {"mode": "a", "header": False, "index": False}
+    day_log(3).eval("click = 1 - click").to_csv("day2.csv", **appending)
+    with pytest.raises(UserError, match="withheld"):
+        api.update(config, ["day2.csv"])
+    day_log(4).to_csv("day2.csv", **appending)
+    os.rename("day2.csv", "rotated.csv")
+    api.update(config, ["rotated.csv"])
+    assert known_days(config) == [1, 2, 4]
+
+
+@pytest.mark.parametrize(("lost", "advice"), [("checkpoints", "--restart"), ("ledger", "backup")])
+def test_a_deleted_folder_is_named_and_nothing_is_published(config, lost, advice):
+    shutil.rmtree(f"runs/ads/{lost}")
+    with pytest.raises(UserError, match=advice):
+        api.run(config)
+    assert max(loaded(config).versions) == 2
+
+
+def test_promoting_one_label_leaves_the_newest_version_served(config):
+    api.update(config, ["day3.csv"])
+    commands.route(config, {"canary": 2})
+    with pytest.raises(UserError, match="there already"):
+        commands.route(config, {"canary": 2})
+    assert loaded(config).labels == {"stable": 1, "canary": 2}
+    assert_served(config, 3, [1, 2, 3])
+
+
 def test_a_retrained_model_that_was_rolled_back_stays_so(config):
     api.rollback(config)
     api.run(worse := change(config, data__train="day5.csv"))

@@ -136,13 +136,29 @@ def test_touched_and_moved_it_keeps_its_updates(config):
         api.update(config, paths) if paths else api.run(config)
         assert api.status(config)["served"] == 4
     day_log(5).to_csv("day2.csv", mode="a", header=False, index=False)
-    with pytest.raises(UserError, match="has changed and may hold the same rows"):
+    with pytest.raises(UserError, match="copied since and may hold the same rows"):
         api.update(config, ["day2.csv"])
     with pytest.raises(UserError, match="scores: the labels disagree"):
         day_log(6).eval("click = 1 - click").to_csv("inverted.csv", index=False)
         api.update(config, ["inverted.csv"])
     api.export(config)
     assert_scores(config, "4", 5)
+
+
+def test_a_log_that_grows_after_the_upgrade_is_learned_from_its_new_lines(config):
+    api.run(config)
+    day_log(5).to_csv("day3.csv", mode="a", header=False, index=False)
+    assert api.update(config, ["day3.csv"])["before_update"]["rows"] == 2000
+
+
+def test_a_copy_with_new_times_takes_no_unlearned_file_for_learned(config):
+    day_log(5).to_csv("day3.csv", index=False)
+    for path in Path("runs").rglob("*"):
+        os.utime(path)
+    with pytest.raises(UserError, match="copied since"):
+        api.update(config, ["day3.csv"])
+    api.update(config, ["day3.csv"], force=True)
+    assert known_days(config) == [1, 2, 3, 5]
 
 
 def test_it_opens_after_its_user_deleted_old_checkpoints(config):

@@ -51,8 +51,8 @@ class Machine:
         last = {tuple(self.days[number]): number for number in sorted(self.days)}
         for line, number in last.items():
             off_line = list(line[:-1]) == self.line[: len(line) - 1] and line[-1] not in self.line
-            if number in self.withdrawn and off_line and len(line) > 1 and set(line[-1]) <= new:
-                if set(line[-1]) == new:
+            if number in self.withdrawn and off_line and len(line) > 1 and set(line[-1]) & new:
+                if set(line[-1]) >= new:
                     return None
                 new -= set(line[-1])
         return tuple(sorted(new))

@@ -1,7 +1,9 @@
 """Workdirs of release 0.1.0, which kept no ledger and one set of records."""
 
+import io
+import struct
 from collections.abc import Iterable, Iterator
-from datetime import UTC
+from datetime import UTC, datetime
 from typing import Any
 
 import yaml
@@ -54,6 +56,8 @@ def _entries(folder: RunFolder) -> dict[str, Entry]:
         for training in files.children(folder.trainings)
         if folder.is_trained(training)
     }
+    if any("recipes" not in summary for summary in summaries.values()):
+        raise UserError(f"{folder.versions} is missing. Restore the ledger from a backup")
     by_recipes = {tuple(summary["recipes"]): training for training, summary in summaries.items()}
     record_keys = _record_keys(folder.workdir)
     entries: dict[str, Entry] = {}
@@ -102,20 +106,30 @@ def with_inputs(folder: RunFolder, entries: Iterable[Entry]) -> Iterator[Entry]:
     """The entries with the files that their patterns stand for.
 
     A file's content is known only if it has not been modified since. One that has, and that a
-    glob or a folder matches, is taken for a later day's.
+    glob or a folder matches, is taken for a later day's, unless a copy has reset all times.
     """
     for entry in list(entries):
-        patterns, inputs = file_patterns(entry.asked), []
+        patterns, inputs, copied = file_patterns(entry.asked), [], _has_new_times(folder, entry)
         if not files.expand(patterns["train"], missing_ok=True):  # from another directory?
             patterns["train"] = [file.path for file in entry.inputs]
-        for split, own in patterns.items():
-            named = set(map(files.absolute, own))
-            for path in files.expand(own, missing_ok=True):
-                if _time(path) <= entry.started:
-                    inputs += contents.identify([(split, path)], folder.workdir)
-                elif path in named:
+        for split, given in patterns.items():
+            named = set(map(files.absolute, given))
+            for path in files.expand(given, missing_ok=True):
+                if _time(path) <= entry.started and not copied:
+                    [file] = contents.identify([(split, path)], folder.workdir)
+                    with io.BufferedReader(files.open_stream(path)) as lines:
+                        inputs.append(file.model_copy(update={"last_line": sum(1 for _ in lines)}))
+                elif path in named or copied:
                     inputs.append(contents.located(split, path, folder.workdir))
         yield entry.model_copy(update={"inputs": inputs or entry.inputs})
+
+
+def _has_new_times(folder: RunFolder, entry: Entry) -> bool:
+    """Whether the training seems to have started after the time in its last TensorBoard event."""
+    logs = folder.tensorboard(entry.id)
+    events = (files.read_bytes(f"{logs}/{name}") for name in files.children(logs)[-1:])
+    started = datetime.fromisoformat(entry.started).timestamp()
+    return any(struct.unpack_from("<d", event, 13)[0] < started for event in events)
 
 
 def recipe(config: Config, records_id: str) -> str:

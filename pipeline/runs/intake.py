@@ -1,7 +1,7 @@
 """Which files of an update are new to the served model."""
 
-import posixpath
 from collections import Counter
+from collections.abc import Collection
 
 from pipeline.config import Config
 from pipeline.errors import UserError
@@ -32,18 +32,22 @@ def new_files(run: Run, parent: Entry, config: Config, force: bool) -> list[Inpu
             skipped.setdefault(f"the same as {first.path}", []).append(file.path)
         else:
             new[file.content] = file
-    for entry, reason in [] if force else _turned_away(run, parent, config):
-        theirs = {file.content for file in entry.training_files}
-        if theirs and theirs < new.keys():
-            skipped[reason] = [new.pop(content).path for content in theirs]
-        elif theirs == new.keys() and run.withdrawn_version(entry):
+    passed = [file for _, file in learned]
+    for entry, reason in _turned_away(run, parent, config):
+        passed += entry.training_files
+        again = [old.content for old in entry.training_files if old.content in new]
+        if not again or _has_correction(entry, new.values()):
+            continue
+        if len(again) < len(new):
+            skipped.setdefault(reason, []).extend(new.pop(content).path for content in again)
+        elif run.withdrawn_version(entry) and not force:
             raise UserError(
                 f"nothing was learned: these logs are {reason}. Correct them, or add --force to "
                 "learn them as they are"
             )
     for reason, paths in skipped.items():
         say("update", f"skipping {_listed(paths)}: {reason}")
-    fresh = [_with_learned_lines(file, [old for _, old in learned]) for file in new.values()]
+    fresh = [_with_learned_lines(file, passed) for file in new.values()]
     return fresh and fresh + [file for file in inputs if file.split != "train"]
 
 
@@ -52,35 +56,32 @@ def _turned_away(run: Run, parent: Entry, config: Config) -> list[tuple[Entry, s
 
     Of several that were rolled back together, only the first is to blame.
     """
-    line, found = {entry.id for entry in run.lineage(parent)}, []
+    line, turned_away = {entry.id for entry in run.lineage(parent)}, []
     for entry in run.entries():
         if entry.parent not in line or entry.id in line:
             continue
         same_settings = model_settings(entry.asked) == model_settings(asked_for(config))
         if run.withdrawn_version(entry) and same_settings:
-            found.append((entry, f"those of {run.name_of(entry)}, which was rolled back"))
+            turned_away.append((entry, f"those of {run.name_of(entry)}, which was rolled back"))
         elif faults := LASTING_FAULTS & entry.faults.keys():
-            found.append((entry, f"withheld before, since {entry.faults[min(faults)]}"))
-    return found
+            turned_away.append((entry, f"withheld before, since {entry.faults[min(faults)]}"))
+    return turned_away
 
 
-def _with_learned_lines(file: InputFile, learned: list[InputFile]) -> InputFile:
-    """Of a learned file that has been appended to, only the new lines are wanted."""
-    name = _stem(file.path)
-    shorter = {
-        (old.size, old.content): old.last_line
-        for old in learned
-        if old.last_line and old.size < file.size and _stem(old.path) == name
-    }
-    prefixes = contents.prefix_digests(file.path, {size for size, _ in shorter})
+def _has_correction(entry: Entry, new: Collection[InputFile]) -> bool:
+    """Whether one of the entry's files has been rewritten. The others then get another chance."""
+    pairs = ((old, file) for old in entry.training_files for file in new)
+    return any(old.has_path_of(file) and old.content != file.content for old, file in pairs)
+
+
+def _with_learned_lines(file: InputFile, passed: list[InputFile]) -> InputFile:
+    """Of a file that has grown since it was learned or turned away, only the new lines count."""
+    shorter = {(old.size, old.content): old.last_line for old in passed if old.rows != 0}
+    sizes = {size for size, _ in shorter if size < file.size}
+    prefixes = contents.prefix_digests(file.path, sizes)
     if lines := max((shorter.get(prefix) or 0 for prefix in prefixes), default=0):
-        say("update", f"{file.path} has grown: its first {lines:,} lines are already learned")
+        say("update", f"{file.path} has grown: skipping the {lines:,} lines that it had before")
     return file.model_copy(update={"learned_lines": lines})
-
-
-def _stem(path: str) -> str:
-    """The same for clicks.log, clicks.log.1 and clicks.log.2.gz."""
-    return posixpath.basename(path).partition(".")[0]
 
 
 def check_rows_are_new(run: Run, parent: Entry, parsed: list[InputFile]) -> None:
@@ -93,14 +94,13 @@ def check_rows_are_new(run: Run, parent: Entry, parsed: list[InputFile]) -> None
         earlier = [
             (whose, old) for whose, old in learned if old.has_path_of(file) and old.rows != 0
         ]
-        if found := known.sharing_rows_with(file):
-            raise _counting_twice(f"{file.path} holds rows of {found}")
+        if holder := known.sharing_rows_with(file):
+            raise _counting_twice(f"{file.path} holds rows of {holder}")
         if earlier and not file.learned_lines:
             whose, old = earlier[-1]
             if not _comparable(old.marks):
-                raise _counting_twice(
-                    f"{file.path}, {whose}, has changed and may hold the same rows"
-                )
+                doubt = "has changed" if old.content else "was touched or copied since"
+                raise _counting_twice(f"{file.path}, {whose}, {doubt} and may hold the same rows")
             say("update", f"{file.path} was learned before, but now holds other rows")
         known.add(file, "which is also given")
 

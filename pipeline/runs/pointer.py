@@ -55,11 +55,19 @@ def roll_back(run: Run, to: int | None = None) -> int:
 
 
 def route(run: Run, moves: Mapping[str, int]) -> dict[str, int]:
-    """Point labels at versions, and serve the highest labelled one. Returns the labels."""
-    run.check_published()
-    labels = read_models_config(run.folder).labels | dict(moves)
+    """Point labels at versions, and serve the highest labelled one. Returns the labels.
+
+    Moving one label forward is a promotion, and never takes the served version back.
+    """
+    served, before = run.check_published().number, read_models_config(run.folder).labels
+    labels, some = before | dict(moves), bool(before.keys() - moves.keys())
+    if moves and some and labels == before and max(labels.values()) < served:
+        raise UserError(
+            f"the label is there already. To leave version {served}, use `xfm rollback`"
+        )
     if moves:
-        _serve(run, max(labels.values()), moves)
+        forward = some and all(number >= before.get(label, 0) for label, number in moves.items())
+        _serve(run, max(*labels.values(), served if forward else 0), moves)
     return labels
 
 
