@@ -5,9 +5,9 @@ BIN := .venv/bin
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 demo: install
@@ -25,7 +25,7 @@ lint: install
 wheel-check: install
 	rm -rf dist && $(BIN)/python -m build --wheel --outdir dist > /dev/null
 	set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; \
-	$(PYTHON) -m venv "$$folder/venv"; "$$folder/venv/bin/pip" install --quiet dist/*.whl; \
+	$(PYTHON) -m venv "$$folder/venv"; "$$folder/venv/bin/pip" install --quiet --constraint constraints.txt dist/*.whl; \
 	cd "$$folder"; venv/bin/xfm demo; \
 	venv/bin/xfm init xfm-demo/next-day.csv --label click > own.yaml; venv/bin/xfm run own.yaml
 

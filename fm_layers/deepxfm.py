@@ -30,6 +30,9 @@ class DeepXFM(keras.Model):
         tower: a `Tower`, or None.
         linear: the form of the `LinearTerm`.
         init_scale: the standard deviation of new vectors.
+
+    Example:
+        DeepXFM(100, 3, 8, FM(), Tower([32]))(np.array([[3, 41, 97]]))
     """
 
     def __init__(
@@ -72,8 +75,12 @@ class DeepXFM(keras.Model):
 
     def get_config(self) -> dict[str, Any]:
         table = self.factor_table
-        own = {"rows": table.rows, "init_scale": table.init_scale, "activation": self.activation}
-        return self.head.get_config() | own | {"name": self.name, "trainable": self.trainable}
+        settings = {
+            "rows": table.rows,
+            "init_scale": table.init_scale,
+            "activation": self.activation,
+        }
+        return self.head.get_config() | settings | {"name": self.name, "trainable": self.trainable}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:

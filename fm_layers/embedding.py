@@ -15,6 +15,14 @@ class FeatureTable(keras.layers.Layer):
     Integer ids of any shape `(...)` give `(..., width)`. There are `rows * width` parameters,
     drawn from N(0, init_scale^2). Float ids are refused: float32 cannot tell 16,777,217 from
     its neighbour.
+
+    Args:
+        rows: every id is below it.
+        width: the length of a vector.
+        init_scale: the standard deviation of new vectors.
+
+    Example:
+        FeatureTable(rows=100, width=8)(np.array([[3, 41, 97]]))
     """
 
     def __init__(self, rows: int, width: int, init_scale: float = 0.01, **kwargs: Any) -> None:
@@ -34,7 +42,3 @@ class FeatureTable(keras.layers.Layer):
         if "int" not in dtype:
             raise TypeError(f"ids must be integers, but they are {dtype}")
         return ops.take(self.table, ids, axis=0)
-
-    def get_config(self) -> dict[str, Any]:
-        own = {"rows": self.rows, "width": self.width, "init_scale": self.init_scale}
-        return super().get_config() | own

@@ -44,6 +44,12 @@ class Head(keras.layers.Layer):
 
     `interaction` is None, an `Interaction`, or any layer from `(batch, slots, dim)` to one
     number per row. `fields` gives the field of each slot.
+
+    Args:
+        fields, dim, interaction, tower, linear: as for `DeepXFM`.
+
+    Example:
+        Head(range(5), 8, FM())(np.ones((32, 5, 1)), keras.random.normal((32, 5, 8)))
     """
 
     def __init__(

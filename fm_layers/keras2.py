@@ -9,6 +9,15 @@ def as_keras2(layer: keras.layers.Layer) -> Any:
     """Wrap a Keras 3 layer so that a Keras 2 model, such as a `tfrs.Model`, trains it.
 
     Keras 2 runs a Keras 3 layer without complaint, but does not see its weights.
+
+    Args:
+        layer: any Keras 3 layer or model, on the TensorFlow backend.
+
+    Returns:
+        A `tf_keras` layer with the same weights.
+
+    Example:
+        as_keras2(DeepXFM(100, 3, 8, FM()))(np.array([[3, 41, 97]]))
     """
     import tf_keras
 

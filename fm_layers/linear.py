@@ -23,6 +23,14 @@ class LinearTerm(keras.layers.Layer):
     Takes the gathered w or u `(batch, slots, width)`, the embeddings `(batch, slots, dim)` and
     the values `(batch, slots)` or None for all ones; returns `(batch, slots)`. Cost O(m), or
     O(mk) with vectors. Pan et al. 2018, "Field-weighted Factorization Machines".
+
+    Args:
+        fields: the field of each slot.
+        dim: the length of an embedding.
+        kind: one of the three forms.
+
+    Example:
+        LinearTerm(range(5), 8)(np.ones((32, 5, 1)), keras.random.normal((32, 5, 8)))
     """
 
     def __init__(self, fields: Sequence[int], dim: int, kind: str = "weight", **kwargs: Any):
@@ -52,6 +60,3 @@ class LinearTerm(keras.layers.Layer):
         if self.kind == "field_vector":
             weights = ops.take(self.field_vectors, np.array(fields), axis=0)
         return ops.sum(embeddings * weights, axis=-1)
-
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | {"fields": self.fields, "dim": self.dim, "kind": self.kind}

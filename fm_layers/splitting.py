@@ -58,8 +58,8 @@ class Split:
         if head.tower is not None:
             shared = self._project(context, self.context_fields)
             width = shared.shape[-1]
-            own = ops.reshape(self._project(items, self.item_fields), (batch, count, width))
-            deep = head.tower.finish(ops.reshape(own + shared[:, None], (-1, width)))
+            of_items = ops.reshape(self._project(items, self.item_fields), (batch, count, width))
+            deep = head.tower.finish(ops.reshape(of_items + shared[:, None], (-1, width)))
             total += ops.reshape(deep, (batch, count))
         return head.calibrate(total)
 

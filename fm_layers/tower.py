@@ -19,6 +19,14 @@ class Tower(keras.layers.Layer):
 
     `(batch, inputs)` -> `(batch,)`. Parameters and cost are the sum of the products of
     neighbouring widths. Guo et al. 2017, "DeepFM".
+
+    Args:
+        layers: the width of each hidden layer.
+        dropout: the rate after each.
+        batch_norm: whether to normalise before each activation.
+
+    Example:
+        Tower([64, 32], dropout=0.1)(keras.random.normal((32, 40)))
     """
 
     def __init__(
@@ -65,7 +73,3 @@ class Tower(keras.layers.Layer):
                 hidden = self.dropouts[depth](hidden, training=training)
             hidden = ops.matmul(hidden, self.kernels[depth + 1])
         return ops.squeeze(hidden, -1)
-
-    def get_config(self) -> dict[str, Any]:
-        own = {"layers": self.widths, "dropout": self.dropout, "batch_norm": self.batch_norm}
-        return super().get_config() | own

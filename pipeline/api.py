@@ -51,9 +51,17 @@ __all__ = [
 
 
 def run(config: Config, beam_args: Sequence[str] = (), restart: bool = False) -> dict[str, Any]:
-    """All four stages, skipping what is up to date. Returns the metrics (none on other workers).
+    """All four stages, skipping what is up to date.
 
-    Only with `restart` does it replace a model that has daily updates.
+    Args:
+        beam_args: Beam's own options, such as `--runner=...`.
+        restart: whether to replace a model that has daily updates.
+
+    Returns:
+        The metrics; none on a worker other than the chief.
+
+    Example:
+        run(config)["test"]["auc"]
     """
     with planning(config, build=True, beam_args=beam_args) as planner:
         choose = planner.afresh if restart else partial(planner.plan, publishing=True)
@@ -63,7 +71,15 @@ def run(config: Config, beam_args: Sequence[str] = (), restart: bool = False) ->
 def update(config: Config, data: str | Sequence[str], force: bool = False) -> dict[str, Any]:
     """Continue the served model on the logs that are new to it, and publish the next version.
 
-    With `force`, it publishes although the checks fail.
+    Args:
+        data: files, folders or globs.
+        force: whether to publish although the checks fail.
+
+    Returns:
+        The metrics of the model that is now served.
+
+    Example:
+        update(config, "logs/")["before_update"]["logloss"]
     """
     with planning(config, build=True) as planner:
         today = next_day(planner.run, planner.config, [data] if isinstance(data, str) else data)
@@ -75,12 +91,29 @@ def update(config: Config, data: str | Sequence[str], force: bool = False) -> di
 
 
 def preprocess(config: Config, beam_args: Sequence[str] = ()) -> dict[str, Any]:
-    """Raw files to records, unless they are up to date. Returns the data report."""
+    """Raw files to records, unless they are up to date.
+
+    Args:
+        beam_args: Beam's own options, such as `--runner=...`.
+
+    Returns:
+        The data report.
+
+    Example:
+        preprocess(config)["rows"]["rejected"]
+    """
     return prepared_records(config, beam_args).report
 
 
 def train(config: Config) -> pd.DataFrame:
-    """Train or resume. Returns a row per epoch."""
+    """Train on the records, or resume.
+
+    Returns:
+        A row for each epoch.
+
+    Example:
+        train(config)["validation.logloss"].min()
+    """
     with planning(config, build=False) as planner:
         stages = Stages(planner, planner.plan)
         stages.train()
@@ -91,10 +124,17 @@ def train(config: Config) -> pd.DataFrame:
 def evaluate(
     config: Config, data: str | Sequence[str] | None = None, version: int | None = None
 ) -> dict[str, Any]:
-    """Write metrics.json and report.html, and return the metrics.
+    """Write metrics.json and report.html, or measure an export on other rows.
 
-    With `data`, return the served export's (or that `version`'s) on those labelled files instead,
-    and write nothing.
+    Args:
+        data: labelled files. With these nothing is written.
+        version: the export to use; by default the served one.
+
+    Returns:
+        The metrics of each split, or those on `data`.
+
+    Example:
+        evaluate(config, "today.csv", version=3)["auc"]
     """
     if data is not None:
         return evaluate_version(config, [data] if isinstance(data, str) else data, version)
@@ -102,13 +142,23 @@ def evaluate(
         raise UserError("a version is evaluated on a file of yours: give --data too")
     with planning(config, build=False) as planner:
         stages = Stages(planner, planner.plan)
-        found = stages.evaluate()
+        results = stages.evaluate()
         pointer.show_training(stages.run, stages.entry.id, results_only=True)
-        return found
+        return results
 
 
 def export(config: Config, item_vectors: str | None = None) -> str:
-    """Publish the next version, and perhaps item vectors as Parquet. Returns its folder."""
+    """Check the trained model, and publish it as the next version.
+
+    Args:
+        item_vectors: a Parquet file for the vectors of the catalogue.
+
+    Returns:
+        The version's folder.
+
+    Example:
+        tf.saved_model.load(export(config))
+    """
     with planning(config, build=False) as planner:
         stages = Stages(planner, planner.plan)
         if item_vectors and not (
@@ -125,25 +175,67 @@ def export(config: Config, item_vectors: str | None = None) -> str:
 
 @contained()
 def predict(config: Config, rows: pd.DataFrame, version: int | None = None) -> pd.DataFrame:
-    """The export's `score` for each row, or an `error`, under the same index."""
+    """Score rows with an export.
+
+    Args:
+        rows: raw values, under the columns' names.
+        version: the export to use; by default the served one.
+
+    Returns:
+        `score`, or an `error` for a row that cannot be read, under the index of `rows`.
+
+    Example:
+        predict(config, pd.read_csv("today.csv"))["score"]
+    """
     scorer = Scorer(config, version)
     return scorer.score(scorer.read_frame(rows)).to_pandas().set_axis(rows.index)
 
 
 @contained()
 def explain(config: Config, rows: pd.DataFrame, version: int | None = None) -> pd.DataFrame:
-    """Columns row, score, logit, term and share. A row's shares add up to its logit."""
+    """Divide each row's logit among its fields and their pairs.
+
+    Args:
+        rows: raw values, under the columns' names.
+        version: the export to use; by default the served one.
+
+    Returns:
+        Columns row, score, logit, term and share. A row's shares add up to its logit.
+
+    Example:
+        explain(config, rows.head(1))[["term", "share"]]
+    """
     scorer = Scorer(config, version)
     return scorer.explain(scorer.read_frame(rows), rows.index)
 
 
 def compare(config: Config, models: Sequence[str]) -> pd.DataFrame:
-    """Train each model and the linear baseline. Returns a row for each, the best first."""
+    """Train several models and the linear baseline on the same records.
+
+    Args:
+        models: interactions, with `deep` in front for a tower.
+
+    Returns:
+        A row for each, the best on validation first.
+
+    Example:
+        compare(config, ["fm", "deepfm"])["model"][0]
+    """
     return compare_models(config, models)
 
 
 def tune(config: Config, trials: int) -> Config:
-    """Search the model's settings. Returns the best config."""
+    """Search the model's settings on the validation rows.
+
+    Args:
+        trials: how many in all, those of earlier calls included.
+
+    Returns:
+        The best config.
+
+    Example:
+        run(tune(config, 30))
+    """
     from pipeline.workflows.tune import tune_model
 
     return tune_model(config, trials)
@@ -151,6 +243,13 @@ def tune(config: Config, trials: int) -> Config:
 
 @contained()
 def load_model(config: Config) -> DeepXFM:
-    """The model trained with this config, or else the served one, from encoded ids to logits."""
+    """The model trained with this config, or else the served one.
+
+    Returns:
+        A Keras model from encoded ids to logits.
+
+    Example:
+        load_model(config).save("model.keras")
+    """
     run = Run.of(config)
     return Trained(run.folder.training(entry_of(run, config).id)).model.to_keras()

@@ -35,7 +35,7 @@ class Stages:
         self.train()
         if not self.cluster.is_chief:
             return {}
-        found = self.evaluate(again=False)
+        results = self.evaluate(again=False)
         served = self.run.served
         if not (
             served
@@ -47,7 +47,7 @@ class Stages:
             say("export", f"up to date: {self.run.folder.export(served.number)}")
             pointer.refresh(self.run)
         say("evaluate", f"{self.run.folder.copy_of('metrics.json')} and report.html")
-        return found
+        return results
 
     def train(self) -> None:
         """Train, resume, or find that the work is done."""

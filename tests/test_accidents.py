@@ -208,7 +208,9 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize(("kind", "path"), zip(CHANGES, ["day2.csv", "new.csv"] * 2, strict=True))
+@pytest.mark.parametrize(
+    ("kind", "path"), [*zip(CHANGES, ["day2.csv", "new.csv"] * 2, strict=True)]
+)
 def test_a_changed_copy_of_a_learned_file_is_refused(config, kind, path):
     CHANGES[kind](day_log(2)).to_csv(path, index=False)
     with pytest.raises(UserError, match=r"holds rows of .*day2.csv, which version 2 learned"):

@@ -8,11 +8,15 @@ import sys
 import typing
 from pathlib import Path
 
+import keras
+import numpy as np
 import pytest
 import yaml
 from pydantic import BaseModel
 from typer.testing import CliRunner
 
+import fm_layers
+from fm_layers.head import Gathered
 from pipeline.cli import app
 from pipeline.config import Config, registry
 from pipeline.workflows.demo import write_demo
@@ -41,12 +45,21 @@ def test_examples_run(page, tmp_path, monkeypatch):
     for command in ["xfm run xfm-demo/demo.yaml"] * (page.stem == "serving") + commands:
         result = CliRunner().invoke(app, shlex.split(command)[1:], catch_exceptions=False)
         assert result.exit_code == 0, result.output
-    if programs:
+    if any(not program.startswith("# ") for program in programs):
         subprocess.run(
             [sys.executable, "-c", "\n".join(programs)],
             check=True,
             env=os.environ | {"TF_USE_LEGACY_KERAS": "1"},
         )
+
+
+@pytest.mark.parametrize(
+    "name", sorted(set(fm_layers.__all__) - {"Interaction", "QuadraticInteraction"})
+)
+def test_a_layers_example_runs(name):
+    example = getattr(fm_layers, name).__doc__.split("Example:")[1].strip()
+    result = eval(example, vars(fm_layers) | {"keras": keras, "np": np, "Gathered": Gathered})
+    assert np.isfinite(result).all()
 
 
 def keys_of(section, prefix=""):

@@ -23,6 +23,13 @@ class AFM(Interaction):
     The factor P, the row's number of pairs, is not in the paper: with it, even attention is
     exactly FM, so a trained FM is a good start. `dropout` acts on the pooled vector.
     Xiao et al. 2017, "Attentional Factorization Machines".
+
+    Args:
+        attention: the width of the attention network.
+        dropout: the rate, in training.
+
+    Example:
+        AFM(attention=4)(keras.random.normal((32, 5, 8)))
     """
 
     def __init__(self, attention: int = 16, dropout: float = 0.0, **kwargs: Any) -> None:

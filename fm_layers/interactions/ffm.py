@@ -18,6 +18,9 @@ class FFM(QuadraticInteraction):
     `(batch, slots, F * dim)` -> `(batch,)`. The table is F times as wide as FM's; cost O(mFk).
     Unlike libffm, rows are not scaled to unit length.
     Juan et al. 2016, "Field-aware Factorization Machines for CTR Prediction".
+
+    Example:
+        FFM()(keras.random.normal((32, 5, 5 * 4)))
     """
 
     def vectors_per_feature(self) -> int:

@@ -39,9 +39,9 @@ class FieldPairInteraction(QuadraticInteraction):
     def kernels(self) -> Tensor:
         """The kernel of every ordered pair: `(F, F, ...)`."""
         first, second = np.triu_indices(self.field_count)
-        place = np.empty((self.field_count, self.field_count), "int32")
-        place[first, second] = place[second, first] = np.arange(len(first))
-        return ops.take(self.pair_weights, place, axis=0)
+        pair_index = np.empty((self.field_count, self.field_count), "int32")
+        pair_index[first, second] = pair_index[second, first] = np.arange(len(first))
+        return ops.take(self.pair_weights, pair_index, axis=0)
 
     def partner(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
         count, kernels = self.field_count, self.kernels()
@@ -53,5 +53,5 @@ class FieldPairInteraction(QuadraticInteraction):
         if len(set(fields)) == len(fields):
             return partners
         flat = ops.reshape(kernels, (count * count, *kernels.shape[2:]))
-        own = ops.take(flat, np.array(fields) * (count + 1), axis=0)
-        return partners + ops.einsum(self.within, spread(pooled, fields) - embeddings, own)
+        within_field = ops.take(flat, np.array(fields) * (count + 1), axis=0)
+        return partners + ops.einsum(self.within, spread(pooled, fields) - embeddings, within_field)

@@ -16,6 +16,9 @@ class FM(SumsInteraction, QuadraticInteraction):
 
     `(batch, slots, dim)` -> `(batch,)`. No parameters of its own; cost O(mk).
     Rendle 2010, "Factorization Machines".
+
+    Example:
+        FM()(keras.random.normal((32, 5, 8)))
     """
 
     tells_fields_apart = False

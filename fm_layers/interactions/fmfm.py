@@ -15,6 +15,9 @@ class FmFM(FieldPairInteraction):
 
     `(batch, slots, dim)` -> `(batch,)`. k^2 F(F+1)/2 parameters; cost O(F^2 k^2). All fields
     have the same k. Sun et al. 2021, "FM2: Field-matrixed Factorization Machines".
+
+    Example:
+        FmFM()(keras.random.normal((32, 5, 8)))
     """
 
     within = "bsk,skl->bsl"

@@ -15,6 +15,9 @@ class FvFM(FieldPairInteraction):
 
     `(batch, slots, dim)` -> `(batch,)`. kF(F+1)/2 parameters; cost O(F^2 k).
     Sun et al. 2021, "FM2: Field-matrixed Factorization Machines".
+
+    Example:
+        FvFM()(keras.random.normal((32, 5, 8)))
     """
 
     within = "bsk,sk->bsk"

@@ -15,6 +15,9 @@ class FwFM(FieldPairInteraction):
 
     `(batch, slots, dim)` -> `(batch,)`. F(F+1)/2 parameters; cost O(F^2 k).
     Pan et al. 2018, "Field-weighted Factorization Machines".
+
+    Example:
+        FwFM(fields=[0, 1, 2, 2, 2])(keras.random.normal((32, 5, 8)))
     """
 
     within = "bsk,s->bsk"

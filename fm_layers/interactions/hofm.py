@@ -17,6 +17,12 @@ class HigherOrderFM(Interaction):
 
     `(batch, slots, (order - 1) * dim)` -> `(batch,)`. No parameters of its own; cost O(mkd) for
     order d. Blondel et al. 2016, "Higher-Order Factorization Machines".
+
+    Args:
+        order: the most features in one product; at least 2.
+
+    Example:
+        HigherOrderFM(order=3)(keras.random.normal((32, 5, 2 * 8)))
     """
 
     def __init__(self, order: int = 3, **kwargs: Any) -> None:

@@ -20,6 +20,13 @@ class NFM(SumsInteraction):
     `(batch, slots, dim)` -> `(batch,)`. Cost O(mk) plus the network's, whose parameters do not
     depend on the number of fields. He and Chua 2017, "Neural Factorization Machines for Sparse
     Predictive Analytics".
+
+    Args:
+        layers, dropout, batch_norm: as for `Tower`.
+        pair_dropout: the rate on the pooled pairs.
+
+    Example:
+        NFM(layers=[16])(keras.random.normal((32, 5, 8)))
     """
 
     def __init__(

@@ -17,6 +17,9 @@ class SignedFM(QuadraticInteraction):
 
     `(batch, slots, 2 * dim)` -> `(batch,)`. No parameters of its own; cost O(mk).
     Luo et al. 2018, "Sketched Follow-The-Regularized-Leader for Online Factorization Machine".
+
+    Example:
+        SignedFM()(keras.random.normal((32, 5, 8)))
     """
 
     tells_fields_apart = False

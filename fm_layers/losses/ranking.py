@@ -14,6 +14,9 @@ class PairwiseLoss(keras.losses.Loss):
 
     Labels and scores are `(lists, size)`; a negative label marks padding. Cost O(size^2).
     Burges et al. 2005, "Learning to Rank using Gradient Descent".
+
+    Example:
+        PairwiseLoss()(np.array([[2, 0, -1]]), np.array([[0.3, 0.8, 0.0]]))
     """
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
@@ -47,6 +50,9 @@ class LambdaLoss(PairwiseLoss):
     with G = 2^y - 1 and D = 1 / log2(1 + position). Positions follow the current scores, ties in
     input order, with no cut-off. Shapes and cost are those of `PairwiseLoss`.
     Burges et al. 2006, "Learning to Rank with Nonsmooth Cost Functions".
+
+    Example:
+        LambdaLoss()(np.array([[2, 0, 1]]), np.array([[0.3, 0.8, 0.1]]))
     """
 
     def pair_weights(self, labels: Tensor, scores: Tensor, together: Tensor) -> Tensor:

@@ -18,6 +18,9 @@ def robust_margin(rows: Gathered, linear_radius: float, pair_radius: float) -> T
     The first part is exact and the second an upper bound. The noise model is that of Punjabi
     and Bhatt 2018, "Robust Factorization Machines"; the bound is derived for an FM with no
     diagonal, and is not a reproduction of theirs.
+
+    Example:
+        robust_margin(Gathered(np.ones((32, 5, 1)), np.ones((32, 5, 8))), 0.01, 0.05)
     """
     weights, factors = ops.abs(rows.weights), ops.abs(rows.factors)
     if rows.values is not None:

@@ -16,13 +16,8 @@ Files = Annotated[
 Format = Literal["csv", "parquet", "jsonl", "libsvm", "libffm"]
 
 # Format 1 spells out these keys for every field, whatever its kind.
-FORMAT_1_KEYS: dict[str, Any] = {
-    "buckets": None,
-    "min_count": None,
-    "encoding": "buckets",
-    "separator": "|",
-}
-FORMAT_1_KEYS |= {"weighted": False, "pooling": "mean", "max_values": None}
+FORMAT_1_KEYS: dict[str, Any] = dict.fromkeys(["buckets", "min_count", "max_values"])
+FORMAT_1_KEYS |= {"encoding": "buckets", "separator": "|", "weighted": False, "pooling": "mean"}
 
 
 def as_field_kind(given: Any) -> Any:

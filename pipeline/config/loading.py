@@ -45,7 +45,18 @@ for _tag, _pattern in {
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """Read and check a config. Each override is `dotted.key=value`, with a YAML value."""
+    """Read and check a config.
+
+    Args:
+        path: a YAML file.
+        overrides: each is `dotted.key=value`, with a YAML value.
+
+    Returns:
+        The config, which cannot be changed.
+
+    Example:
+        load_config("ads.yaml", ["model.dim=32"])
+    """
     path = Path(path)
     settings = _read(path, ())
     for override in overrides:
@@ -88,7 +99,7 @@ def validate(settings: dict[str, Any], source: str) -> Config:
 
 
 def _describe(problem: Any) -> str:
-    place, given = ".".join(map(str, problem["loc"])), problem["input"]
+    key, given = ".".join(map(str, problem["loc"])), problem["input"]
     if problem["type"] == "value_error":
         message = str(problem["ctx"]["error"])
     elif problem["type"] == "missing":
@@ -102,7 +113,7 @@ def _describe(problem: Any) -> str:
         message = f'expected one ASCII character, but got {given!r}. A tab is "\\t"'
     else:
         message = f"{problem['msg'].replace('Input should be', 'expected')}, but got {given!r:.80}"
-    return f"{place}: {message}" if place else message
+    return f"{key}: {message}" if key else message
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
@@ -128,8 +139,8 @@ def _parse(text: str, source: str) -> Any:
         return yaml.load(text, _Loader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
-        place = f", line {mark.line + 1}" if mark else ""
-        raise UserError(f"{source}{place}: bad YAML: {getattr(error, 'problem', error)}") from None
+        where = f", line {mark.line + 1}" if mark else ""
+        raise UserError(f"{source}{where}: bad YAML: {getattr(error, 'problem', error)}") from None
 
 
 def _merge(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:

@@ -28,9 +28,9 @@ def require(condition: object, message: str) -> None:
 
 def _expand(path: str) -> str:
     def value(match: re.Match[str]) -> str:
-        found = os.environ.get(match[1]) or match[2]
-        require(found is not None, f"the environment variable {match[1]} is not set")
-        return found
+        text = os.environ.get(match[1]) or match[2]
+        require(text is not None, f"the environment variable {match[1]} is not set")
+        return text
 
     return os.path.expanduser(re.sub(r"\$\{(\w+)(?::-([^}]*))?\}", value, path))
 

@@ -164,7 +164,7 @@ class TrainConfig(Section):
             unchanged = getattr(self, name) == TrainConfig.model_fields[name].default
             require(unchanged or self.optimizer == name, f"{name} needs `optimizer: {name}`")
         require(
-            not self.ranks or 2 <= (self.batch_size or 2) <= 4096,
+            2 <= (self.batch_size or 2) <= 4096 or not self.ranks,
             "a ranking objective compares the rows of a batch: batch_size is from 2 to 4096",
         )
         return self

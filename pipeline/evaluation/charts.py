@@ -16,20 +16,10 @@ from sklearn.metrics import roc_curve
 from pipeline.config import Config
 from pipeline.evaluation.metrics import Scored, scores_and_labels
 
+COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#ca8a04", "#0891b2", "#475569"]
 GREY = "#9aa3ad"
 STYLE = {
-    "axes.prop_cycle": mpl.cycler(
-        color=[
-            "#2563eb",
-            "#ea580c",
-            "#059669",
-            "#9333ea",
-            "#db2777",
-            "#ca8a04",
-            "#0891b2",
-            "#475569",
-        ]
-    ),
+    "axes.prop_cycle": mpl.cycler(color=COLOURS),
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": GREY,
@@ -47,10 +37,10 @@ def chart(height: float) -> Callable[[Callable[..., None]], Callable[..., str]]:
 
     def decorate(draw: Callable[..., None]) -> Callable[..., str]:
         @wraps(draw)
-        def picture(*arguments: Any) -> str:
+        def picture(*arguments: Any, **options: Any) -> str:
             with mpl.rc_context(STYLE):
                 figure, text = Figure((4.8, height), layout="constrained"), io.BytesIO()
-                draw(figure.subplots(), *arguments)
+                draw(figure.subplots(), *arguments, **options)
                 figure.savefig(text, format="svg", metadata={"Date": None})
             return "data:image/svg+xml;base64," + base64.b64encode(text.getvalue()).decode()
 
@@ -61,24 +51,15 @@ def chart(height: float) -> Callable[[Callable[..., None]], Callable[..., str]]:
 
 @chart(3.1)
 def curves(
-    axes: Any, lines: Mapping[str, list[float]], label: str, best: int | None = None
+    axes: Any, lines: Mapping[str, list[Any]], label: str, best: int | None = None, x: str = "epoch"
 ) -> None:
-    for name, values in lines.items():
-        axes.plot(range(1, len(values) + 1), values, marker="o", markersize=3, label=name)
-    if best is not None:
-        axes.axvline(best + 1, color=GREY, linestyle=":", label="kept")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.set(xlabel="epoch", ylabel=label)
-    axes.legend()
-
-
-@chart(3.1)
-def days(axes: Any, lines: Mapping[str, list[float | None]]) -> None:
     for name, values in lines.items():
         points = np.array(values, float)
         axes.plot(range(1, len(points) + 1), points, marker="o", markersize=3, label=name)
+    if best is not None:
+        axes.axvline(best + 1, color=GREY, linestyle=":", label="kept")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.set(xlabel="update")
+    axes.set(xlabel=x, ylabel=label)
     axes.legend()
 
 

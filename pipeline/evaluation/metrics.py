@@ -73,10 +73,10 @@ def difference_error(key: str, one: Scored, other: Scored, config: Config) -> fl
     """The standard error of the gap between two models' losses. 0 for a ranking metric."""
     if not lower_is_better(key):
         return 0.0
-    objective, shares = config.objective, one.weights / one.weights.sum()
+    objective, weights = config.objective, one.weights / one.weights.sum()
     first, second = (objective.row_losses(*scored[:2]) for scored in (one, other))
-    error = np.linalg.norm(shares * (first - second - shares @ (first - second)))
-    mean = shares @ second
+    error = np.linalg.norm(weights * (first - second - weights @ (first - second)))
+    mean = weights @ second
     return float(objective.from_mean_loss(mean + error) - objective.from_mean_loss(mean))
 
 

@@ -34,10 +34,10 @@ class Lists:
     def ndcg(self, k: int) -> float | None:
         gains = 2.0 ** np.maximum(self.labels, 0) - 1
         discounts = (self.position < k) / np.log2(self.position + 2)
-        found = self._in_tie(gains) / self._in_tie(np.ones(len(gains)))
+        tied_gains = self._in_tie(gains) / self._in_tie(np.ones(len(gains)))
         ideal = gains[np.lexsort((-gains, self.group))]
         return _mean(
-            self._by_group(found * discounts),
+            self._by_group(tied_gains * discounts),
             self._by_group(ideal * discounts),
             self._mean_weights(),
         )

@@ -35,7 +35,7 @@ def run_report(
     config: Config,
     trained: Trained,
     records: Records,
-    found: dict[str, Any],
+    results: dict[str, Any],
     scored: dict[str, Scored],
     days: Sequence[dict[str, Any]],
 ) -> str:
@@ -53,34 +53,23 @@ def run_report(
             picture = charts.curves(validation, watched, trained.progress.best)
             panels.append(Panel("Validation", "Early stopping keeps the best epoch.", picture))
     picture = charts.curves(lines, "loss", trained.progress.best)
-    panels.append(
-        Panel("Learning curves", "The training loss is taken before each update.", picture)
-    )
-    panels += score_panels(config, scored, found.get(split, {}))
-    panels.append(
-        Panel(
-            "Field importance",
-            f"The effect of shuffling one field among {split} rows.",
-            charts.importance(importance),
-        )
-    )
+    panels.append(Panel("Learning curves", "The training loss is from before each step.", picture))
+    panels += score_panels(config, scored, results.get(split, {}))
+    note = f"The effect of shuffling one field among {split} rows."
+    panels.append(Panel("Field importance", note, charts.importance(importance)))
     if model.head.interaction is not None:
         picture = charts.heat_map(tables.pair_strength(model, sample))
-        panels.append(
-            Panel("Field pairs", "How much each pair's contribution to the logit varies.", picture)
-        )
+        panels.append(Panel("Field pairs", "How much each pair's contribution varies.", picture))
     if scored:
-        panels.append(Panel("Metrics", "", tables.metrics_table(found)))
+        panels.append(Panel("Metrics", "", tables.metrics_table(results)))
     if scored and not config.data.implicit:
         slices = tables.slices_table(config, records, split, scored[split], importance)
-        if len(slices):
-            panels.append(
-                Panel("Slices", f"The {split} rows with common values of important fields.", slices)
-            )
+        note = f"The {split} rows with common values of important fields."
+        panels += [Panel("Slices", note, slices)] if len(slices) else []
     headline = {
-        f"{split} {key}": found[split][key]
+        f"{split} {key}": results[split][key]
         for key in map(config.train.metric_key, config.metrics)
-        if scored and found[split][key] is not None
+        if scored and results[split][key] is not None
     }
     headline |= {"training rows": records.rows("train"), "parameters": model.parameters}
     return render(config.name, describe(config), headline, panels + data_panels(records))
@@ -92,10 +81,9 @@ def _day_panels(config: Config, days: Sequence[dict[str, Any]]) -> list[Panel]:
     charted = {f"Next-day {key}": [key] for key in keys if days[-1].get(key) is not None}
     if "mean_label" in days[-1] and not config.train.ranks:
         charted["Next-day calibration"] = ["mean_score", "mean_label"]
-    return [
-        Panel(title, note, charts.days({key: [day.get(key) for day in days] for key in own}))
-        for title, own in charted.items()
-    ]
+    lines = ({key: [day.get(key) for day in days] for key in keys} for keys in charted.values())
+    pictures = (charts.curves(each, "", x="update") for each in lines)
+    return [Panel(title, note, picture) for title, picture in zip(charted, pictures, strict=True)]
 
 
 def score_panels(
@@ -103,14 +91,11 @@ def score_panels(
 ) -> list[Panel]:
     panels = []
     if measured.get("auc") is not None:
-        panels.append(
-            Panel("ROC", "How well the scores put positives above negatives.", charts.roc(scored))
-        )
+        note = "How well the scores put positives above negatives."
+        panels.append(Panel("ROC", note, charts.roc(scored)))
     if scored and not config.train.ranks:
-        picture = charts.calibration(scored, config)
-        panels.append(
-            Panel("Calibration", "Rows in twelve equal bins. The diagonal is ideal.", picture)
-        )
+        note = "Rows in twelve equal bins. The diagonal is ideal."
+        panels.append(Panel("Calibration", note, charts.calibration(scored, config)))
     return panels
 
 

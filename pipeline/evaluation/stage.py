@@ -27,14 +27,14 @@ def evaluate_model(
     model, history = trained.model, trained.progress.history
     splits = [split for split in ("validation", "test") if records.rows(split)]
     scored = {split: score_split(model, records, split, config) for split in splits}
-    found: dict[str, Any] = {split: measure(scored[split], config) for split in splits}
+    results: dict[str, Any] = {split: measure(scored[split], config) for split in splits}
     if days:
-        found["before_update"] = days[-1]
+        results["before_update"] = days[-1]
     if config.data.implicit:
-        found["popularity"] = {
+        results["popularity"] = {
             split: measure(rank_by_popularity(records, split), config) for split in splits
         }
-    found["train"] = {
+    results["train"] = {
         "rows": records.rows("train"),
         "epochs": len(history),
         "best_epoch": trained.progress.best + 1,
@@ -42,12 +42,12 @@ def evaluate_model(
     }
     if config.objective.binary and config.trains_calibrated:
         # In the first epoch every row is scored before it is learned.
-        found["train"]["progressive_logloss"] = history[0]["loss"]
-    found["train"] |= config.optimizer.figures(model.table)
-    page = run_report(config, trained, records, found, scored, days)
+        results["train"]["progressive_logloss"] = history[0]["loss"]
+    results["train"] |= config.optimizer.figures(model.table)
+    page = run_report(config, trained, records, results, scored, days)
     files.write_bytes(f"{trained.folder}/report.html", page.encode())
-    files.write_json(f"{trained.folder}/metrics.json", found)
-    return found
+    files.write_json(f"{trained.folder}/metrics.json", results)
+    return results
 
 
 @contextmanager

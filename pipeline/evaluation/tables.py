@@ -18,22 +18,24 @@ SLICED_FIELDS, SLICES_PER_FIELD, MIN_SLICE_ROWS = 6, 8, 30
 PAIR_FLOATS = 1 << 22
 
 
-def metrics_table(found: dict[str, Any]) -> pd.DataFrame:
-    rows = [{"split": split} | found[split] for split in ("validation", "test") if split in found]
-    if "before_update" in found:
-        rows.append({"split": "all, before the update"} | found["before_update"])
+def metrics_table(results: dict[str, Any]) -> pd.DataFrame:
+    rows = [
+        {"split": split} | results[split] for split in ("validation", "test") if split in results
+    ]
+    if "before_update" in results:
+        rows.append({"split": "all, before the update"} | results["before_update"])
     rows += [
-        {"split": f"{split}, by popularity"} | own
-        for split, own in found.get("popularity", {}).items()
+        {"split": f"{split}, by popularity"} | measured
+        for split, measured in results.get("popularity", {}).items()
     ]
     return pd.DataFrame(rows).dropna(axis=1, how="all")
 
 
 def splits_table(report: dict[str, Any]) -> pd.DataFrame:
     return pd.DataFrame(
-        {"split": split, "rows": own["rows"], "mean label": mean_label(own)}
-        for split, own in report["splits"].items()
-        if own["rows"]
+        {"split": split, "rows": described["rows"], "mean label": mean_label(described)}
+        for split, described in report["splits"].items()
+        if described["rows"]
     )
 
 
@@ -56,9 +58,9 @@ def field_importance(model: Model, rows: Rows) -> pd.Series:
     base, order = model.logits(rows), np.random.default_rng(0).permutation(len(rows["ids"]))
     moved = {}
     for index, field in enumerate(model.schema.fields):
-        own = np.equal(model.head.fields, index)
+        in_field = np.equal(model.head.fields, index)
         mixed: Rows = {
-            name: np.where(own, rows[name][order], rows[name])
+            name: np.where(in_field, rows[name][order], rows[name])
             for name in ("ids", "values")
             if name in rows
         }
@@ -101,10 +103,10 @@ def slices_table(
             names.setdefault(row, []).append(text or "(missing)")
         counts = pd.Series(column).value_counts()
         for row in counts[counts >= MIN_SLICE_ROWS].index[:SLICES_PER_FIELD]:
-            own = Scored(*(part if part is None else part[column == row] for part in scored))  # type: ignore[arg-type]
-            if own.weights.any():
+            sliced = Scored(*(part if part is None else part[column == row] for part in scored))  # type: ignore[arg-type]
+            if sliced.weights.any():
                 lines.append(
                     {"field": field.name, "value": ", ".join(names.get(row, ["(unseen)"]))}
-                    | measure(own, config)
+                    | measure(sliced, config)
                 )
     return pd.DataFrame(lines).dropna(axis=1, how="all")

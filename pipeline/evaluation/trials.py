@@ -19,8 +19,8 @@ MIN_VALUES = 50
 def summarise(records: Records, config: Config) -> DataSummary:
     """Of all rows of the training files, as they were before negatives were sampled out."""
     report, keep = records.report, config.data.keep_negatives
-    own = [split for split in SPLITS if split == "train" or not getattr(config.data, split)]
-    splits = [report["splits"][split] for split in own if records.rows(split)]
+    of_log = [split for split in SPLITS if split == "train" or not getattr(config.data, split)]
+    splits = [report["splits"][split] for split in of_log if records.rows(split)]
     weights = np.array([split["rows"] * split["mean_weight"] for split in splits])
     means = np.array([mean_label(split) for split in splits])
     sums = weights * means

@@ -1,9 +1,7 @@
 """One category a row."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,10 +12,8 @@ from pipeline.config.section import require
 from pipeline.features.fingerprints import MISSING
 from pipeline.features.kind import Encoded, FieldKind
 from pipeline.features.profiles import SKETCH_SIZE, FieldProfile
+from pipeline.features.schema import Field
 from pipeline.runtime.libraries import tf
-
-if TYPE_CHECKING:
-    from pipeline.features.schema import Field
 
 ROOM = 32  # buckets per distinct value, while that stays below ROOMY_BUCKETS
 ROOMY_BUCKETS, MAX_BUCKETS = 1 << 16, 1 << 22

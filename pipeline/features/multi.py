@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,18 +12,15 @@ import pydantic
 
 from pipeline.config import limits
 from pipeline.config.section import require
+from pipeline.features.categorical import Categorical
 from pipeline.features.fingerprints import MISSING, as_tensor, fingerprint
 from pipeline.features.kind import Encoded
 from pipeline.features.profiles import FieldProfile
+from pipeline.features.schema import Field
 from pipeline.reading import Column
 from pipeline.reading.cells import DECIMAL
 from pipeline.reading.coded import distinct_of
 from pipeline.runtime.libraries import tf
-
-if TYPE_CHECKING:
-    from pipeline.features.schema import Field
-
-from pipeline.features.categorical import Categorical
 
 MAX_WEIGHT, MAX_SLOTS = 1e6, 256
 CACHED_VALUES = 1 << 17  # TensorFlow merges repeats several times faster within the cache

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +13,8 @@ import pydantic
 from pipeline.config.section import require
 from pipeline.features.kind import Encoded, FieldKind
 from pipeline.features.profiles import FieldProfile
+from pipeline.features.schema import Field
 from pipeline.runtime.libraries import tf
-
-if TYPE_CHECKING:
-    from pipeline.features.schema import Field
 
 
 class Numeric(FieldKind):

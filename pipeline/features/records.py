@@ -21,14 +21,8 @@ SPLITS = ("train", "validation", "test")
 
 # `ids` and `values` are (rows, slots), the others (rows,). Only `ids` and `label` are always there.
 Rows = dict[str, np.ndarray]
-DTYPES = {
-    "ids": "<i4",
-    "values": "<f4",
-    "label": "<f4",
-    "weight": "<f4",
-    "group": "<i8",
-    "item": "<i8",
-}
+DTYPES = {"ids": "<i4", "group": "<i8", "item": "<i8"}
+DTYPES |= dict.fromkeys(["values", "label", "weight"], "<f4")
 
 
 def take(rows: Rows, which: np.ndarray | slice) -> Rows:

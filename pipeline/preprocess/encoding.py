@@ -3,20 +3,16 @@
 import numpy as np
 import pyarrow as pa
 
-from pipeline.features.records import Rows
+from pipeline.features.records import DTYPES, Rows
 from pipeline.features.schema import Field, Schema
 from pipeline.preprocess import spill
-from pipeline.runtime.libraries import compiled
 
 
 def encode_rows(table: pa.Table, schema: Schema) -> Rows:
     """Everything that the records hold of these rows."""
-    names = (
-        name for name in ("label", "weight", "group", "item") if f"_{name}" in table.schema.names
-    )
-    return encode_table(table, schema.fields) | {
-        name: table[f"_{name}"].to_numpy() for name in names
-    }
+    names = [name for name in DTYPES if f"_{name}" in table.column_names]
+    targets = {name: table[f"_{name}"].to_numpy() for name in names}
+    return encode_table(table, schema.fields) | targets
 
 
 def encode_table(table: pa.Table, fields: list[Field]) -> Rows:
@@ -27,15 +23,8 @@ def encode_table(table: pa.Table, fields: list[Field]) -> Rows:
         distinct, indices = spill.distinct_of(table[field.name])
         field_ids, field_values = field.settings.look_up_distinct(field, distinct)
         slots, slot = slice(slot, slot + field.slots), slot + field.slots
-        _spread(np.asarray(field_ids, np.int32) + field.offset, indices, ids[slots])
+        (np.asarray(field_ids, np.int32) + field.offset).take(indices, 1, ids[slots], "clip")
         if field_values is not None:
             values = np.ones(shape, np.float32) if values is None else values
-            _spread(np.asarray(field_values), indices, values[slots])
+            np.asarray(field_values).take(indices, 1, values[slots], "clip")
     return {"ids": ids.T.copy()} | ({} if values is None else {"values": values.T.copy()})
-
-
-@compiled
-def _spread(distinct: np.ndarray, indices: np.ndarray, out: np.ndarray) -> None:
-    for slot in range(len(out)):
-        for row in range(len(indices)):
-            out[slot, row] = distinct[slot, indices[row]]

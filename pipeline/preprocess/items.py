@@ -17,15 +17,15 @@ def shard_items(
     shard: shards.Shard, job: Job, cutoffs: shards.Cutoffs | None
 ) -> list[pa.Table | None]:
     fields = [name for name, field in job.fields.items() if field.side == "item"]
-    found = []
+    tables = []
     for split, table in shards.by_split(shard, job, cutoffs):
         if split == "train" or (job.learn_all and shard.source == "train"):
             table = table.select(["_row", "_item", "_item/text", *fields])
             table = table.filter(table["_item"].to_numpy() != MISSING)
-            found.append(
+            tables.append(
                 table.append_column("_count", [np.full(len(table), int(split == "train"))])
             )
-    return [merge_items(found)]
+    return [merge_items(tables)]
 
 
 def merge_items(tables: Iterable[pa.Table | None]) -> pa.Table | None:

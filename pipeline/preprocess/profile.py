@@ -7,7 +7,6 @@ import numpy as np
 from pipeline.features.profiles import FieldProfile, merge
 from pipeline.preprocess import shards, spill
 from pipeline.preprocess.job import Job
-from pipeline.runtime.libraries import compiled
 
 Profile = dict[str, FieldProfile]
 
@@ -20,18 +19,9 @@ def profile_shard(shard: shards.Shard, job: Job, cutoffs: shards.Cutoffs | None)
         profiles.append(profile := {})
         for name, kind in job.fields.items():
             values, indices = spill.distinct_of(table[name])
-            profile[name] = kind.profile(
-                values, _count(indices, training, len(values)), indices[sample]
-            )
+            counts = np.bincount(indices[training], minlength=len(values))
+            profile[name] = kind.profile(values, counts, indices[sample])
     return [merge_profiles(profiles)]
-
-
-@compiled
-def _count(indices: np.ndarray, counted: np.ndarray, size: int) -> np.ndarray:
-    counts = np.zeros(size, np.int64)
-    for row in range(len(indices)):
-        counts[indices[row]] += counted[row]
-    return counts
 
 
 def merge_profiles(profiles: Iterable[Profile]) -> Profile:

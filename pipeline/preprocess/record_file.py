@@ -21,10 +21,7 @@ class Written:
     name: str
     index: list[list[int]]  # each block's offset, bytes and rows
     checksum: int
-    weight: float
-    label_sum: float
-    label_squares: float
-    positive_weight: float
+    sums: np.ndarray  # weighted, of 1, the label, its square, and whether it is positive
     label_range: tuple[float, float]
     binary: bool
 
@@ -46,8 +43,8 @@ class RecordFile:
         size = records.block_rows(self.schema)
         waiting = sum(len(part["label"]) for part in self.unwritten)
         *closing, rest = np.split(picks, range(size - waiting, len(picks) + 1, size))
-        for own in closing:
-            self.write(concatenate([*self.unwritten, take(rows, own)]))
+        for block_picks in closing:
+            self.write(concatenate([*self.unwritten, take(rows, block_picks)]))
             self.unwritten = []
         if len(rest):
             self.unwritten.append(take(rows, rest))
@@ -65,16 +62,6 @@ class RecordFile:
         targets = concatenate(self.targets)
         labels, weights = targets["label"].astype(float), targets.get("weight", 1.0)
         terms = np.stack([np.ones(len(labels)), labels, labels**2, labels > 0])
-        weight, total, squares, positive = (terms * weights).sum(axis=1).tolist()
-        return Written(
-            self.split,
-            self.name,
-            self.index,
-            self.checksum,
-            weight,
-            total,
-            squares,
-            positive,
-            label_range=(labels.min(), labels.max()),
-            binary=bool(np.isin(labels, (-1, 0, 1)).all()),
-        )
+        sums, extremes = (terms * weights).sum(axis=1), (labels.min(), labels.max())
+        binary = bool(np.isin(labels, (-1, 0, 1)).all())
+        return Written(self.split, self.name, self.index, self.checksum, sums, extremes, binary)

@@ -38,17 +38,19 @@ class Shard:
 def plan_shards(parts: list[Part], job: Job) -> Iterator[Shard]:
     parts = sorted(parts, key=lambda part: (part.file, part.line))
     for source in dict.fromkeys(file.split for file in job.inputs):
-        own = [part for part in parts if job.inputs[part.file].split == source]
-        _check_rows(own, source, job)
+        source_parts = [part for part in parts if job.inputs[part.file].split == source]
+        _check_rows(source_parts, source, job)
         spans: dict[int, list[tuple[str, int, int]]] = {}
         total = 0
-        for part in own:
+        for part in source_parts:
             start = 0
             while start < part.rows:
                 count = min(part.rows - start, SHARD_ROWS - total % SHARD_ROWS)
                 spans.setdefault(total // SHARD_ROWS, []).append((part.path, start, start + count))
                 start, total = start + count, total + count
-        yield from (Shard(source, number, total, found) for number, found in spans.items())
+        yield from (
+            Shard(source, number, total, shard_spans) for number, shard_spans in spans.items()
+        )
 
 
 def _check_rows(parts: list[Part], source: str, job: Job) -> None:
@@ -87,8 +89,8 @@ def by_split(shard: Shard, job: Job, cutoffs: Cutoffs | None) -> Iterator[tuple[
     table = pa.concat_tables(map(plain_table, load(shard)))
     splits = assign(table, shard, job, cutoffs)
     for number, split in enumerate(SPLITS):
-        if (own := splits == number).any():
-            yield split, table.filter(own)
+        if (in_split := splits == number).any():
+            yield split, table.filter(in_split)
 
 
 def sampled(table: pa.Table, shard: Shard, job: Job) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from pipeline.errors import UserError
 from pipeline.features import records
 from pipeline.features.profiles import FieldProfile
@@ -28,7 +30,7 @@ def write_summary(
     by_split = {
         split: [file for file in written if file.split == split] for split in records.SPLITS
     }
-    splits = {split: _describe_split(own) for split, own in by_split.items()}
+    splits = {split: _describe_split(split_files) for split, split_files in by_split.items()}
     rejected = sum(part.rejected for part in parts)
     read = rejected + sum(part.rows + part.not_positive for part in parts)
     kept = sum(split["rows"] for split in splits.values())
@@ -55,7 +57,8 @@ def write_summary(
         "schema": schema_digest,
         "layout": job.data.layout,
         "splits": {
-            split: {file.name: file.index for file in own} for split, own in by_split.items()
+            split: {file.name: file.index for file in split_files}
+            for split, split_files in by_split.items()
         },
     }
     files.write_json(f"{job.staging}/report.json", report)
@@ -70,11 +73,11 @@ def _describe_inputs(parts: list[Part], job: Job) -> list[dict[str, Any]]:
     return [
         file.model_dump()
         | {
-            "rows": sum(part.rows + part.rejected + part.not_positive for part in own),
-            "last_line": max((part.last_line for part in own), default=file.learned_lines),
-            "marks": merge_marks([part.marks for part in own]).model_dump(),
+            "rows": sum(part.rows + part.rejected + part.not_positive for part in file_parts),
+            "last_line": max((part.last_line for part in file_parts), default=file.learned_lines),
+            "marks": merge_marks([part.marks for part in file_parts]).model_dump(),
         }
-        for file, own in zip(job.inputs, by_file, strict=True)
+        for file, file_parts in zip(job.inputs, by_file, strict=True)
     ]
 
 
@@ -91,16 +94,16 @@ def _describe_split(written: list[Written]) -> dict[str, Any]:
     rows = sum(block[2] for file in written for block in file.index)
     if not rows:
         return {"rows": 0}
-    if not (weight := sum(file.weight for file in written)):
+    weight, total, squares, positive = np.sum([file.sums for file in written], axis=0).tolist()
+    if not weight:
         raise UserError(f"every {written[0].split} row has the weight 0")
-    mean = sum(file.label_sum for file in written) / weight
-    variance = sum(file.label_squares for file in written) / weight - mean**2
+    mean = total / weight
     return {
         "rows": rows,
         "mean_weight": weight / rows,
-        "positive_share": sum(file.positive_weight for file in written) / weight,
+        "positive_share": positive / weight,
         "label_mean": mean,
-        "label_deviation": max(variance, 0) ** 0.5,
+        "label_deviation": max(squares / weight - mean**2, 0) ** 0.5,
         "label_min": min(file.label_range[0] for file in written),
         "label_max": max(file.label_range[1] for file in written),
         "binary": all(file.binary for file in written),

@@ -16,7 +16,7 @@ class Step(beam.PTransform):
     def __init__(self, job: Job, **side_inputs: PCollection) -> None:
         super().__init__()
         self.job = job
-        self.shared = {name: AsSingleton(found) for name, found in side_inputs.items()}
+        self.shared = {name: AsSingleton(value) for name, value in side_inputs.items()}
 
 
 def _numbered_chunks(file: int, job: Job) -> Iterator[tuple[int, Chunk]]:
@@ -41,40 +41,36 @@ class NumberRows(Step):
     """`Part`s -> `Shard`s. Fails if too many rows were bad."""
 
     def expand(self, parts: PCollection) -> PCollection:
-        return (
-            parts
-            | beam.combiners.ToList()
-            | beam.FlatMap(shards.plan_shards, self.job)
-            | beam.Reshuffle()
-        )
+        gathered = parts | beam.combiners.ToList()
+        return gathered | beam.FlatMap(shards.plan_shards, self.job) | beam.Reshuffle()
 
 
 class FindCutoffs(Step):
     """`Shard`s -> the times at which validation and test start, or None for other splits."""
 
-    def expand(self, found: PCollection) -> PCollection:
+    def expand(self, numbered: PCollection) -> PCollection:
         if self.job.data.split_by != "time":
-            return found.pipeline | beam.Create([None])
-        samples = found | beam.FlatMap(shards.sample_times, self.job) | beam.combiners.ToList()
+            return numbered.pipeline | beam.Create([None])
+        samples = numbered | beam.FlatMap(shards.sample_times, self.job) | beam.combiners.ToList()
         return samples | beam.Map(shards.time_cutoffs, self.job)
 
 
 class ProfileTrainingRows(Step):
     """`Shard`s, with `cutoffs` -> one `Profile`."""
 
-    def expand(self, found: PCollection) -> PCollection:
-        profiles = found | beam.FlatMap(profile.profile_shard, self.job, **self.shared)
+    def expand(self, numbered: PCollection) -> PCollection:
+        profiles = numbered | beam.FlatMap(profile.profile_shard, self.job, **self.shared)
         return profiles | beam.CombineGlobally(profile.merge_profiles)
 
 
 class WriteRecords(Step):
     """`Shard`s, with `cutoffs` and `schema` -> a `Written` for each record file."""
 
-    def expand(self, found: PCollection) -> PCollection:
+    def expand(self, numbered: PCollection) -> PCollection:
         if not self.job.data.group or self.job.data.implicit:
-            return found | beam.FlatMap(write.write_shard, self.job, **self.shared)
+            return numbered | beam.FlatMap(write.write_shard, self.job, **self.shared)
         return (
-            found
+            numbered
             | beam.FlatMap(write.scatter_groups, self.job, self.shared["cutoffs"])
             | "GatherGroups" >> beam.GroupByKey()
             | beam.Map(write.write_partition, self.job, self.shared["schema"])
@@ -84,9 +80,9 @@ class WriteRecords(Step):
 class WriteCatalogue(Step):
     """`Shard`s, with `cutoffs` and `schema` -> catalogue.parquet."""
 
-    def expand(self, found: PCollection) -> PCollection:
+    def expand(self, numbered: PCollection) -> PCollection:
         return (
-            found
+            numbered
             | beam.FlatMap(items.shard_items, self.job, self.shared["cutoffs"])
             | beam.CombineGlobally(items.merge_items)
             | beam.Map(items.save_catalogue, self.job, self.shared["schema"])
@@ -101,23 +97,13 @@ class Preprocess(Step):
         parsed = begin | ParseFiles(job)
         parts = parsed | beam.Keys()
         names = parsed | beam.Values() | beam.CombineGlobally(parse.merge_names)
-        found = parts | NumberRows(job)
-        cutoffs = found | FindCutoffs(job)
-        summed = found | ProfileTrainingRows(job, cutoffs=cutoffs)
+        numbered = parts | NumberRows(job)
+        cutoffs = numbered | FindCutoffs(job)
+        summed = numbered | ProfileTrainingRows(job, cutoffs=cutoffs)
         schema = summed | "MakeSchema" >> beam.Map(sizing.make_schema, job)
         if job.data.item:
-            _ = found | WriteCatalogue(job, cutoffs=cutoffs, schema=schema)
-        return (
-            found
-            | WriteRecords(job, cutoffs=cutoffs, schema=schema)
-            | beam.combiners.ToList()
-            | "Summarise"
-            >> beam.Map(
-                summary.write_summary,
-                job,
-                AsSingleton(schema),
-                AsSingleton(summed),
-                AsList(parts),
-                AsSingleton(names),
-            )
-        )
+            _ = numbered | WriteCatalogue(job, cutoffs=cutoffs, schema=schema)
+        written = numbered | WriteRecords(job, cutoffs=cutoffs, schema=schema)
+        summaries = AsSingleton(schema), AsSingleton(summed), AsList(parts), AsSingleton(names)
+        gathered = written | beam.combiners.ToList()
+        return gathered | "Summarise" >> beam.Map(summary.write_summary, job, *summaries)

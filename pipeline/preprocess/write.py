@@ -59,9 +59,11 @@ def scatter_groups(
             yield (split, partition), path
 
 
-def write_partition(found: tuple[PartitionKey, Iterable[str]], job: Job, schema: Schema) -> Written:
+def write_partition(
+    gathered: tuple[PartitionKey, Iterable[str]], job: Job, schema: Schema
+) -> Written:
     """No list is cut by the end of a block."""
-    (split, partition), paths = found
+    (split, partition), paths = gathered
     table, indices = _by_group(spill.read_all(sorted(set(paths))))
     list_starts, size = np.flatnonzero(indices % GROUP_ROWS == 0), records.block_rows(schema)
     _, first_lists = np.unique(list_starts // size, return_index=True)
@@ -70,9 +72,9 @@ def write_partition(found: tuple[PartitionKey, Iterable[str]], job: Job, schema:
     with ExitStack() as stack:
         file = RecordFile(split, partition, job, schema, stack)
         for first in range(0, len(bounds) - 1, step):
-            own = bounds[first : first + step + 1]
-            rows = encode_rows(table.slice(own[0], own[-1] - own[0]), schema)
-            for start, stop in pairwise(own - own[0]):
+            edges = bounds[first : first + step + 1]
+            rows = encode_rows(table.slice(edges[0], edges[-1] - edges[0]), schema)
+            for start, stop in pairwise(edges - edges[0]):
                 file.write(records.take(rows, slice(start, stop)))
         return file.finish()
 

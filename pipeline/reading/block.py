@@ -43,7 +43,7 @@ class Block:
         )
 
     def after(self, line: int) -> "Block":
-        rejects = {own: reason for own, reason in self.rejects.items() if own > line}
+        rejects = {number: reason for number, reason in self.rejects.items() if number > line}
         return Block(self.table, self.lines, rejects).only(self.lines > line)
 
     @property
@@ -57,19 +57,19 @@ def fold(name: str) -> str:
 
 def same_name(name: str, names: Sequence[str]) -> list[int]:
     """Where `name` is among `names`: exactly, or else whatever the letter case and spacing."""
-    exact = [place for place, other in enumerate(names) if other == name]
-    return exact or [place for place, other in enumerate(names) if fold(other) == fold(name)]
+    exact = [index for index, other in enumerate(names) if other == name]
+    return exact or [index for index, other in enumerate(names) if fold(other) == fold(name)]
 
 
 def locate(columns: Sequence[Column], names: Sequence[str], path: str) -> dict[str, int]:
     """The position of each column's source among a file's `names`."""
     indices = {}
     for column in columns:
-        found = same_name(column.source, names)
-        if len(found) > 1:
-            raise UserError(f"{path} has {len(found)} columns named {column.source!r}")
-        if found:
-            indices[column.source] = found[0]
+        matches = same_name(column.source, names)
+        if len(matches) > 1:
+            raise UserError(f"{path} has {len(matches)} columns named {column.source!r}")
+        if matches:
+            indices[column.source] = matches[0]
         elif not column.optional:
             raise UserError(
                 f"{path} has no column {column.source!r}. {suggest(column.source, names)}"

@@ -89,11 +89,8 @@ def _convert(
 def as_text(cells: pa.Array, separator: str | None = None) -> pa.Array:
     """Cells as a CSV file would spell them; a list is joined by `separator`. Missing is ""."""
     if separator and pa.types.is_nested(cells.type):
-        lists = (
-            cells.cast(pa.list_(cells.type.value_type))
-            if hasattr(cells.type, "value_type")
-            else cells
-        )
+        is_list = hasattr(cells.type, "value_type")
+        lists = cells.cast(pa.list_(cells.type.value_type)) if is_list else cells
         lengths = pc.list_value_length(lists).fill_null(0)
         offsets = np.append(0, np.cumsum(lengths)).astype(np.int32)
         return pc.binary_join(

@@ -39,9 +39,8 @@ class Piece:
 
     def text_of(self, kept: np.ndarray) -> pa.Array:
         """Those records, which must be UTF-8, with their line ends."""
-        return (self.records() if kept.all() else self.records().filter(kept)).view(
-            pa.large_string()
-        )
+        records = self.records() if kept.all() else self.records().filter(kept)
+        return records.view(pa.large_string())
 
     def not_utf8(self) -> np.ndarray:
         """Which records hold bytes that are not text."""
@@ -123,10 +122,8 @@ def _scan(data: np.ndarray, separator: int, quote: int, final: bool, limit: int)
         breaks += 1 + inner
         if count == len(records):
             records = np.concatenate((records, records))
-        width, irregular = (
-            width if quoting == quote else BROKEN_QUOTE,
-            stray or data[start - 1] == CR,
-        )
+        width = width if quoting == quote else BROKEN_QUOTE
+        irregular = stray or data[start - 1] == CR
         records[count] = start, breaks, width, int(content == 0), int(irregular)
         count += 1
     return records[:count]

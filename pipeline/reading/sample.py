@@ -23,11 +23,8 @@ def sample_file(path: str, label: str) -> tuple[pa.Table, str, dict[str, Any]]:
     """The first rows as text, the label's name in the file, and the `data` settings they need."""
     file_format = format_of(path, None)
     settings: dict[str, Any] = {}
-    if (
-        file_format == "csv"
-        and label.isdecimal()
-        and (names := _positional_names(path, int(label)))
-    ):
+    by_position = file_format == "csv" and label.isdecimal()
+    if by_position and (names := _positional_names(path, int(label))):
         settings["columns"], label = names, "label"
     data = DataConfig(train=[path], label=label, **settings)
     chunk = whole_file(path, data, [Column("_label", label, "text")])
@@ -45,11 +42,8 @@ def sample_file(path: str, label: str) -> tuple[pa.Table, str, dict[str, Any]]:
     if not rows:
         raise UserError(f"{path} has no readable rows")
     table = pa.concat_tables(tables)
-    if (
-        chunk.dialect
-        and chunk.dialect.separator != ","
-        and any(map(_has_decimal_commas, table.columns))
-    ):
+    commas_are_free = chunk.dialect and chunk.dialect.separator != ","
+    if commas_are_free and any(map(_has_decimal_commas, table.columns)):
         settings["decimal"] = ","
     return table, label, settings
 
@@ -73,11 +67,11 @@ def _positional_names(path: str, label: int) -> list[str] | None:
     """Names for a file with no header, or None if its header is 0, 1, 2 and so on."""
     lines = delimited.readings(start_of(path), path, DataConfig(train=[path], label="label"))
     cells = max((line.names for line in lines), key=len, default=())
-    if list(cells) == [str(place) for place in range(len(cells))]:
+    if list(cells) == [str(index) for index in range(len(cells))]:
         return None
     if label >= len(cells):
         raise UserError(f"{path} has {len(cells)} columns, counted from 0, so no column {label}")
-    return ["label" if place == label else f"c{place}" for place in range(len(cells))]
+    return ["label" if index == label else f"c{index}" for index in range(len(cells))]
 
 
 def _has_decimal_commas(column: pa.ChunkedArray) -> bool:

@@ -46,8 +46,8 @@ def format_by_extension(path: str) -> str | None:
 
 def format_of(path: str, given: str | None) -> str:
     """With no format given and an extension such as .txt, the first lines decide."""
-    if found := given or format_by_extension(path):
-        return found
+    if named := given or format_by_extension(path):
+        return named
     with _reading(path):
         lines = start_of(path).splitlines()[:50]
     for name, entry in sparse_text.ENTRY.items():
@@ -154,7 +154,7 @@ def _parquet_blocks(chunk: Chunk, columns: Sequence[Column]) -> Iterator[Block]:
         names = schema.names
         texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
         file = pq.ParquetFile(source, read_dictionary=texts)
-        stored = {name: names[place] for name, place in locate(columns, names, chunk.path).items()}
+        stored = {name: names[index] for name, index in locate(columns, names, chunk.path).items()}
         wanted = sorted(set(stored.values()))
         for batch in file.iter_batches(PARQUET_ROWS, [chunk.start], wanted, use_threads=False):
             table = pa.table({name: batch[column] for name, column in stored.items()})

@@ -65,8 +65,8 @@ def parse(piece: Piece, path: str, file_format: str, columns: Sequence[Column]) 
     # In libsvm an index that is left out has the value 0.
     absent = ["0" if key >= 0 and file_format == "libsvm" else "" for key in keys.values()]
     indices = pc.index_in(words.keys, pa.array(keys.values(), pa.int64())).fill_null(len(keys))
-    found = words.entries.columns(indices.to_numpy(), words.values, absent)
-    arrays = dict(zip(keys, found, strict=True))
+    cells = words.entries.columns(indices.to_numpy(), words.values, absent)
+    arrays = dict(zip(keys, cells, strict=True))
     for column in columns:
         if column.source == "features" and file_format == "libsvm":
             entries = words.entries

@@ -12,12 +12,29 @@ from pipeline.runtime.console import say, size
 
 
 def status(config: Config) -> dict[str, Any]:
-    """The run's versions: parent, data, metrics, state and disk use, and which is served."""
+    """The run's versions: parent, data, metrics, state and disk use.
+
+    Returns:
+        What `xfm status --json` prints.
+
+    Example:
+        status(config)["served"]
+    """
     return status_of(Run.of(config))
 
 
 def rollback(config: Config, to: int | None = None) -> int:
-    """Serve the version before, or version `to`. Returns its number."""
+    """Serve an earlier version. The next update builds on it.
+
+    Args:
+        to: its number; by default the one that the served version replaced.
+
+    Returns:
+        The number that is now served.
+
+    Example:
+        rollback(config, to=3)
+    """
     run = Run.of(config)
     number = pointer.roll_back(run, to)
     say("rollback", f"version {number} is served, and the next update builds on it")
@@ -33,9 +50,16 @@ def route(config: Config, moves: dict[str, int]) -> None:
 
 
 def prune(config: Config, keep: int) -> list[int]:
-    """Delete all but the newest `keep` versions, and never a served or labelled one.
+    """Delete older versions, and never a served or labelled one.
 
-    Returns the numbers of those that were deleted.
+    Args:
+        keep: how many of the newest stay.
+
+    Returns:
+        The numbers of those that were deleted.
+
+    Example:
+        prune(config, keep=7)
     """
     if keep < 0:
         raise UserError(f"cannot keep {keep} versions")

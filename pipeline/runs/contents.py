@@ -50,7 +50,7 @@ def identify(inputs: list[tuple[str, str]], workdir: Workdir) -> list[InputFile]
         return path, [stamp, content, size]
 
     seen = dict(ahead(look_up, [path for _, path in inputs]))
-    if any(known.get(path) != found for path, found in seen.items()):
+    if any(known.get(path) != entry for path, entry in seen.items()):
         with suppress(UserError):
             files.write_json(workdir.contents, known | seen)
     return [

@@ -24,7 +24,7 @@ def entry_of(run: Run, config: Config) -> Entry:
     if run.has_updates and has_served_settings(run, config):
         return run.model_entry()
     for entry in filter(None, [run.served_entry, *reversed(run.entries())]):
-        alike = all(own(entry.asked) == own(asked) for own in (model_settings, data_settings))
+        alike = all(part(entry.asked) == part(asked) for part in (model_settings, data_settings))
         if alike and not entry.parent and run.folder.is_trained(entry.id):
             return entry
     return run.model_entry()

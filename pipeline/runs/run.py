@@ -130,8 +130,10 @@ class Run:
 
     def withdrawn_version(self, entry: Entry) -> Version | None:
         """The entry's last version, if that was rolled back."""
-        own = [each for each in self.versions.versions if each.entry == entry.id and each.published]
-        return own[-1] if own and own[-1].withdrawn else None
+        versions = [
+            each for each in self.versions.versions if each.entry == entry.id and each.published
+        ]
+        return versions[-1] if versions and versions[-1].withdrawn else None
 
     def version(self, number: int | None = None) -> Version:
         """A version that can be used; by default the served one."""

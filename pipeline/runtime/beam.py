@@ -25,6 +25,6 @@ def run_beam(transform: beam.PTransform, beam_args: Sequence[str] = ()) -> None:
     except Exception as error:
         # Runners add the step's name to the message, or wrap it in a traceback of their own.
         text = f"{type(error).__name__}: {error}"
-        if found := re.findall(r"UserError: (.*?)(?: \[while running|\Z)", text, re.DOTALL):
-            raise UserError(found[-1].strip()) from None
+        if messages := re.findall(r"UserError: (.*?)(?: \[while running|\Z)", text, re.DOTALL):
+            raise UserError(messages[-1].strip()) from None
         raise

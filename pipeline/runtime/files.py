@@ -56,8 +56,8 @@ def exists(path: str) -> bool:
 def children(folder: str, recursive: bool = False) -> list[str]:
     """Names in `folder`, sorted; with `recursive`, the relative paths of its files."""
     system, inner = _resolve(folder)
-    found = system.get_file_info(fs.FileSelector(inner, True, recursive))
-    kept = (entry for entry in found if entry.is_file or not recursive)
+    listing = system.get_file_info(fs.FileSelector(inner, True, recursive))
+    kept = (entry for entry in listing if entry.is_file or not recursive)
     return sorted(posixpath.relpath(entry.path, inner) for entry in kept)
 
 
@@ -251,9 +251,9 @@ def read_versioned(path: str, supported: int) -> dict[str, Any]:
     return stored
 
 
-def check_version(found: object, supported: int, path: str) -> None:
-    if found != supported:
+def check_version(version: object, supported: int, path: str) -> None:
+    if version != supported:
         raise UserError(
-            f"{path} has format version {found}, and this release reads version {supported}. "
+            f"{path} has format version {version}, and this release reads version {supported}. "
             "Upgrade deepxfm"
         )

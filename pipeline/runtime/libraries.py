@@ -5,12 +5,10 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-import numba
-
-__all__ = ["compiled", "direct_call", "duckdb", "fm_layers", "polars", "tf"]
+__all__ = ["Deferred", "compiled", "direct_call", "duckdb", "fm_layers", "polars", "tf"]
 
 
-class _Deferred:
+class Deferred:
     """A module that is not waited for unless it is used. A config needs none of these."""
 
     def __init__(self, name: str) -> None:
@@ -24,13 +22,14 @@ class _Deferred:
 
 if TYPE_CHECKING:
     import duckdb
+    import numba
     import polars
     import tensorflow as tf
 
     import fm_layers
 else:
-    tf, fm_layers = _Deferred("tensorflow"), _Deferred("fm_layers")
-    duckdb, polars = _Deferred("duckdb"), _Deferred("polars")
+    tf, fm_layers = Deferred("tensorflow"), Deferred("fm_layers")
+    duckdb, numba, polars = Deferred("duckdb"), Deferred("numba"), Deferred("polars")
 
 
 def compiled(function: Callable[..., Any]) -> Any:

@@ -6,13 +6,14 @@ import logging
 import os
 import random
 import signal
-import sys
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from typing import Any
+
+import numpy as np
 
 from pipeline.errors import UserError
 
@@ -83,7 +84,7 @@ def contained() -> Iterator[None]:
         with suppress(RuntimeError):
             tf.config.threading.set_intra_op_parallelism_threads(1)
     flags = XLA_FLAGS.get(tf.__version__.rpartition(".")[0])
-    with ExitStack() as stack:
+    with _generators_kept(), ExitStack() as stack:  # Beam draws from them too
         stack.enter_context(_environment(_start_up_variables()))
         stack.enter_context(_environment({"XLA_FLAGS": flags} if flags else {}))
         if not debugging():
@@ -96,17 +97,22 @@ def contained() -> Iterator[None]:
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """For making Keras layers, which draw their seeds from the process's own generators."""
-    generators = [random, sys.modules["numpy"].random]
-    states = random.getstate(), generators[1].get_state()
-    for generator in generators:
-        generator.seed(seed)
+def _generators_kept() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
     try:
         yield
     finally:
-        random.setstate(states[0])
-        generators[1].set_state(states[1])
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For making Keras layers, which draw their seeds from the process's own generators."""
+    with _generators_kept():
+        random.seed(seed)
+        np.random.seed(seed)
+        yield
 
 
 @contextmanager

@@ -58,8 +58,8 @@ class Scorer:
     def read_frame(self, frame: pd.DataFrame) -> Block:
         indices = locate(self.columns, [str(name) for name in frame.columns], "the DataFrame")
         arrays = {}
-        for source, place in indices.items():
-            column = frame.iloc[:, place]
+        for source, index in indices.items():
+            column = frame.iloc[:, index]
             try:
                 arrays[source] = pa.array(column, from_pandas=True)
             except (pa.ArrowException, OverflowError):  # mixed types, or integers beyond 64 bits
@@ -81,8 +81,8 @@ class Scorer:
         scores = np.full(len(lines), np.nan, np.float32)
         if good.any():
             table = block.only(good).table
-            found = self.run("serving_default", table, self.about["batch_rows"])["score"]
-            scores[np.searchsorted(lines, block.lines[good])] = found
+            served = self.run("serving_default", table, self.about["batch_rows"])["score"]
+            scores[np.searchsorted(lines, block.lines[good])] = served
         errors = (
             [block.rejects.get(line) for line in lines.tolist()]
             if block.rejects
@@ -117,10 +117,10 @@ class Scorer:
         block = self.first_rows(pattern, 4 * EXPLAIN_ROWS)
         if not len(table := plain_table(block.only(block.good).table)):
             return {}
-        found, shares = self.run("explain", table, EXPLAIN_ROWS), {}
-        adds = (found["fields"] != 0) | found["pairs"].any(1) | found["pairs"].any(2)
-        for (name, field), own in zip(self.fields.items(), adds.T, strict=True):
-            given = own[table[name].to_numpy() != ""] if field.reads != "number" else own[:0]
+        parts, shares = self.run("explain", table, EXPLAIN_ROWS), {}
+        adds = (parts["fields"] != 0) | parts["pairs"].any(1) | parts["pairs"].any(2)
+        for (name, field), adding in zip(self.fields.items(), adds.T, strict=True):
+            given = adding[table[name].to_numpy() != ""] if field.reads != "number" else adding[:0]
             if len(given) >= EXPLAIN_ROWS and given.mean() < 0.5:
                 shares[name] = float(1 - given.mean())
         return shares
@@ -131,25 +131,22 @@ class Scorer:
             raise UserError(f"cannot explain row {line}: {reason}")
         if not len(block.table):
             raise UserError("there are no rows to explain")
-        found, names = self.run("explain", block.table, EXPLAIN_ROWS), list(self.fields)
+        parts, names = self.run("explain", block.table, EXPLAIN_ROWS), list(self.fields)
         first, second = np.triu_indices(len(names))
         whole = ["bias", "higher_order", "tower"]
-        terms = [
-            *whole,
-            *names,
-            *(f"{names[a]} x {names[b]}" for a, b in zip(first, second, strict=True)),
-        ]
-        shares = np.column_stack(
-            [*map(found.__getitem__, whole), found["fields"], found["pairs"][:, first, second]]
+        pairs = [f"{names[a]} x {names[b]}" for a, b in zip(first, second, strict=True)]
+        terms = [*whole, *names, *pairs]
+        contributions = np.column_stack(
+            [*map(parts.__getitem__, whole), parts["fields"], parts["pairs"][:, first, second]]
         )
-        order = np.argsort(-np.abs(shares), axis=1, kind="stable")
+        order = np.argsort(-np.abs(contributions), axis=1, kind="stable")
         result = pd.DataFrame(
             {
                 "row": pd.Index(index).to_flat_index().repeat(len(terms)),
-                "score": found["score"].repeat(len(terms)),
-                "logit": found["logit"].repeat(len(terms)),
+                "score": parts["score"].repeat(len(terms)),
+                "logit": parts["logit"].repeat(len(terms)),
                 "term": np.array(terms)[order].ravel(),
-                "share": np.take_along_axis(shares, order, 1).ravel(),
+                "share": np.take_along_axis(contributions, order, 1).ravel(),
             }
         )
         return result[result["share"] != 0].reset_index(drop=True)

@@ -46,11 +46,8 @@ def predict_file(
             examples.extend(errors[: 1 - len(examples)].to_pylist())
             yield table
         if counts[0] == counts[1]:
-            raise UserError(
-                f"no row of {source} can be read: {examples[0]}"
-                if examples
-                else f"{source} has no rows"
-            )
+            unreadable = examples and f"no row of {source} can be read: {examples[0]}"
+            raise UserError(unreadable or f"{source} has no rows")
 
     write_tables(counted(), output)
     return counts[0], counts[1]

@@ -70,9 +70,6 @@ def read_warmup(path: str) -> list[tuple[str, Inputs]]:
     )
     requests = (log.predict_log.request for log in logs)
     return [
-        (
-            request.model_spec.signature_name,
-            {key: tf.make_ndarray(t) for key, t in request.inputs.items()},
-        )
-        for request in requests
+        (each.model_spec.signature_name, {k: tf.make_ndarray(t) for k, t in each.inputs.items()})
+        for each in requests
     ]

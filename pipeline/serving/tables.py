@@ -32,15 +32,19 @@ class StoredTable(tf.Module):
         self.rows = tf.Variable(table, trainable=False)
 
     def __call__(self, ids: tf.Tensor) -> tf.Tensor:
-        found = tf.gather(self.rows, ids)
+        numbers = tf.gather(self.rows, ids)
         if self.encoding == "bits":
             signs = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1) * 2.0 - 1
-            found = tf.gather(tf.constant(signs * self.scale, tf.float32), tf.cast(found, tf.int32))
-            return tf.reshape(found, [-1, ids.shape[1], 8 * self.rows.shape[1]])[..., : self.width]
-        found = tf.cast(found, tf.float32)
+            numbers = tf.gather(
+                tf.constant(signs * self.scale, tf.float32), tf.cast(numbers, tf.int32)
+            )
+            return tf.reshape(numbers, [-1, ids.shape[1], 8 * self.rows.shape[1]])[
+                ..., : self.width
+            ]
+        numbers = tf.cast(numbers, tf.float32)
         if self.encoding == "int8":
-            found *= tf.cast(tf.gather(self.scales, ids), tf.float32)
-        return found
+            numbers *= tf.cast(tf.gather(self.scales, ids), tf.float32)
+        return numbers
 
 
 class ServedTables(tf.Module):
@@ -64,8 +68,8 @@ class ServedTables(tf.Module):
             return self.weights(ids), self.factors(ids)
         indices = tf.searchsorted(self.kept, tf.reshape(ids, [1, -1]))
         indices = tf.reshape(indices, [-1, ids.shape[1]])
-        found = tf.cast(tf.gather(self.kept, indices, axis=1)[0] == ids, tf.float32)[..., None]
-        return self.weights(indices) * found, self.factors(indices) * found
+        is_kept = tf.cast(tf.gather(self.kept, indices, axis=1)[0] == ids, tf.float32)[..., None]
+        return self.weights(indices) * is_kept, self.factors(indices) * is_kept
 
     @property
     def bytes(self) -> int:

@@ -29,16 +29,16 @@ class Average:
     def end(self, epoch: int) -> None:
         self._swap(min(self.weight, epoch / (epoch + 2)))
 
-    def _swap(self, share: float) -> None:
+    def _swap(self, weight: float) -> None:
         """The model's numbers go to wait, and are replaced by this share of those that waited."""
         table = self.model.table
-        self._swap_part(self.model.dense, self.state["waiting_dense"], slice(None), share)
+        self._swap_part(self.model.dense, self.state["waiting_dense"], slice(None), weight)
         for name in VALUES:
             for ids in table.live_ids_in_pieces(name):
-                self._swap_part(table.arrays[name], table.arrays[f"waiting_{name}"], ids, share)
+                self._swap_part(table.arrays[name], table.arrays[f"waiting_{name}"], ids, weight)
 
     @staticmethod
-    def _swap_part(current: np.ndarray, waiting: np.ndarray, part: Any, share: float) -> None:
+    def _swap_part(current: np.ndarray, waiting: np.ndarray, part: Any, weight: float) -> None:
         leaving = current[part].copy()
-        current[part] = share * waiting[part] + (1 - share) * leaving
+        current[part] = weight * waiting[part] + (1 - weight) * leaving
         waiting[part] = leaving

@@ -33,10 +33,8 @@ class Updater:
         self.damping = max(batch_size * model.head.field_count / 5000, 1.0)
         self.begin(0)
         assert model.variables[0] is model.head.bias
-        self.dense = {
-            "bias": model.dense[None, :1],
-            "dense": model.dense[None, 1 : model.trainable],
-        }
+        trainable = model.dense[None, : model.trainable]
+        self.dense = {"bias": trainable[:, :1], "dense": trainable[:, 1:]}
         self.state = {"steps": self.steps}
         for part, rule in self.rules.items():
             width = rule.state_width((self.table.arrays | self.dense)[part].shape[1])
@@ -52,9 +50,8 @@ class Updater:
         batch takes one in the same direction. Starting gently keeps them from overshooting."""
         self.epoch = epoch
         scale = min((int(self.steps[0]) + 1) / WARMUP_STEPS, 1) * self.train.decay**epoch
-        kinds = dict.fromkeys(["weights", "factors", "bias"], self.config.optimizer) | {
-            "dense": Adam
-        }
+        kinds = dict.fromkeys(["weights", "factors", "bias"], self.config.optimizer)
+        kinds["dense"] = Adam
         self.rules = {part: kinds[part](self.train, part, scale, self.damping) for part in kinds}
 
     def adopt(self, ids: np.ndarray, parts: tuple[str, ...] = ("weights", "factors")) -> None:

@@ -13,16 +13,15 @@ WINDOW_BLOCKS = 128
 def plan_windows(blocks: list[BlockRange], seed: int, epoch: int) -> list[list[BlockRange]]:
     """The blocks of each window, whose rows are then shuffled in memory.
 
-    Every window takes one block from each stretch of the log, so that each has the whole log's
+    Every window takes one block from each part of the log, so that each has the whole log's
     mix even when the log is sorted by label or by time.
     """
     random = np.random.default_rng([seed, epoch])
     count = -(-len(blocks) // WINDOW_BLOCKS)
     windows: list[list[BlockRange]] = [[] for _ in range(count)]
     for start in range(0, len(blocks), count):
-        for window, block in zip(
-            random.permutation(count), blocks[start : start + count], strict=False
-        ):
+        neighbours = blocks[start : start + count]
+        for window, block in zip(random.permutation(count), neighbours, strict=False):
             windows[window].append(block)
     return windows
 

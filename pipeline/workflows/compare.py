@@ -13,6 +13,7 @@ from pipeline.config.variants import BASELINE, variant
 from pipeline.errors import UserError
 from pipeline.evaluation import charts, metrics, report
 from pipeline.evaluation.metrics import Scored
+from pipeline.evaluation.report import Panel
 from pipeline.evaluation.scoring import score_split
 from pipeline.model.checkpoints import Trained
 from pipeline.runs.layout import RunFolder
@@ -25,6 +26,10 @@ from pipeline.workflows.planning import Plan, first_training, planning
 
 RESAMPLES = 100
 REQUESTS = 200
+TABLE_NOTE = (
+    "Best on validation first. An interval that spans 0 is no clear difference. Latency is for one "
+    "row, in a Session."
+)
 
 
 def compare_models(config: Config, models: Sequence[str]) -> pd.DataFrame:
@@ -39,19 +44,21 @@ def compare_models(config: Config, models: Sequence[str]) -> pd.DataFrame:
         if not records.rows("validation"):
             raise UserError("compare picks by the validation rows, and there are none")
         splits = [split for split in ("validation", "test") if records.rows(split)]
-        for name, own in configs.items():
-            say("compare", f"{name}: {report.describe(own)}")
-            trained, found, export = _run_on(own, base)
+        for name, candidate in configs.items():
+            say("compare", f"{name}: {report.describe(candidate)}")
+            trained, results, export = _run_on(candidate, base)
             history = trained.progress.history
             histories[name] = [entry["validation"][watched] for entry in history]
             for split in splits:
-                scored.setdefault(split, {})[name] = score_split(trained.model, records, split, own)
+                scored.setdefault(split, {})[name] = score_split(
+                    trained.model, records, split, candidate
+                )
             keys = dict.fromkeys([watched, *map(config.train.metric_key, config.metrics[:2])])
             lines.append(
                 {"model": name}
-                | {f"{split} {key}": found[split][key] for split in splits for key in keys}
+                | {f"{split} {key}": results[split][key] for split in splits for key in keys}
                 | {
-                    "parameters": found["train"]["parameters"],
+                    "parameters": results["train"]["parameters"],
                     "train s": sum(entry["seconds"] for entry in history),
                     "latency us": _latency(export),
                 }
@@ -61,41 +68,19 @@ def compare_models(config: Config, models: Sequence[str]) -> pd.DataFrame:
             f"validation {watched}", ascending=metrics.lower_is_better(watched), ignore_index=True
         )
         best, split = table["model"][0], splits[-1]
-        intervals = [
-            difference(scored[split][name], scored[split][best], config) if name != best else None
-            for name in table["model"]
-        ]
-        table.insert(
-            len(table.columns) - 3,
-            f"{split} {watched} minus {best}'s (95%)",
-            [
-                "picked" if found is None else f"{found[0]:+.4f} ± {found[1]:.4f}"
-                for found in intervals
-            ],
-        )
+        gaps = [difference(scored[split][n], scored[split][best], config) for n in table.model[1:]]
+        intervals = ["picked", *(f"{gap:+.4f} ± {width:.4f}" for gap, width in gaps)]
+        table.insert(len(table.columns) - 3, f"{split} {watched} minus {best}'s (95%)", intervals)
         panels = [
-            report.Panel(
-                "Models",
-                "Best on validation first. An interval that spans 0 is no clear difference. "
-                "Latency is for one row, in a Session.",
-                table,
-            ),
-            report.Panel(
-                "Learning curves", "On the validation rows.", charts.curves(histories, watched)
-            ),
-            *report.score_panels(config, scored[split], found[split]),
+            Panel("Models", TABLE_NOTE, table),
+            Panel("Learning curves", "On the validation rows.", charts.curves(histories, watched)),
+            *report.score_panels(config, scored[split], results[split]),
             *report.data_panels(records),
         ]
-    headline = {"picked": best} | {
-        name: float(table[name][0]) for name in table if name.endswith(f" {watched}")
-    }
-    path = RunFolder.of(config).comparison
-    files.write_bytes(
-        path,
-        report.render(
-            f"{config.name}: comparison", f"{len(table)} models on the same rows", headline, panels
-        ).encode(),
-    )
+    figures = {name: float(table[name][0]) for name in table if name.endswith(f" {watched}")}
+    title, subtitle = f"{config.name}: comparison", f"{len(table)} models on the same rows"
+    page = report.render(title, subtitle, {"picked": best} | figures, panels)
+    files.write_bytes(path := RunFolder.of(config).comparison, page.encode())
     say("compare", f"picked {best}; the report is {path}")
     return table
 
@@ -110,10 +95,10 @@ def _run_on(config: Config, base: Plan) -> tuple[Trained, dict[str, Any], Export
         stages = Stages(planner, lambda: Plan(planner.run, config, entry, records))
         if stages.run.has_updates or stages.run.withdrawn_version(entry):
             stages.train()
-            found = stages.evaluate(again=False)
+            results = stages.evaluate(again=False)
         else:
-            found = stages.all()
-        return stages.plan.trained, found, Export.of(stages.run)
+            results = stages.all()
+        return stages.plan.trained, results, Export.of(stages.run)
 
 
 def difference(one: Scored, other: Scored, config: Config) -> tuple[float, float]:
@@ -122,21 +107,16 @@ def difference(one: Scored, other: Scored, config: Config) -> tuple[float, float
     A paired bootstrap: both models get the same resample, of whole groups where there are any.
     """
     key, random = config.train.watched, np.random.default_rng(0)
-    units = (
-        np.arange(len(one.labels))
-        if one.groups is None
-        else np.unique(one.groups, return_inverse=True)[1]
-    )
+    groups = np.arange(len(one.labels)) if one.groups is None else one.groups
+    units = np.unique(groups, return_inverse=True)[1]
 
     def gap(weights: np.ndarray) -> float:
-        values = [
-            metrics.metric(key, each._replace(weights=weights), config) for each in (one, other)
-        ]
+        resampled = (each._replace(weights=weights) for each in (one, other))
+        values = [metrics.metric(key, each, config) for each in resampled]
         return float(np.subtract(*np.array(values, float)))
 
-    gaps = [
-        gap(one.weights * random.exponential(size=units.max() + 1)[units]) for _ in range(RESAMPLES)
-    ]
+    draws = (random.exponential(size=units.max() + 1)[units] for _ in range(RESAMPLES))
+    gaps = [gap(one.weights * draw) for draw in draws]
     return gap(one.weights), 1.96 * float(np.std(gaps, ddof=1))
 
 

@@ -48,8 +48,10 @@ class Update:
 
     def epochs(self) -> int:
         """With nothing to stop on, one pass, unless this update was given a number of its own."""
-        first, own = (e.asked.get("train", {}).get("epochs") for e in (self.lineage[0], self.entry))
-        return self.config.train.epochs if self.records.rows("validation") or own != first else 1
+        first, today = (
+            e.asked.get("train", {}).get("epochs") for e in (self.lineage[0], self.entry)
+        )
+        return self.config.train.epochs if self.records.rows("validation") or today != first else 1
 
     def check_day(self) -> None:
         """Before any training: set the day beside the run's history."""

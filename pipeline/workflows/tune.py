@@ -85,7 +85,7 @@ def _try(trial: optuna.Trial, plan: Plan, first: bool) -> float:
     config, records, watched = plan.config, plan.needed_records(), plan.config.train.watched
     changes = {} if first else search_space(trial, config)
     trial.set_user_attr("changes", changes)
-    own, folder = changed(config, changes), f"{plan.run.folder.tuning}/trial"
+    tried, folder = changed(config, changes), f"{plan.run.folder.tuning}/trial"
     files.remove(folder)  # a killed search may have left another trial's checkpoints
 
     def on_epoch(epoch: int, results: dict[str, Any]) -> None:
@@ -95,7 +95,7 @@ def _try(trial: optuna.Trial, plan: Plan, first: bool) -> float:
 
     quiet, console.quiet = console.quiet, True
     try:
-        learner = new_learner(new_model(own, records), own, records, Cluster())
+        learner = new_learner(new_model(tried, records), tried, records, Cluster())
         start = Start(plan.parent) if plan.parent else None
         progress = fit(learner, folder, start, on_epoch).progress
     except Diverged:

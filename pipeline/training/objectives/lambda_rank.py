@@ -1,15 +1,10 @@
 """LambdaFM: pairs that count by what they would do to NDCG."""
 
-from __future__ import annotations
+from typing import Any
 
-from typing import TYPE_CHECKING, Any
-
-from pipeline.errors import UserError
-
-if TYPE_CHECKING:
-    from pipeline.config import Config
-
+from pipeline.config import Config
 from pipeline.config.limits import MAX_GRADE
+from pipeline.errors import UserError
 from pipeline.training.objectives.pairwise import Pairwise
 from pipeline.training.objectives.sampled_pairs import SampledPairs
 

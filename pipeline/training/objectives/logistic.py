@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from pipeline.config import Config
 from pipeline.runtime.libraries import fm_layers, tf
 from pipeline.training.objectives.base import Objective
-
-if TYPE_CHECKING:
-    from pipeline.config import Config
 
 
 class Logistic(Objective):

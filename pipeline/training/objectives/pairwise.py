@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from pipeline.config import Config
 from pipeline.config.section import require
+from pipeline.features.records import Rows
 from pipeline.runtime.libraries import fm_layers, tf
 from pipeline.training.objectives.base import Batch, Objective
-
-if TYPE_CHECKING:
-    from pipeline.config import Config
-    from pipeline.features.records import Rows
-
 from pipeline.training.objectives.sampled_pairs import SampledPairs
 
 
@@ -54,9 +51,7 @@ class Pairwise(Objective):
         return batch
 
     def loss(self, rows: Any, targets: dict[str, tf.Tensor]) -> tf.Tensor:
-        pairs, together = (
-            getattr(fm_layers, self.pair_loss)(),
-            targets["list"][:, None] == targets["list"],
-        )
+        pairs = getattr(fm_layers, self.pair_loss)()
+        together = targets["list"][:, None] == targets["list"]
         losses = pairs.row_losses(targets["label"], self.score(rows), together)
         return tf.reduce_sum(targets["weight"] * losses)

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from pipeline.features.feedback import Feedback
+from pipeline.features.records import Rows
 from pipeline.runtime.libraries import fm_layers, tf
 from pipeline.training.objectives.base import Batch, Objective
-
-if TYPE_CHECKING:
-    from pipeline.features.records import Rows
 
 REDRAWS = 32
 

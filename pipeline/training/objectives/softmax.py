@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from pipeline.config import Config
 from pipeline.config.section import require
 from pipeline.features.feedback import Feedback
+from pipeline.features.records import Rows
 from pipeline.runtime.libraries import tf
 from pipeline.runtime.process import import_tfrs
 from pipeline.training.objectives.base import Batch, Objective
-
-if TYPE_CHECKING:
-    from pipeline.config import Config
-    from pipeline.features.records import Rows
 
 
 class Softmax(Objective):

@@ -47,9 +47,9 @@ class Discrete(Solver):
         features, values, labels, weights = self.examples(rows)
         if self.config.objective.binary:
             # The solver's loss is squared. These are the targets of a Newton step on the log loss.
-            share = 1 / (1 + np.exp(-self.offset))
-            model.view(model.head.calibration)[0] = scale = (share * (1 - share)) ** -0.5
-            labels = ((labels > 0) - share) * scale
+            rate = 1 / (1 + np.exp(-self.offset))
+            model.view(model.head.calibration)[0] = scale = (rate * (1 - rate)) ** -0.5
+            labels = ((labels > 0) - rate) * scale
         else:
             labels = (labels - self.offset) / self.scale
         examples = features, values, labels, weights

@@ -1,20 +1,14 @@
 """What the optimizers that are not gradient descent share."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
+from pipeline.config import Config
 from pipeline.config.section import require
+from pipeline.features.records import Rows
 from pipeline.training.learner import Learner
 from pipeline.training.objectives.logistic import Logistic
 from pipeline.training.objectives.squared import Squared
 from pipeline.training.optimizers.base import Array, Optimizer
-
-if TYPE_CHECKING:
-    from pipeline.config import Config
-    from pipeline.features.records import Rows
 
 
 class Solver(Optimizer, Learner):
