@@ -26,6 +26,7 @@ def state():
     logs = list(root.handlers), root.level, root.manager.disable
     return generators, csv.field_size_limit(), dict(os.environ), logs, signals, gc.get_threshold()
 
+import polars  # it sets a variable of its own when imported
 from pipeline import api
 before, config = state(), api.load_config(sys.argv[1])
 api.run(config)
