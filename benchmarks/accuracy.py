@@ -71,17 +71,6 @@ def frappe_rmse() -> Lines:
         }
 
 
-def hashing() -> Lines:
-    """Frappe FM with hashed ids and with a row for each value; means of three seeds"""
-    exact = {f"fields__{name}__min_count": 1 for name in config_of("frappe/fm").fields}
-    for ids, changes in (("hashed", {}), ("exact", exact)):
-        configs = (
-            config_of("frappe/fm", f"frappe-{ids}", train__seed=seed, **changes)
-            for seed in range(3)
-        )
-        yield {"ids": ids, "auc": np.mean([tested(config)["auc"] for config in configs])}
-
-
 def _logistic_regression(config: Config) -> float:
     """scikit-learn on the same split and values, with C chosen on the validation rows."""
     records = prepared_records(config)
@@ -142,4 +131,4 @@ def implicit() -> Lines:
 
 
 if __name__ == "__main__":
-    main(frappe, frappe_rmse, hashing, defaults, mq2008, implicit)
+    main(frappe, frappe_rmse, defaults, mq2008, implicit)

@@ -18,6 +18,7 @@ from pipeline.features.encoder import encode
 from pipeline.model.model import Model
 from pipeline.runs.run import Run
 from pipeline.serving.exports import Export
+from pipeline.serving.tables import ServedTables
 
 ITEM_FIELDS, CANDIDATES = NAMES[::3], 500
 
@@ -44,11 +45,12 @@ def _request(export: Export, signature: str, inputs: dict[str, np.ndarray]) -> C
 
 def _table_per_field(model: Model, folder: str) -> Export:
     """The same model in the usual layout: each field is encoded and looked up by itself."""
-    fields, head, root = model.schema.fields, model.update_head(), tf.Module()
+    served, head, root = ServedTables(model, "float32"), model.update_head(), tf.Module()
+    fields, root.index, root.keys = served.schema.fields, served.index, served.keys
     root.head = [variable.value for variable in head.weights]
     root.tables = [
-        [tf.Variable(table[field.offset : field.offset + field.table_rows]) for field in fields]
-        for table in (model.table.weights, model.table.factors)
+        [tf.Variable(table[field.span]) for field in fields]
+        for table in model.values_of(served.sources)
     ]
 
     def score(raw: dict[str, Any]) -> dict[str, Any]:
@@ -84,7 +86,7 @@ def latency() -> Lines:
     flat = {name: np.resize(cells, CANDIDATES) for name, cells in nested.items()}
     one = {name: cells[:1] for name, cells in rows.items()}
     for name, deep in (("fm", None), ("deepfm", {})):
-        config = click_config(100_000, name=name, model__deep=deep, train__epochs=1, **sides)
+        config = click_config(100_000, None, name=name, model__deep=deep, train__epochs=1, **sides)
         api.run(config)
         export = Export.of(Run.of(config))
         usual = _table_per_field(trained_of(config).model, str(FOLDER / "per-field"))

@@ -64,8 +64,8 @@ def run(config: Config, beam_args: Sequence[str] = (), restart: bool = False) ->
         run(config)["test"]["auc"]
     """
     with planning(config, build=True, beam_args=beam_args) as planner:
-        choose = planner.afresh if restart else partial(planner.plan, publishing=True)
-        return Stages(planner, choose).all(restart)
+        choose = planner.afresh if restart else planner.plan
+        return Stages(planner, partial(choose, True)).all(restart)
 
 
 def update(config: Config, data: str | Sequence[str], force: bool = False) -> dict[str, Any]:

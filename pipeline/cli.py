@@ -305,7 +305,7 @@ def main() -> None:
     except (UserError, OSError, MemoryError) as error:
         if process.debugging():
             raise
-        hint = "out of memory. Lower model.dim or train.batch_size, or give fields fewer buckets"
+        hint = "out of memory. Lower model.dim or train.batch_size, or the max_ids of fields"
         reason = f"{hint} {error}".strip() if isinstance(error, MemoryError) else error
         print(f"xfm: {reason}", file=sys.stderr)
         sys.exit(130 if isinstance(error, Interrupted) else 1)

@@ -106,7 +106,7 @@ class Stages:
         else:
             if not (plan.is_served or restart):
                 self._check_replacing()
-            reason = check_gate(run, self.config, model, plan.records)
+            reason = check_gate(run, self.config, model, plan.records, self.entry)
             if not plan.is_served:
                 self.entry.faults = {"gate": reason} if reason else {}
                 run.save(self.entry)

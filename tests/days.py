@@ -13,7 +13,7 @@ workdir: runs
 data: {train: day1.csv, label: click}
 fields:
   site: {type: categorical}
-  ad: {type: categorical, buckets: 100003}
+  ad: {type: categorical}
 model: {dim: 2}
 train: {epochs: 2}
 """
@@ -36,7 +36,7 @@ def write_days():
 
 
 def known_days(config, version=None):
-    """By the export's scores: an ad that was never learned adds exactly nothing."""
+    """By the export's scores: all ads that were never learned get one score."""
     rows = pd.DataFrame({"site": 0, "ad": ["stranger", *(f"only-{day}-41" for day in DAYS)]})
     stranger, *scores = api.predict(config, rows, version)["score"]
     return [day for day, score in zip(DAYS, scores, strict=True) if abs(score - stranger) > 1e-6]

@@ -186,7 +186,7 @@ def test_no_day_is_learned_twice(config, capsys):
     assert found["before_update"]["rows"] == 2000
     assert "day3.csv: already learned by version 3" in capsys.readouterr().out
     assert_served(config, 4, [1, 2, 3, 4])
-    day_log(4).to_parquet("day4.parquet")
+    day_log(4).sort_values("ad").to_parquet("day4.parquet")
     for paths in (["day[1-4].csv"], ["day4.parquet"]):
         before = snapshot("runs/ads")
         assert api.update(config, paths) == found
@@ -203,7 +203,7 @@ def test_only_the_new_lines_of_a_grown_file_are_learned(config):
 CHANGES = {
     "corrected": lambda log: log.assign(click=log["click"] | (log.index % 100 == 0)),
     "cut": lambda log: log[300:],
-    "sorted": lambda log: log.sort_values(["ad", "site"]),
+    "sorted": lambda log: log[10:].sort_values(["ad", "site"]),
     "joined": lambda log: pd.concat([day_log(3), log]),
 }
 

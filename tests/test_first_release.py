@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from days import day_log, known_days, listed_days, snapshot, write_days
-from helpers import change, read_split
+from days import CONFIG, day_log, known_days, listed_days, snapshot, write_days
+from helpers import change, read_split, trained_of
 from scipy.special import expit
 
 from pipeline import api
@@ -77,6 +77,7 @@ def written(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         write_days()
+        Path("ads.yaml").write_text(CONFIG.replace("ad: {", "ad: {buckets: 100003, "))
         Path("deep.yaml").write_text(DEEP)
         for name, day in (("day1-rich", 1), ("day2-rich", 2), ("rich", 4)):
             rich_log(day).to_csv(f"{name}.csv", index=False)
@@ -159,6 +160,16 @@ def test_a_copy_with_new_times_takes_no_unlearned_file_for_learned(config):
         api.update(config, ["day3.csv"])
     api.update(config, ["day3.csv"], force=True)
     assert known_days(config) == [1, 2, 3, 5]
+
+
+def test_a_restart_moves_a_run_to_keys_of_its_own(config):
+    api.update(config, ["day4.csv"])
+    assert trained_of(config).schema.version == 1
+    api.run(config, restart=True)
+    assert trained_of(config).schema.key_sets
+    api.update(config, ["day2.csv"])
+    assert known_days(config) == [1, 2]
+    assert_scores(config, "4", 4)
 
 
 def test_it_opens_after_its_user_deleted_old_checkpoints(config):

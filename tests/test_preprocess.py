@@ -76,7 +76,7 @@ def test_both_layouts_are_valid_examples_of_the_same_rows(ads, tmp_path):
     ].tolist()
 
 
-def test_held_out_rows_never_reach_the_schema(ads, tmp_path):
+def test_held_out_rows_set_no_boundary_and_pass_no_min_count(ads, tmp_path):
     log = ads.assign(when=pd.date_range("2024-01-01", periods=len(ads), freq="min"))
     config, report = preprocessed(tmp_path / "a", log, data__time="when")
     assert [report["splits"][split]["rows"] for split in SPLITS] == [3200, 400, 400]
@@ -89,7 +89,10 @@ def test_held_out_rows_never_reach_the_schema(ads, tmp_path):
         99,
     ]
     other, _ = preprocessed(tmp_path / "b", log.sample(frac=1, random_state=0), data__time="when")
-    assert Records(records_dir(other)).schema == Records(records_dir(config)).schema
+    first, second = (Records(records_dir(each)).schema for each in (config, other))
+    assert first.encodes_like(second)
+    sites = ({f.name: f for f in schema.fields}["site"].key_set.keys for schema in (first, second))
+    np.testing.assert_equal(*sites)
 
 
 def test_a_split_by_column_keeps_each_user_on_one_side(ads, tmp_path):
@@ -184,7 +187,8 @@ def test_the_report_describes_the_training_rows(tmp_path):
         }
     )
     log.loc[::4, "tags"] = ""
-    fields = categorical("many") | {
+    fields = {
+        "many": {"type": "categorical", "buckets": 65_536},
         "tight": {"type": "categorical", "buckets": 10},
         "tags": {"type": "multi", "max_values": 2},
         "rare": {"type": "categorical", "min_count": 2},
@@ -198,6 +202,7 @@ def test_the_report_describes_the_training_rows(tmp_path):
     )
     assert (found["tight"]["distinct"], found["tight"]["collision_share"]) == (100, 1)
     assert (found["tags"]["missing_share"], found["tags"]["truncated_share"]) == (0.25, 0.75)
+    assert (found["rare"]["admitted"], found["rare"]["unknown"]) == (1, 10)
     assert sorted(np.unique(read_split(config)["ids"][:, 2], return_counts=True)[1]) == [10, 19_990]
 
 

@@ -57,10 +57,6 @@ def versions(config):
     return sorted(os.listdir(f"{run_dir(config)}/export"))
 
 
-def stored_bytes(folder):
-    return sum(path.stat().st_size for path in Path(folder).glob("variables/variables.data*"))
-
-
 def test_a_process_with_no_project_code_runs_the_ready_requests(base):
     code = """
 import base64, json, pathlib, sys, tensorflow as tf
@@ -91,14 +87,6 @@ def test_no_users_row_is_in_the_export_or_the_server_files(base):
         *Path(run_dir(base), "serving").rglob("*"),
     ]:
         assert path.is_dir() or b"user-1" not in path.read_bytes()
-
-
-def test_unseen_values_add_no_noise(base, ads):
-    rows = ads[:1].loc[[0] * 30].assign(user=[f"stranger-{index}" for index in range(29)] + [""])
-    scores = api.predict(base, rows)["score"]
-    assert (
-        np.isclose(scores, scores.iloc[-1], rtol=1e-6).mean() > 0.8
-    )  # the rest share a bucket with a known user
 
 
 @pytest.mark.parametrize(
@@ -156,7 +144,11 @@ def test_each_weight_is_stored_once_at_the_chosen_precision(
     config, ads, capsys, precision, shrinks, error
 ):
     folder = api.export(change(config, export__precision=precision))
-    assert stored_bytes(folder) < 1.1 * 4 * api.load_model(config).count_params() / shrinks
+    model = trained_of(config).model
+    stored = tf.train.load_checkpoint(f"{folder}/variables/variables")
+    arrays = map(stored.get_tensor, stored.get_variable_to_shape_map())
+    size = sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
+    assert size < 1.1 * 4 * model.parameters / shrinks + 8 * len(model.table)
     assert (precision == "float32") != ("validation auc by" in capsys.readouterr().out)
     np.testing.assert_allclose(
         api.predict(config, ads)["score"], api.predict(config, ads, 1)["score"], atol=error
@@ -174,12 +166,12 @@ def test_discrete_factors_are_packed_and_ftrl_drops_zero_rows(base):
         return trained_of(config).model, found
 
     model, found = shapes(train__optimizer="discrete")
-    assert ((model.table.live.sum() + 1, 2), tf.uint8) in found
+    assert any(shape[1:] == (2,) and kind == tf.uint8 for shape, kind in found)
     model, found = shapes(
         train__optimizer="ftrl",
         train__ftrl={"weights": {"l1": 3}, "zero_factors_with_weight": True},
     )
-    kept = np.count_nonzero(model.table.weights)
+    kept = np.count_nonzero(model.values_of(np.arange(len(model.table)))[0])
     assert 0 < kept < 0.8 * model.table.live.sum()
     assert ((kept + 1, 16), tf.float32) in found
 

@@ -12,10 +12,12 @@ def test_growing_keeps_values_and_state_and_adds_zeros():
     table.add("state", 2)[ids] = 7
     table.assign(ids, 0.5, np.arange(6).reshape(2, 3))
     before = {name: array.copy() for name, array in table.arrays.items()}
-    table.grow(9)
-    assert table.live_ids().tolist() == [1, 3]
+    grown = Table(9, 1, 3)
+    grown.add("state", 2)
+    grown.load(dict(table.pieces()), renumbering=np.array([0, -1, 1, 7]))
+    assert grown.live_ids().tolist() == [7]
     for name, array in before.items():
-        np.testing.assert_equal(table.arrays[name], np.pad(array, [(0, 5), (0, 0)]))
+        np.testing.assert_equal(grown.arrays[name], np.pad(array[3:], [(7, 1), (0, 0)]))
 
 
 def test_dense_weights_have_names_that_do_not_depend_on_the_process(tmp_path):

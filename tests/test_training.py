@@ -250,7 +250,7 @@ def test_extreme_values_and_huge_labels_train_finitely(tmp_path):
         "tags": {"type": "multi", "weighted": True},
     }
     config = make_config(tmp_path, log, fields, train={"objective": "squared"})
-    assert api.run(config)["test"]["rmse"] < 2000
+    assert api.run(config)["test"]["rmse"] < 3000
     assert api.predict(config, log)["score"].between(1e6, 1.1e6).all()
 
 

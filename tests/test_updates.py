@@ -17,11 +17,7 @@ from pipeline.runs import checks
 from pipeline.runs.ledger import DataSummary
 from pipeline.training.descent import GradientLearner
 
-FIELDS = categorical("date", "site") | {
-    "user": {"type": "categorical", "buckets": 100_000},
-    "ad": {"type": "categorical", "buckets": 20_000},
-    "price": {"type": "numeric"},
-}
+FIELDS = categorical("date", "site", "user", "ad") | {"price": {"type": "numeric"}}
 BROKEN = {
     "inverted": (lambda log: log.eval("click = 1 - click"), "label: .*\n.*scores: the labels"),
     "shuffled": (lambda log: log.assign(click=np.roll(log["click"], 1)), "scores: the labels"),

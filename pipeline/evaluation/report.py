@@ -103,7 +103,10 @@ def data_panels(records: Records) -> list[Panel]:
     counts = ", ".join(
         f"{count:,} {what.replace('_', ' ')}" for what, count in records.report["rows"].items()
     )
-    note = "On the training rows. Colliding: the share of values with no table row to themselves."
+    note = (
+        "On the training rows. Colliding: the share of values whose bucket holds another. Unknown: "
+        "occurrences of values that have no table row."
+    )
     return [
         Panel("Data", f"Rows: {counts}.", tables.splits_table(records.report)),
         Panel("Fields", note, tables.fields_table(records.report)),

@@ -21,6 +21,7 @@ def score_split(
     model: Model, records: Records, split: str, config: Config, feedback: Feedback | None = None
 ) -> Scored:
     """Implicit data is ranked in the catalogue of `feedback`; by default, in the records' own."""
+    records = records.under(model.schema)
     if config.data.implicit:
         feedback = feedback or Feedback.of(records)
         return _rank_in_catalogue(_catalogue_scorer(model, feedback), feedback, records, split)

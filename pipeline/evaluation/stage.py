@@ -57,12 +57,17 @@ def labelled_file(config: Config, patterns: Sequence[str], schema: Schema) -> It
     whole = {"split": SplitConfig(by="row", validation=0, test=0), "keep_negatives": 1.0}
     named = {"format": None} if all(map(format_by_extension, paths)) else {}
     data = config.data.model_copy(update=whole | named | {"layout": "packed"})
-    # The config may have renamed a column, or dropped or changed a field, since that training.
-    fields = schema.with_columns(config.fields)
     inputs = [InputFile(split="train", path=path) for path in paths]
-    order = Order(config.model_copy(update={"data": data, "fields": fields}), inputs, schema)
-    with tempfile.TemporaryDirectory() as folder:
-        records = write_records(order, folder)
+    with encoded_again(config.model_copy(update={"data": data}), inputs, schema) as records:
         if rejected := records.report["rows"]["rejected"]:
             say("evaluate", f"{rejected:,} rows cannot be read, and are left out")
         yield records
+
+
+@contextmanager
+def encoded_again(config: Config, inputs: list[InputFile], schema: Schema) -> Iterator[Records]:
+    """Temporary records of these files, split as the config says, under a model's schema."""
+    # The config may have renamed a column, or dropped or changed a field, since that training.
+    config = config.model_copy(update={"fields": schema.with_columns(config.fields)})
+    with tempfile.TemporaryDirectory() as folder:
+        yield write_records(Order(config, inputs, schema), folder)

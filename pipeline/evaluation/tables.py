@@ -48,9 +48,10 @@ def fields_table(report: dict[str, Any]) -> pd.DataFrame:
         "missing_share": "missing",
         "truncated_share": "truncated",
         "collision_share": "colliding",
+        "unknown": "unknown",
     }
     frame = pd.DataFrame(report["fields"].values(), pd.Index(report["fields"], name="field"))
-    return frame[list(names)].rename(columns=names).reset_index()
+    return frame.filter(list(names)).rename(columns=names).reset_index()
 
 
 def field_importance(model: Model, rows: Rows) -> pd.Series:

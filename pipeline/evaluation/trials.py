@@ -39,7 +39,7 @@ def summarise(records: Records, config: Config) -> DataSummary:
 
 def try_model(model: Model, records: Records, splits: Sequence[str], config: Config) -> Trial:
     """On an even sample of those splits, which must have rows."""
-    rows = _sample(records, splits, config)
+    rows = _sample(records.under(model.schema), splits, config)
     if config.data.implicit:
         metrics = measure(score_split(model, records, splits[0], config), config)
         scored = _against_other_rows_items(model, rows)
@@ -98,6 +98,6 @@ def _known_shares(model: Model, rows: Rows) -> dict[str, float]:
     for index, field in enumerate(model.schema.fields):
         ids = rows["ids"][:, np.equal(model.head.fields, index)] - field.offset
         if len(ids := ids[ids > 0]) >= MIN_VALUES:
-            live = model.table.live[field.offset : field.offset + field.table_rows]
-            shares[field.name] = field.settings.known_share(ids, live)
+            live = model.table.live[field.span]
+            shares[field.name] = field.settings.known_share(field, ids, live)
     return {name: share for name, share in shares.items() if share is not None}

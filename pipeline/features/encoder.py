@@ -16,7 +16,7 @@ def encode(
     With `shape`, each field is instead a matrix of that shape, read row by row.
     """
     parts = []
-    for _, neighbours in groupby(fields, lambda field: field.settings.family or field.name):
+    for _, neighbours in groupby(fields, lambda field: field.family):
         family = list(neighbours)
         kind, cells = family[0].settings, _stack([raw[field.name] for field in family], shape)
         parts.append(kind.look_up(family, kind.prepare(cells)))

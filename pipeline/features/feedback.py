@@ -19,7 +19,9 @@ class Feedback:
     @staticmethod
     @lru_cache(maxsize=1)
     def of(records: Records) -> "Feedback":
-        return Feedback.among(Catalogue.load(records.folder), records)
+        catalogue = Catalogue.load(records.folder)
+        catalogue.rows = records.renumbered(catalogue.rows)
+        return Feedback.among(catalogue, records)
 
     @staticmethod
     def among(catalogue: Catalogue, records: Records) -> "Feedback":

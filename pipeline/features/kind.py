@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,11 @@ if TYPE_CHECKING:
 
 # Ids within the field, and values (None if all are 1), each `(slots, batch)`.
 Encoded = tuple[Any, Any]
+
+
+class Admission(NamedTuple):
+    min_count: int
+    max_ids: int
 
 
 class FieldKind(Section):
@@ -58,6 +63,11 @@ class FieldKind(Section):
         """Whether a slot can have a value other than 1."""
         return False
 
+    @property
+    def admission(self) -> Admission | None:
+        """With this, the keys of its profile are counted, and those admitted own a table row."""
+        return None
+
     def column_to_read(self, name: str) -> Column:
         return Column(name, self.column or name, self.reads)
 
@@ -75,7 +85,7 @@ class FieldKind(Section):
         return FieldProfile.of(keys, counts, absent=keys == MISSING)
 
     def size(self, profile: FieldProfile) -> dict[str, Any]:
-        """The field's `table_rows`, and `slots` and anything else that `look_up` will need."""
+        """`slots`, `table_rows` unless it has an `admission`, and all else that `look_up` needs."""
         raise NotImplementedError
 
     def look_up(self, fields: list[Field], prepared: Any) -> Encoded:
@@ -90,7 +100,7 @@ class FieldKind(Section):
         """The share of distinct values that would need an id to themselves, and have none."""
         return 0.0
 
-    def known_share(self, ids: np.ndarray, live: np.ndarray) -> float | None:
+    def known_share(self, field: Field, ids: np.ndarray, live: np.ndarray) -> float | None:
         """The share of these ids, within the field, that stand for a value seen in training."""
         return None
 

@@ -14,6 +14,7 @@ from pipeline.config import limits
 from pipeline.config.section import require
 from pipeline.features.categorical import Categorical
 from pipeline.features.fingerprints import MISSING, as_tensor, fingerprint
+from pipeline.features.keys import UNKNOWN
 from pipeline.features.kind import Encoded
 from pipeline.features.profiles import FieldProfile
 from pipeline.features.schema import Field
@@ -109,9 +110,13 @@ class Multi(Categorical):
 
     def look_up(self, fields: list[Field], prepared: Bag) -> Encoded:
         ids = tf.reshape(super().look_up(fields, tf.expand_dims(prepared.fingerprints, 0))[0], [-1])
+        ids = tf.cast(ids, tf.int64)
+        if fields[0].key_set:  # each unknown value keeps a slot, as it would if it were known
+            ids = tf.where(ids == UNKNOWN, prepared.fingerprints % 2**31 + 2**31, ids)
         # Values with one id add their weights, or that id would be paired with itself.
         pairs, pair_of = tf.unique(tf.bitwise.left_shift(prepared.rows, 32) + ids)
-        rows, ids = tf.bitwise.right_shift(pairs, 32), tf.cast(pairs, tf.int32)
+        rows = tf.bitwise.right_shift(pairs, 32)
+        ids = tf.maximum(tf.cast(pairs, tf.int32), UNKNOWN)
         lengths = tf.math.unsorted_segment_sum(tf.ones_like(rows), rows, prepared.batch)
         weights = tf.math.unsorted_segment_sum(prepared.weights, pair_of, tf.size(pairs))
         slots = tf.constant(np.arange(fields[0].slots)[:, None])

@@ -34,6 +34,10 @@ class FieldProfile:
         kept, totals = ~absent & (counts > 0), (int(counts.sum()), int(counts[absent].sum()))
         return cls(*tally(keys[kept], counts[kept], limit), limit, *totals, np.zeros(1))
 
+    def sketched(self) -> Self:
+        keys, counts = (part[:SKETCH_SIZE].copy() for part in (self.keys, self.counts))
+        return replace(self, keys=keys, counts=counts, limit=SKETCH_SIZE)
+
     @property
     def complete(self) -> bool:
         return self.limit is None or len(self.keys) < self.limit

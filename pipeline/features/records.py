@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from pipeline.runs.ledger import InputFile
 from pipeline.runtime import files
 from pipeline.runtime.libraries import tf
 
-VERSION = 1
+VERSION = 2
 SPLITS = ("train", "validation", "test")
 
 # `ids` and `values` are (rows, slots), the others (rows,). Only `ids` and `label` are always there.
@@ -66,6 +67,18 @@ class Records:
             raise UserError(f"there are no records in {folder}. Run `xfm preprocess` first")
         self.manifest = files.read_versioned(path, VERSION)
         self.id: str = self.manifest["id"]
+        self.renumbering: np.ndarray | None = None  # for each stored id, the one to read it as
+
+    def under(self, schema: Schema) -> Records:
+        """The same rows, for a model whose values own other ids."""
+        if self.renumbering is None and schema == self.schema:
+            return self
+        view = copy.copy(self)
+        view.renumbering = self.schema.ids_in(schema)
+        return view
+
+    def renumbered(self, rows: Rows) -> Rows:
+        return rows if self.renumbering is None else rows | {"ids": self.renumbering[rows["ids"]]}
 
     @cached_property
     def schema(self) -> Schema:
@@ -105,7 +118,7 @@ class Records:
         return [BlockRange(name, *block) for name, index in indexes for block in index]
 
     def read(self, blocks: Sequence[BlockRange]) -> Rows:
-        return concatenate([self._read_block(block) for block in blocks])
+        return self.renumbered(concatenate([self._read_block(block) for block in blocks]))
 
     def stream(self, split: str, blocks_at_once: int = 32) -> Iterator[Rows]:
         blocks = self.blocks(split)

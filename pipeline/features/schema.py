@@ -1,18 +1,22 @@
 """`schema.json`: all that the encoder knows."""
 
-from collections.abc import Mapping
-from typing import Annotated, Literal
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Annotated, Any, Literal
 
+import numpy as np
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, SerializeAsAny, ValidationError
 
 from pipeline.config.data import FORMAT_1_KEYS, as_field_kind
 from pipeline.errors import UserError
+from pipeline.features import keys
+from pipeline.features.keys import KeySet
 from pipeline.features.kind import FieldKind
 from pipeline.reading import Column
 from pipeline.runtime import files
 
-VERSION = 1
+VERSION = 2
+MAY_CHANGE = {"column", "min_count", "max_ids"}  # settings that no stored id depends on
 
 
 class Field(BaseModel):
@@ -28,14 +32,73 @@ class Field(BaseModel):
     offset: int = 0
     table_rows: int = pydantic.Field(2, alias="rows")
     slots: int = 1
-    vocabulary: list[int] | None = None  # sorted fingerprints; None means hashed
+    key_set: KeySet | None = None
+    index: Any = pydantic.Field(default=None, exclude=True)  # finds those keys in an export
+    vocabulary: list[int] | None = None  # format 1's keys, which never change
     boundaries: list[float] = []
     scaling: dict[str, float] | None = None
 
+    @property
+    def has_unknown_row(self) -> bool:
+        return self.key_set is not None or self.vocabulary is not None
+
+    @property
+    def family(self) -> Hashable:
+        """Neighbours of one family are encoded together."""
+        kind = self.vocabulary is None and self.settings.family
+        return (kind, self.key_set is None) if kind else self.name
+
+    @property
+    def span(self) -> slice:
+        return slice(self.offset, self.offset + self.table_rows)
+
+    def encodes_like(self, other: "Field") -> bool:
+        """Whether the two differ at most in which values own a row."""
+        ignored: Any = {"offset": True, "settings": MAY_CHANGE, "key_set": True}
+        ignored |= {"table_rows": True} if self.key_set else {}
+        alike = self.model_dump(exclude=ignored) == other.model_dump(exclude=ignored)
+        return alike and self.family == other.family
+
 
 class Schema(BaseModel):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     fields: list[Field]
+
+    @classmethod
+    def of(cls, fields: Sequence[Field]) -> "Schema":
+        """With the fields' ids end to end."""
+        offsets = np.cumsum([0, *(field.table_rows for field in fields)]).tolist()
+        return cls(
+            fields=[f.model_copy(update={"offset": offsets[i]}) for i, f in enumerate(fields)]
+        )
+
+    def encodes_like(self, other: "Schema") -> bool:
+        same_count = len(self.fields) == len(other.fields)
+        return same_count and all(map(Field.encodes_like, self.fields, other.fields))
+
+    def ids_in(self, other: "Schema", drop: bool = False) -> np.ndarray:
+        """For each id, that of the same value in a schema that `encodes_like` this one.
+
+        A value with no row there gets its field's unknown row, or -1 with `drop`.
+        """
+        ids = np.empty(self.table_rows, np.int32)
+        for ours, theirs in zip(self.fields, other.fields, strict=True):
+            ids[ours.span] = theirs.offset + np.arange(ours.table_rows)
+            if ours.key_set and theirs.key_set and ours.key_set != theirs.key_set:
+                absent = -1 - theirs.offset if drop else keys.UNKNOWN
+                owned = theirs.key_set.find(ours.key_set.keys, absent)
+                ids[ours.span][keys.FIRST_OWNED :] = theirs.offset + owned
+        return ids
+
+    def unknown_ids(self, ids: np.ndarray) -> np.ndarray:
+        """For each id its field's unknown row, or itself in a field with no keys."""
+        fields = np.searchsorted([field.offset for field in self.fields], ids, "right") - 1
+        unknown = np.array([f.offset + keys.UNKNOWN if f.key_set else -1 for f in self.fields])
+        return np.where(unknown[fields] < 0, ids, unknown[fields])
+
+    @property
+    def key_sets(self) -> list[KeySet]:
+        return [field.key_set for field in self.fields if field.key_set]
 
     @property
     def table_rows(self) -> int:
@@ -64,10 +127,15 @@ class Schema(BaseModel):
     def side(self, side: str) -> list[Field]:
         return [field for field in self.fields if field.settings.side == side]
 
-    def save(self, path: str) -> None:
+    def save(self, path: str, with_keys: bool = True) -> None:
         stored = self.model_dump(by_alias=True)
         for field in stored["fields"]:
-            field["settings"] = FORMAT_1_KEYS | field["settings"]
+            if self.version == 1:  # the digest of this text is part of a training's id
+                field["settings"] = FORMAT_1_KEYS | field["settings"]
+                field["settings"].pop("max_ids", None)
+                del field["key_set"]
+        if with_keys and self.key_sets and self.key_sets[0].path != keys.beside(path):
+            files.mirror(self.key_sets[0].path, keys.beside(path))
         files.write_json(path, stored)
 
     @classmethod
@@ -78,13 +146,16 @@ class Schema(BaseModel):
         if isinstance(stored, dict) and "version" in stored:
             files.check_version(stored["version"], VERSION, path)
         try:
-            return cls.model_validate(stored)
+            schema = cls.model_validate(stored)
         except ValidationError:
             raise UserError(f"{path} is not a schema written by xfm") from None
+        for key_set in schema.key_sets:
+            key_set.path = keys.beside(path)
+        return schema
 
-    def differences(self, settings: Mapping[str, FieldKind]) -> list[str]:
+    def differences(self, settings: Mapping[str, FieldKind], growing: bool) -> list[str]:
         """How a config's fields depart from those that this schema was made with."""
-        stored_fields = self.settings
+        stored_fields, free = self.settings, MAY_CHANGE if growing else {"column"}
         problems = [
             f"{name} is only in the schema" for name in stored_fields if name not in settings
         ]
@@ -93,7 +164,7 @@ class Schema(BaseModel):
         ]
         for name in stored_fields.keys() & settings.keys():
             for key, stored in stored_fields[name]:
-                if key != "column" and (given := getattr(settings[name], key, stored)) != stored:
+                if key not in free and (given := getattr(settings[name], key, stored)) != stored:
                     problems.append(
                         f"{name}.{key} is {stored} in the schema and {given} in the config"
                     )

@@ -1,6 +1,6 @@
 """Checkpoint files, and a finished training. A training's folder holds:
 
-schema.json, config.yaml
+schema.json, keys.arrow, config.yaml
 epoch-003-00000.npz     all state, as of that epoch and window
 final.npz               in place of that, once an update has learned its held-out rows
 trained.json            written last: the best epoch, and the history
@@ -81,7 +81,13 @@ def save(path: str, progress: Progress, model: Model, state: Arrays) -> None:
                 np.lib.format.write_array(entry, array)
 
 
-def restore(path: str, model: Model, state: Arrays, skipping: tuple[str, ...] = ()) -> Progress:
+def restore(
+    path: str,
+    model: Model,
+    state: Arrays,
+    skipping: tuple[str, ...] = (),
+    renumbering: np.ndarray | None = None,
+) -> Progress:
     """Fill the model and `state`, except arrays whose names start with one of `skipping`.
 
     The archive's checksums reveal any damage.
@@ -96,7 +102,7 @@ def restore(path: str, model: Model, state: Arrays, skipping: tuple[str, ...] = 
                 arrays = _named(model, state)
             for name in (name for name in arrays if not name.startswith(skipping)):
                 arrays[name][...] = archive[name]
-            model.table.load(archive, skipping)
+            model.table.load(archive, skipping, renumbering)
     except DAMAGE as error:
         raise DamagedCheckpoint(f"the checkpoint {path} is damaged or missing ({error})") from None
     progress = Progress(**stored | {"version": VERSION})
@@ -138,7 +144,7 @@ class Trained:
     def architecture(self) -> Architecture:
         return Architecture(**self.summary["architecture"])
 
-    @property
+    @cached_property
     def schema(self) -> Schema:
         return Schema.load(f"{self.folder}/schema.json")
 

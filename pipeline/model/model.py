@@ -94,8 +94,15 @@ class Model:
             variable.assign(self.view(variable).reshape(variable.shape))
         return self.head
 
+    def values_of(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Weights and factors as they are served: a value that was never learned is unknown."""
+        if (unlearned := ~self.table.live.take(ids)).any():
+            ids = ids.copy()
+            ids[unlearned] = self.schema.unknown_ids(ids[unlearned])
+        return self.table.values_of(ids)
+
     def gather(self, rows: Rows) -> Gathered:
-        return Gathered(*self.table.values_of(rows["ids"]), rows.get("values"))
+        return Gathered(*self.values_of(rows["ids"]), rows.get("values"))
 
     def logits(self, rows: Rows) -> np.ndarray:
         count, size = len(rows["ids"]), self.batch_limit
@@ -131,6 +138,7 @@ class Model:
             model = fm_layers.DeepXFM(*layout, *spec.layers(), spec.linear)
             model.build()
         model.head.set_weights(self.update_head().get_weights())
-        model.linear_table.set_weights([self.table.weights])
-        model.factor_table.set_weights([self.table.factors])
+        weights, factors = self.values_of(np.arange(len(self.table)))
+        model.linear_table.set_weights([weights])
+        model.factor_table.set_weights([factors])
         return model

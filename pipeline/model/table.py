@@ -30,20 +30,12 @@ class Table:
         return len(self.live)
 
     def add(self, name: str, width: int, dtype: type = np.float32) -> np.ndarray:
-        """Zeros for each id, which are grown, saved and loaded with the values."""
+        """Zeros for each id, which are saved and loaded with the values."""
         self.arrays[name] = aligned_zeros((len(self), width), dtype)
         return self.arrays[name]
 
     def drop_state(self) -> None:
         self.arrays = {name: self.arrays[name] for name in VALUES}
-
-    def grow(self, size: int) -> None:
-        """Make room for more ids. Arrays that were handed out before are no longer the table's."""
-        ids, old = self.live_ids(), dict(self.arrays)
-        self.live = np.pad(self.live, (0, size - len(self)))
-        for name, array in old.items():
-            self.add(name, array.shape[1], array.dtype.type)[ids] = array[ids]
-        self.weights, self.factors = (self.arrays[name] for name in VALUES)
 
     def live_ids(self) -> np.ndarray:
         return np.flatnonzero(self.live).astype(np.int32)
@@ -81,18 +73,28 @@ class Table:
                 yield f"{name}/{start}", array.take(ids, 0)
                 start += len(ids)
 
-    def load(self, pieces: Mapping[str, np.ndarray], skipping: tuple[str, ...] = ()) -> None:
-        """Take on stored `pieces`. Arrays whose names start with one of `skipping` become zero."""
+    def load(
+        self,
+        pieces: Mapping[str, np.ndarray],
+        skipping: tuple[str, ...] = (),
+        renumbering: np.ndarray | None = None,
+    ) -> None:
+        """Take on stored `pieces`. Arrays whose names start with one of `skipping` become zero.
+
+        This is how a table grows: `renumbering` has each stored id's new one, or -1 to drop it.
+        """
         for array in self.arrays.values():
             array[self.live] = 0
-        self.live[:], ids = False, pieces["rows"]
-        self.live[ids] = True
+        ids = pieces["rows"] if renumbering is None else renumbering[pieces["rows"]]
+        self.live[:] = False
+        self.live[ids[ids >= 0]] = True
         for name, array in self.arrays.items():
             start = len(ids) if name.startswith(skipping) else 0
             while start < len(ids):
                 piece = pieces[f"{name}/{start}"]
-                array[ids[start : start + len(piece)]] = piece
-                start += len(piece)
+                targets, start = ids[start : start + len(piece)], start + len(piece)
+                kept = targets >= 0 if targets.min() < 0 else slice(None)
+                array[targets[kept]] = piece[kept]
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:

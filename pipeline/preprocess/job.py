@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pipeline.config import DataConfig
-from pipeline.features.kind import FieldKind
+from pipeline.features.kind import Admission, FieldKind
 from pipeline.features.schema import Schema, columns_of
 from pipeline.reading import Column
 from pipeline.runs.ledger import InputFile
@@ -18,11 +18,19 @@ class Job:
     staging: str
     frozen: Schema | None = None
     learn_all: bool = False  # the held-out rows will be learned in the end
+    grow: bool = False  # new values may join the keys of `frozen`
     distributed: bool = False  # only then is it worth a scan to cut a text file into chunks
 
     @property
     def scratch(self) -> str:
         return f"{self.staging}/scratch"
+
+    @property
+    def admissions(self) -> dict[str, Admission]:
+        """Of the fields whose keys this job chooses."""
+        if self.frozen and not self.grow:
+            return {}
+        return {name: kind.admission for name, kind in self.fields.items() if kind.admission}
 
     @property
     def columns(self) -> list[Column]:

@@ -3,7 +3,7 @@
 Only positive rows count, since they differ from day to day even where the same users come in
 the same order. The `ordered` marks are the smallest hashes of windows of consecutive rows,
 which fresh rows do not repeat however few values they have. The `unordered` marks are the
-smallest hashes of single rows, each mixed with how often it occurs.
+smallest hashes of single rows, each mixed with how often it occurs; `total` is the sum of all.
 """
 
 from collections.abc import Sequence
@@ -27,6 +27,7 @@ class BlockMarks:
     windows: np.ndarray
     rows: np.ndarray
     counts: np.ndarray
+    total: int
 
 
 def mark_block(table: pa.Table) -> BlockMarks:
@@ -43,7 +44,7 @@ def mark_block(table: pa.Table) -> BlockMarks:
     changes = np.cumsum(np.diff(rows, prepend=0) != 0)
     varied = changes[WINDOW_ROWS - 1 :] - changes[: len(windows)] >= WINDOW_ROWS // 2
     smallest = np.sort(windows[varied])[:MARKS].copy()
-    return BlockMarks(smallest, *tally(rows, np.ones(len(rows)), MARKS))
+    return BlockMarks(smallest, *tally(rows, np.ones(len(rows)), MARKS), int(rows.sum()))
 
 
 def _bits(values: pa.Array) -> np.ndarray:
@@ -64,4 +65,5 @@ def merge_marks(blocks: Sequence[BlockMarks]) -> Marks:
     rows = np.concatenate([block.rows for block in blocks])
     rows, counts = tally(rows, np.concatenate([block.counts for block in blocks]), MARKS)
     counted = scramble(rows + counts, MARKING)
-    return Marks(ordered=windows[:MARKS].tolist(), unordered=counted.tolist())
+    total = sum(block.total for block in blocks) % 2**63
+    return Marks(ordered=windows[:MARKS].tolist(), unordered=counted.tolist(), total=total)

@@ -6,22 +6,38 @@ import numpy as np
 
 from pipeline.features.profiles import FieldProfile, merge
 from pipeline.preprocess import shards, spill
+from pipeline.preprocess.admission import Run, spill_runs
 from pipeline.preprocess.job import Job
 
 Profile = dict[str, FieldProfile]
 
 
-def profile_shard(shard: shards.Shard, job: Job, cutoffs: shards.Cutoffs | None) -> list[Profile]:
+def profile_shard(
+    shard: shards.Shard, job: Job, cutoffs: shards.Cutoffs | None
+) -> tuple[Profile, list[Run]]:
+    """Also spills the keys that may get a row. Held-out rows have some: they are learned later."""
     profiles: list[Profile] = []
+    held_out: list[Profile] = []
+    admissions = job.admissions
     for table in shards.load(shard) if shard.source == "train" else ():
-        training = shards.assign(table, shard, job, cutoffs) == 0
-        sample = np.flatnonzero(training & shards.sampled(table, shard, job))
-        profiles.append(profile := {})
+        splits = shards.assign(table, shard, job, cutoffs)
+        training, held = np.flatnonzero(splits == 0), np.flatnonzero(splits > 0)
+        sample = np.flatnonzero((splits == 0) & shards.sampled(table, shard, job))
+        profiles.append({})
+        held_out.append({})
         for name, kind in job.fields.items():
             values, indices = spill.distinct_of(table[name])
             counts = np.bincount(indices[training], minlength=len(values))
-            profile[name] = kind.profile(values, counts, indices[sample])
-    return [merge_profiles(profiles)]
+            profiles[-1][name] = kind.profile(values, counts, indices[sample])
+            if name in admissions and len(held):
+                counts = np.bincount(indices[held], minlength=len(values))
+                held_out[-1][name] = kind.profile(values, counts, held[:0])
+    profile = merge_profiles(profiles)
+    counted = [(name, True, profile[name]) for name in profile if name in admissions]
+    counted += [(name, job.learn_all, each) for name, each in merge_profiles(held_out).items()]
+    runs = spill_runs(counted, f"{job.scratch}/keys/{shard.source}.{shard.number}.arrow")
+    whole = (name for name in profile if job.fields[name].admission)
+    return profile | {name: profile[name].sketched() for name in whole}, runs
 
 
 def merge_profiles(profiles: Iterable[Profile]) -> Profile:

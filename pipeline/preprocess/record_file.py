@@ -7,6 +7,7 @@ import google_crc32c
 import numpy as np
 
 from pipeline.features import records
+from pipeline.features.keys import UNKNOWN
 from pipeline.features.records import Rows, concatenate, take
 from pipeline.features.schema import Schema
 from pipeline.preprocess.job import Job
@@ -24,6 +25,7 @@ class Written:
     sums: np.ndarray  # weighted, of 1, the label, its square, and whether it is positive
     label_range: tuple[float, float]
     binary: bool
+    unknown: np.ndarray  # for each slot, how often it has its field's unknown row
 
 
 class RecordFile:
@@ -37,6 +39,9 @@ class RecordFile:
         self.index: list[list[int]] = []
         self.targets: list[Rows] = []
         self.unwritten: list[Rows] = []
+        unknown_ids = [f.offset + UNKNOWN if f.has_unknown_row else -1 for f in schema.fields]
+        self.unknown_ids = np.array(unknown_ids, np.int32)[schema.slot_fields]
+        self.unknown = np.zeros(len(self.unknown_ids), int)
 
     def add(self, rows: Rows, picks: np.ndarray) -> None:
         """Write these rows in blocks of one size, however they arrive."""
@@ -52,6 +57,8 @@ class RecordFile:
     def write(self, block: Rows) -> None:
         data = records.serialize(block, self.schema, self.layout)
         self.stream.write(data)
+        if (unknown := block["ids"] == self.unknown_ids).any():
+            self.unknown += unknown.sum(axis=0)
         self.index.append([self.size, len(data), len(block["label"])])
         self.size, self.checksum = self.size + len(data), google_crc32c.extend(self.checksum, data)
         self.targets.append({name: block[name] for name in block.keys() & {"label", "weight"}})
@@ -64,4 +71,5 @@ class RecordFile:
         terms = np.stack([np.ones(len(labels)), labels, labels**2, labels > 0])
         sums, extremes = (terms * weights).sum(axis=1), (labels.min(), labels.max())
         binary = bool(np.isin(labels, (-1, 0, 1)).all())
-        return Written(self.split, self.name, self.index, self.checksum, sums, extremes, binary)
+        described = sums, extremes, binary, self.unknown
+        return Written(self.split, self.name, self.index, self.checksum, *described)

@@ -2,27 +2,30 @@
 
 from pipeline.config import limits
 from pipeline.errors import UserError
+from pipeline.features.keys import FIRST_OWNED
 from pipeline.features.schema import Field, Schema
+from pipeline.preprocess.admission import Decided, write_keys
 from pipeline.preprocess.job import Job
 from pipeline.preprocess.profile import Profile
 
 
-def make_schema(profile: Profile, job: Job) -> Schema:
+def make_schema(profile: Profile, job: Job, decided: list[Decided]) -> Schema:
     if not next(iter(profile.values())).rows:
         raise UserError(
             "no rows are left for training. Give more rows, or smaller data.split shares"
         )
-    if job.frozen:
+    if job.frozen and not decided:
         return job.frozen
-    fields, offset = [], 0
-    for name in sorted(job.fields, key=lambda name: (job.fields[name].order, name)):
-        kind = job.fields[name]
-        fields.append(Field(name=name, settings=kind, offset=offset, **kind.size(profile[name])))
-        offset += fields[-1].table_rows
-    schema = Schema(fields=fields)
+    fields = job.frozen.fields if job.frozen else _new_fields(profile, job)
+    owning = {
+        name: {"key_set": key_set, "table_rows": FIRST_OWNED + key_set.admitted}
+        | {"settings": job.fields[name]}
+        for name, key_set in write_keys(decided, job).items()
+    }
+    schema = Schema.of([field.model_copy(update=owning.get(field.name)) for field in fields])
     if schema.table_rows > limits.TABLE_ROWS:
         raise UserError(
-            f"the fields need {offset:,} table rows; the limit is {limits.TABLE_ROWS:,}"
+            f"the fields need {schema.table_rows:,} table rows; the limit is {limits.TABLE_ROWS:,}"
         )
     if len(schema.slot_fields) > limits.SLOTS:
         raise UserError(
@@ -30,3 +33,8 @@ def make_schema(profile: Profile, job: Job) -> Schema:
             "Lower max_values of the multi fields"
         )
     return schema
+
+
+def _new_fields(profile: Profile, job: Job) -> list[Field]:
+    kinds = sorted(job.fields.items(), key=lambda named: (named[1].order, named[0]))
+    return [Field(name=name, settings=kind, **kind.size(profile[name])) for name, kind in kinds]

@@ -29,6 +29,7 @@ class Order:
     inputs: list[InputFile]  # none if the files are not on this machine
     frozen: Schema | None = None
     learn_all: bool = False  # held-out rows will be learned in the end, as an update's are
+    grow: bool = False  # new values may join the keys of `frozen`
 
     @property
     def binary(self) -> bool:
@@ -37,7 +38,9 @@ class Order:
     @property
     def settings(self) -> str:
         schema = self.frozen and self.frozen.model_dump(exclude_defaults=True)
-        return files.digest(data_settings(asked_for(self.config)), schema, self.learn_all)
+        return files.digest(
+            data_settings(asked_for(self.config)), schema, self.learn_all, self.grow
+        )
 
     def key(self, binary: bool) -> str:
         inputs = [
@@ -47,15 +50,18 @@ class Order:
         return files.digest(self.settings, inputs, binary)
 
 
-def find_records(order: Order) -> Records | None:
-    """Input files that are not on this machine are taken to be unchanged."""
+def find_records(order: Order) -> list[Records]:
+    """The newest first. Input files that are not on this machine are taken to be unchanged."""
     workdir = Workdir.of(order.config)
-    # A frozen schema may be the very one that these files gave by themselves.
-    for each in [order, replace(order, frozen=None)] if order.frozen else [order]:
-        for records in _made_for(each, workdir):
-            if _suit(records, order) and (not order.frozen or order.frozen == records.schema):
-                return records
-    return None
+    candidates = list(_made_for(order, workdir))
+    if order.frozen:  # that schema may be the very one that these files gave by themselves
+        candidates += _made_for(replace(order, frozen=None, grow=False), workdir)
+    return [
+        records
+        for records in candidates
+        if _suit(records, order)
+        and (records.source["settings"] == order.settings or order.frozen in (None, records.schema))
+    ]
 
 
 def _made_for(order: Order, workdir: Workdir) -> Iterator[Records]:
@@ -120,9 +126,10 @@ def write_records(order: Order, folder: str, beam_args: Sequence[str] = ()) -> R
 def make_job(order: Order, staging: str) -> Job:
     config, frozen, inputs = order.config, order.frozen, order.inputs
     fields = config.fields or (frozen.settings if frozen else _fields_from_files(config, inputs))
-    if frozen and (differences := frozen.differences(fields)):
+    growing = bool(order.grow and frozen and frozen.key_sets)
+    if frozen and (differences := frozen.differences(fields, growing)):
         raise UserError("the fields do not match the frozen schema:\n  " + "\n  ".join(differences))
-    job = Job(config.data, fields, order.binary, inputs, staging, frozen, order.learn_all)
+    job = Job(config.data, fields, order.binary, inputs, staging, frozen, order.learn_all, growing)
     for file in (inputs[0], inputs[-1]):  # the commonest mistakes, before any work
         whole_file(file.path, config.data, job.columns)
     return job
@@ -157,3 +164,8 @@ def _announce(records: Records, seconds: float) -> None:
         if share := field["truncated_share"]:
             cut = f"{share:.2%} of the lists are cut to {field['slots']} values"
             say("preprocess", f"{name}: {cut}")
+        if expired := field.get("expired"):
+            say("preprocess", f"{name}: at its max_ids, {expired:,} values give up their rows")
+        if field["unknown"]:
+            cause = " for lack of room (max_ids)" if field.get("over_budget") else ""
+            say("preprocess", f"{name}: {field['unknown']:,} occurrences are unknown{cause}")

@@ -8,6 +8,7 @@ from pipeline.errors import UserError
 from pipeline.features import records
 from pipeline.features.profiles import FieldProfile
 from pipeline.features.schema import Field, Schema
+from pipeline.preprocess.admission import Decided
 from pipeline.preprocess.job import Job
 from pipeline.preprocess.marks import merge_marks
 from pipeline.preprocess.parse import Names, Part
@@ -20,6 +21,7 @@ from pipeline.runtime import files
 def write_summary(
     written: list[Written],
     job: Job,
+    decided: list[Decided],
     schema: Schema,
     profile: Profile,
     parts: list[Part],
@@ -34,6 +36,7 @@ def write_summary(
     rejected = sum(part.rejected for part in parts)
     read = rejected + sum(part.rows + part.not_positive for part in parts)
     kept = sum(split["rows"] for split in splits.values())
+    unknown = np.bincount(schema.slot_fields, sum(file.unknown for file in by_split["train"]))
     report = {
         "rows": {
             "read": read,
@@ -44,7 +47,9 @@ def write_summary(
         "splits": splits,
         "fields": {
             field.name: _describe_field(field, profile[field.name], names.get(field.name))
-            for field in schema.fields
+            | {"unknown": int(count)}
+            | _describe_keys(field, decided)
+            for field, count in zip(schema.fields, unknown, strict=True)
         },
         "table_rows": schema.table_rows,
         "slots": len(schema.slot_fields),
@@ -108,6 +113,12 @@ def _describe_split(written: list[Written]) -> dict[str, Any]:
         "label_max": max(file.label_range[1] for file in written),
         "binary": all(file.binary for file in written),
     }
+
+
+def _describe_keys(field: Field, decided: list[Decided]) -> dict[str, int]:
+    parts = [part for part in decided if part.range.field == field.name]
+    names = ("admitted", "new", "expired", "over_budget") if parts else ()
+    return {name: sum(getattr(part, name) for part in parts) for name in names}
 
 
 def _describe_field(

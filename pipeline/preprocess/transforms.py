@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import apache_beam as beam
 from apache_beam.pvalue import AsList, AsSingleton, PBegin, PCollection
 
-from pipeline.preprocess import items, parse, profile, shards, sizing, summary, write
+from pipeline.preprocess import admission, items, parse, profile, shards, sizing, summary, write
 from pipeline.preprocess.job import Job
 from pipeline.reading import Chunk, split_file
 
@@ -55,12 +55,21 @@ class FindCutoffs(Step):
         return samples | beam.Map(shards.time_cutoffs, self.job)
 
 
-class ProfileTrainingRows(Step):
-    """`Shard`s, with `cutoffs` -> one `Profile`."""
+class AdmitKeys(Step):
+    """Each shard's `Run`s -> a `Decided` for each range of each field's keys."""
 
-    def expand(self, numbered: PCollection) -> PCollection:
-        profiles = numbered | beam.FlatMap(profile.profile_shard, self.job, **self.shared)
-        return profiles | beam.CombineGlobally(profile.merge_profiles)
+    def expand(self, runs: PCollection) -> PCollection:
+        return (
+            runs
+            | "GatherRuns" >> beam.combiners.ToList()
+            | beam.FlatMap(admission.plan_ranges, self.job)
+            | "SpreadCounting" >> beam.Reshuffle()
+            | beam.Map(admission.count_range, self.job)
+            | "GatherHistograms" >> beam.combiners.ToList()
+            | beam.FlatMap(admission.set_quotas, self.job)
+            | "SpreadAdmitting" >> beam.Reshuffle()
+            | beam.Map(admission.admit, self.job)
+        )
 
 
 class WriteRecords(Step):
@@ -99,11 +108,13 @@ class Preprocess(Step):
         names = parsed | beam.Values() | beam.CombineGlobally(parse.merge_names)
         numbered = parts | NumberRows(job)
         cutoffs = numbered | FindCutoffs(job)
-        summed = numbered | ProfileTrainingRows(job, cutoffs=cutoffs)
-        schema = summed | "MakeSchema" >> beam.Map(sizing.make_schema, job)
+        profiled = numbered | beam.Map(profile.profile_shard, job, AsSingleton(cutoffs))
+        summed = profiled | "Profiles" >> beam.Keys() | beam.CombineGlobally(profile.merge_profiles)
+        decided = AsList(profiled | "Runs" >> beam.Values() | AdmitKeys(job))
+        schema = summed | "MakeSchema" >> beam.Map(sizing.make_schema, job, decided)
         if job.data.item:
             _ = numbered | WriteCatalogue(job, cutoffs=cutoffs, schema=schema)
         written = numbered | WriteRecords(job, cutoffs=cutoffs, schema=schema)
         summaries = AsSingleton(schema), AsSingleton(summed), AsList(parts), AsSingleton(names)
         gathered = written | beam.combiners.ToList()
-        return gathered | "Summarise" >> beam.Map(summary.write_summary, job, *summaries)
+        return gathered | "Summarise" >> beam.Map(summary.write_summary, job, decided, *summaries)

@@ -84,6 +84,15 @@ def _with_learned_lines(file: InputFile, passed: list[InputFile]) -> InputFile:
     return file.model_copy(update={"learned_lines": lines})
 
 
+def has_same_rows(entry: Entry, parsed: list[InputFile]) -> bool:
+    """Whether the files are the entry's in another format."""
+    ours, theirs = (
+        [(file.rows, file.marks.total) for file in each if file.split == "train"]
+        for each in (parsed, entry.inputs)
+    )
+    return ours == theirs and all(total for _, total in ours)
+
+
 def check_rows_are_new(run: Run, parent: Entry, parsed: list[InputFile]) -> None:
     """Refuse a file that holds rows of a learned one: an edited, joined or re-sorted copy."""
     learned = [(f"which {run.name_of(entry)} learned", file) for entry, file in run.learned(parent)]

@@ -7,7 +7,7 @@ NAME/
     ledger/versions.json    the exports, and which one is served
     ledger/ID.json          an entry for each training
     checkpoints/ID/, tensorboard/ID/, export/N/, serving/
-    config.yaml, schema.json, model.json, metrics.json, report.html    copies, for people
+    config.yaml, schema.json, keys.arrow, model.json, metrics.json, report.html    copies
 NAME-compare/, NAME-tune/
 """
 

@@ -23,6 +23,7 @@ class Marks(BaseModel):
 
     ordered: list[int] = []
     unordered: list[int] = []
+    total: int = 0
 
 
 class InputFile(BaseModel):

@@ -133,7 +133,7 @@ def refresh(run: Run, moves: Mapping[str, int] | None = None) -> None:
 
 def show_training(run: Run, training: str, results_only: bool = False) -> None:
     """Copy a training's files to the top of the run folder. No command reads them there."""
-    for name in RESULTS if results_only else (*RESULTS, "schema.json", "config.yaml"):
+    for name in RESULTS if results_only else (*RESULTS, "keys.arrow", "schema.json", "config.yaml"):
         files.mirror(f"{run.folder.training(training)}/{name}", run.folder.copy_of(name))
     path, pointer = run.folder.copy_of("model.json"), {"version": VERSION, "id": training}
     if not results_only and not (files.exists(path) and files.read_json(path) == pointer):

@@ -108,6 +108,12 @@ def read_bytes(path: str) -> bytes:
         return bytes(file.read())
 
 
+def mapped(path: str) -> pa.Buffer:
+    """The file's bytes. Those of a local one are read as they are used."""
+    with pa.memory_map(path) if is_local(path) else open_file(path) as file:
+        return file.read_buffer()
+
+
 def read_json(path: str) -> Any:
     try:
         return json.loads(read_bytes(path))
@@ -157,11 +163,11 @@ def write_json(path: str, value: Any) -> None:
 
 
 def mirror(source: str, target: str) -> None:
-    """Make `target` a copy of a small file, or absent if that is. An equal copy is left alone."""
+    """Make `target` a copy of a file, or absent if that is. An equal copy is left alone."""
     if not exists(source):
         remove(target)
-    elif not exists(target) or read_bytes(target) != read_bytes(source):
-        write_bytes(target, read_bytes(source))
+    elif not exists(target) or not mapped(target).equals(mapped(source)):
+        copy(source, target)
 
 
 def is_link(path: str) -> bool:
@@ -191,10 +197,14 @@ def remove(path: str) -> None:
         (system.delete_file if info(path).is_file else system.delete_dir)(inner)
 
 
+def copy(source: str, target: str) -> None:
+    with open_file(source) as file, writing(target) as stream:
+        stream.upload(file)
+
+
 def copy_folder(source: str, target: str, last: str | None = None) -> None:
     for name in sorted(children(source, recursive=True), key=lambda name: name == last):
-        with open_file(f"{source}/{name}") as file, writing(f"{target}/{name}") as stream:
-            stream.upload(file)
+        copy(f"{source}/{name}", f"{target}/{name}")
 
 
 def publish(staging: str, target: str, marker: str) -> None:
@@ -252,8 +262,8 @@ def read_versioned(path: str, supported: int) -> dict[str, Any]:
 
 
 def check_version(version: object, supported: int, path: str) -> None:
-    if version != supported:
+    if version not in range(1, supported + 1):
         raise UserError(
-            f"{path} has format version {version}, and this release reads version {supported}. "
+            f"{path} has format version {version}, and this release reads up to {supported}. "
             "Upgrade deepxfm"
         )

@@ -113,12 +113,13 @@ class Scorer:
         return Block(block.table.slice(0, count), lines, rejects)
 
     def unknown_shares(self, pattern: str) -> dict[str, float]:
-        """Fields whose values mostly add nothing to the first rows' scores, and how often."""
+        """Fields whose values in the first rows are mostly unknown to the model, and how often."""
         block = self.first_rows(pattern, 4 * EXPLAIN_ROWS)
         if not len(table := plain_table(block.only(block.good).table)):
             return {}
         parts, shares = self.run("explain", table, EXPLAIN_ROWS), {}
         adds = (parts["fields"] != 0) | parts["pairs"].any(1) | parts["pairs"].any(2)
+        adds &= parts.get("unknown", 0) == 0  # format 1 has no such output
         for (name, field), adding in zip(self.fields.items(), adds.T, strict=True):
             given = adding[table[name].to_numpy() != ""] if field.reads != "number" else adding[:0]
             if len(given) >= EXPLAIN_ROWS and given.mean() < 0.5:

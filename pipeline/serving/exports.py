@@ -15,7 +15,7 @@ from pipeline.features.schema import Schema
 from pipeline.runs.run import Run
 from pipeline.runtime import files
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from fm_layers.head import Gathered
@@ -10,6 +11,7 @@ from pipeline.config.training import ExportConfig
 from pipeline.errors import UserError
 from pipeline.features.catalogue import Catalogue
 from pipeline.features.encoder import encode
+from pipeline.features.keys import UNKNOWN
 from pipeline.features.schema import Field
 from pipeline.model.explanation import contributions
 from pipeline.model.model import Model
@@ -21,14 +23,16 @@ Tensors = dict[str, tf.Tensor]
 
 class Signatures:
     def __init__(self, model: Model, settings: ExportConfig, catalogue: Catalogue | None) -> None:
-        self.model, self.head, self.fields = model, model.update_head(), model.schema.fields
-        self.context, self.items = model.schema.side("context"), model.schema.side("item")
         self.tables = ServedTables(model, settings.precision)
+        self.model, self.head, schema = model, model.update_head(), self.tables.schema
+        self.fields, self.context, self.items = (
+            schema.fields,
+            *map(schema.side, ("context", "item")),
+        )
         self.index = None
         if catalogue is not None and model.split.is_dot_product:
-            items = Gathered(
-                *self.tables(tf.constant(catalogue.rows["ids"])), catalogue.rows.get("values")
-            )
+            ids = self.tables.from_model_ids(catalogue.rows["ids"], model)
+            items = Gathered(*self.tables(ids), catalogue.rows.get("values"))
             self.index = import_tfrs().layers.factorized_top_k.BruteForce(
                 k=min(settings.top_k, len(catalogue))
             )
@@ -53,7 +57,11 @@ class Signatures:
         return {"score": self.model.link(self.model.split.candidates(context, items, count))}
 
     def explain(self, raw: Tensors) -> Tensors:
-        parts = contributions(self.head, self._gather(self.fields, raw))
+        ids, values = encode(self.fields, raw)
+        parts = contributions(self.head, Gathered(*self.tables(ids), values))
+        unknown = [f.offset + UNKNOWN if f.has_unknown_row else -1 for f in self.fields]
+        membership = np.eye(len(self.fields), dtype=np.float32)[slots := list(self.head.fields)]
+        parts["unknown"] = tf.cast(ids == np.array(unknown)[slots], tf.float32) @ membership
         # One copy a row, since every output of a batched request needs the same first dimension.
         names = tf.tile([[field.name for field in self.fields]], [tf.size(parts["logit"]), 1])
         return parts | {"score": self.model.link(parts["logit"]), "field_names": names}
@@ -88,6 +96,7 @@ class Signatures:
             traced["context_vector"] = _trace(self.context_vector, context)
         # Only plain variables are tracked: a Keras 3 layer in a tf.Module fails in a Session.
         root = tf.Module()
+        root.key_index = self.tables.index
         root.stored = [
             *self.tables.variables,
             *(variable.value for variable in self.head.weights),

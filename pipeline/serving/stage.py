@@ -1,6 +1,7 @@
 """The export stage."""
 
 import tempfile
+from contextlib import nullcontext
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -9,6 +10,7 @@ from pipeline.config import Config
 from pipeline.errors import UserError
 from pipeline.evaluation import metrics
 from pipeline.evaluation.scoring import score_split
+from pipeline.evaluation.stage import encoded_again
 from pipeline.features.catalogue import Catalogue
 from pipeline.features.records import Records
 from pipeline.model.checkpoints import Trained
@@ -72,7 +74,7 @@ def _write(signatures: Signatures, folder: str, config: Config, trained: Trained
     files.write_bytes(f"{folder}/{WARMUP}", warmup_records(config.name, requests))
     for name, inputs in requests.items():
         files.write_json(f"{folder}/{pointer.REQUESTS}/{name}.json", rest_body(name, inputs))
-    schema.save(f"{folder}/assets.extra/schema.json")
+    schema.save(f"{folder}/assets.extra/schema.json", with_keys=False)
 
 
 def _validation(model: Model, key: str, config: Config, records: Records) -> float:
@@ -80,20 +82,29 @@ def _validation(model: Model, key: str, config: Config, records: Records) -> flo
     return float("nan") if value is None else value
 
 
-def check_gate(run: Run, config: Config, model: Model, records: Records | None) -> str | None:
+def check_gate(
+    run: Run, config: Config, model: Model, records: Records | None, entry: Entry
+) -> str | None:
     """Why `export.gate` withholds the model, if it does."""
     gate, served = config.export.gate, run.served
     if not (gate and served and records and records.rows("validation")):
         return None
     rival = Trained(run.folder.training(served.entry))
-    if not rival.finished or rival.schema != model.schema:
+    if not rival.finished:
         raise UserError(
-            f"export.gate cannot score version {served.number} on these records: it has another "
-            "schema, or its checkpoint is gone. Use data.frozen_schema, or export with no gate"
+            f"export.gate cannot score version {served.number}: its checkpoint is gone. Export "
+            "with no gate"
         )
     key = config.train.metric_key(gate.metric) if gate.metric else config.train.watched
-    theirs = _validation(as_served(rival.model, served.export["precision"]), key, config, records)
     ours = _validation(as_served(model, config.export.precision), key, config, records)
+    # An update's records tell apart every value that its parent knows. Other records need not.
+    fitting = entry.parent == served.entry or rival.schema == model.schema
+    encoding = (
+        nullcontext(records) if fitting else encoded_again(config, entry.inputs, rival.schema)
+    )
+    with encoding as same_rows:
+        rounded = as_served(rival.model, served.export["precision"])
+        theirs = _validation(rounded, key, config, same_rows)
     result = f"validation {key} is {ours:.5f}, and version {served.number} has {theirs:.5f}"
     if not metrics.gain(key, ours, theirs) >= -gate.tolerance:
         return result

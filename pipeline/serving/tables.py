@@ -6,9 +6,13 @@ import numpy as np
 import tensorflow as tf
 
 from pipeline.config import registry
+from pipeline.features.keys import FIRST_OWNED
+from pipeline.features.schema import Schema
 from pipeline.model.model import Model
 from pipeline.model.table import Table
+from pipeline.serving.index import KeyIndex
 
+MIN_FILL = 0.8
 FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
@@ -48,43 +52,73 @@ class StoredTable(tf.Module):
 
 
 class ServedTables(tf.Module):
-    """Looks up ids `(batch, slots)`. A sparse optimizer stores only ids that are not zero."""
+    """The rows in use, under ids of the export's own: those of its `schema`.
+
+    Keys that were never learned are left out. Rows of zeros are too, where they are many: under a
+    sparse optimizer, or in buckets that no value reached.
+    """
 
     def __init__(self, model: Model, precision: str) -> None:
         super().__init__()
         table, optimizer = model.table, registry.optimizer(model.architecture.optimizer)
-        weights, factors, self.kept = table.weights, table.factors, None
-        if optimizer.sparse:
-            kept = table.nonzero_ids()
+        kept, keys = np.ones(len(table), bool), {}
+        for field in model.schema.fields:
+            if field.key_set:
+                learned = kept[field.span][FIRST_OWNED:] = table.live[field.span][FIRST_OWNED:]
+                keys[field.name] = field.key_set.keys[learned]
+        self.index = KeyIndex(keys) if keys else None
+        self.keys = self.index and self.index.keys  # the index cannot track its own variable
+        self.sources = np.flatnonzero(kept)  # the model's id for each of ours
+        self.schema = Schema.of(
+            [
+                field.model_copy(
+                    update={
+                        "table_rows": int(kept[field.span].sum()),
+                        "index": field.key_set and self.index,
+                    }
+                )
+                for field in model.schema.fields
+            ]
+        )
+        weights, factors = model.values_of(self.sources)
+        used, self.used = weights.any(axis=1) | factors.any(axis=1), None
+        if optimizer.sparse or used.mean() < MIN_FILL:
             # A last entry above every id keeps each search inside the table.
-            searched = np.append(kept, 2**31 - 1).astype(np.int32)[None]
-            self.kept = tf.Variable(searched, trainable=False)
-            weights, factors = table.values_of(np.append(kept, 0))
+            searched = np.append(np.flatnonzero(used), 2**31 - 1).astype(np.int32)
+            self.used = tf.Variable(searched, trainable=False)
+            weights, factors = (np.pad(part[used], [(0, 1), (0, 0)]) for part in (weights, factors))
         self.weights = StoredTable(weights, precision)
         self.factors = StoredTable(factors, optimizer.factor_encoding or precision)
 
     def __call__(self, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        if self.kept is None:
+        """The weights and factors of ids `(batch, slots)`."""
+        if self.used is None:
             return self.weights(ids), self.factors(ids)
-        indices = tf.searchsorted(self.kept, tf.reshape(ids, [1, -1]))
-        indices = tf.reshape(indices, [-1, ids.shape[1]])
-        is_kept = tf.cast(tf.gather(self.kept, indices, axis=1)[0] == ids, tf.float32)[..., None]
-        return self.weights(indices) * is_kept, self.factors(indices) * is_kept
+        used = self.used.read_value()  # after a gather from the variable, each read would copy it
+        ranks = tf.reshape(tf.searchsorted(used, tf.reshape(ids, [-1])), [-1, ids.shape[1]])
+        is_used = tf.cast(tf.gather(used, ranks) == ids, tf.float32)[..., None]
+        return self.weights(ranks) * is_used, self.factors(ranks) * is_used
+
+    def from_model_ids(self, ids: np.ndarray, model: Model) -> tf.Tensor:
+        stored = np.where(model.table.live[ids], ids, model.schema.unknown_ids(ids))
+        return tf.constant(np.searchsorted(self.sources, stored), tf.int32)
 
     @property
     def bytes(self) -> int:
-        return sum(
-            variable.shape.num_elements() * variable.dtype.size for variable in self.variables
-        )
+        return sum(each.shape.num_elements() * each.dtype.size for each in self.variables)
 
 
 def as_served(model: Model, precision: str) -> Model:
     """The model with the numbers that an export of this precision holds."""
     if precision == "float32":
         return model
-    tables, rounded = ServedTables(model, precision), copy.copy(model)
+    encodings = precision, registry.optimizer(model.architecture.optimizer).factor_encoding
+    rounded = copy.copy(model)
     rounded.table = Table(len(model.table), model.head.linear_width, model.head.factor_width)
     for ids in model.table.live_ids_in_pieces("factors"):
-        weights, factors = tables(tf.constant(ids[:, None]))
-        rounded.table.assign(ids, weights.numpy()[:, 0], factors.numpy()[:, 0])
+        weights, factors = (
+            StoredTable(part, encoding or precision)(tf.range(len(ids))[:, None]).numpy()[:, 0]
+            for part, encoding in zip(model.table.values_of(ids), encodings, strict=True)
+        )
+        rounded.table.assign(ids, weights, factors)
     return rounded

@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.errors import Diverged
 from pipeline.features.records import BlockRange, Records, Rows, take
+from pipeline.training import strangers
 from pipeline.training.averaging import Average
 from pipeline.training.learner import Learner, WindowResult
 from pipeline.training.objectives.base import Batch
@@ -50,8 +51,8 @@ class GradientLearner(Learner):
         """One pass over held-out rows, at that epoch's rates. Returns how many there were."""
         self.updater.begin(epoch)
         keep, rows = self.config.data.keep_negatives, 0
+        records = held_out.records.under(self.model.schema)
         for split in held_out.splits:
-            records = held_out.records
             for result in self._pass(records, records.blocks(split), epoch, 0, keep):
                 if not math.isfinite(result.loss):
                     raise Diverged("training diverged on the held-out rows: the loss is no number")
@@ -79,6 +80,9 @@ class GradientLearner(Learner):
         def batch_at(step: int) -> Batch | None:
             if window is None or step >= len(plan):
                 return None
-            return self.objective.batch(window, plan[step], (seed, step))
+            batch = self.objective.batch(window, plan[step], (seed, step))
+            if (seed + step) % strangers.EVERY == 0:
+                self.strangers.hide(batch.ids, seed + step, by_row=not self.objective.ranks)
+            return batch
 
         return self.stepper.run(batch_at, max(self.cluster.all_gather(len(plan))), seed)

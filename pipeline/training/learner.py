@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from pipeline.config.loading import changed
+from pipeline.training.strangers import Strangers
 
 if TYPE_CHECKING:
     from pipeline.config import Config
@@ -31,6 +32,7 @@ class Learner:
         self.model, self.records, self.cluster = model, records, cluster
         self.config = settled(config, model, records)
         self.state: dict[str, np.ndarray] = {}
+        self.strangers = Strangers(model.schema)
         self.prepare()
 
     def prepare(self) -> None:

@@ -90,5 +90,7 @@ def _catalogue(config: Config, records: Records, start: Start | None) -> Catalog
     catalogue = Catalogue.load(records.folder)
     continues = start and config.train.continue_from
     if start and continues and files.exists(f"{start.parent.folder}/catalogue.parquet"):
-        return catalogue.added_to(Catalogue.load(start.parent.folder))
+        older = Catalogue.load(start.parent.folder)
+        older.rows["ids"] = start.parent.schema.ids_in(records.schema)[older.rows["ids"]]
+        return catalogue.added_to(older)
     return catalogue

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import numpy as np
+
 from fm_layers import Head, Interaction
 from pipeline.config import Config
 from pipeline.errors import UserError
@@ -26,7 +28,7 @@ def new_model(config: Config, records: Records) -> Model:
     if needed > 0.9 * memory:
         raise UserError(
             f"the table needs {size(needed)}, and this machine has {size(memory)}. Lower "
-            "model.dim, or give the largest fields fewer buckets or a min_count"
+            "model.dim, or give the largest fields a max_ids, or fewer buckets"
         )
     model = Model(architecture, schema, head)
     model.label_range = (labels["label_min"], labels["label_max"])
@@ -54,7 +56,7 @@ def inherit(learner: GradientLearner, parent: Trained) -> None:
     """Take over the state of the model that the config names."""
     train = learner.config.train
     source = train.continue_from or train.init_from
-    if parent.schema != learner.model.schema:
+    if not parent.schema.encodes_like(learner.model.schema):
         raise UserError(f"{source} was trained with another schema than data.frozen_schema")
     (continue_from if train.continue_from else _start_from_fm)(learner, parent)
     say("train", f"starting from the model in {source}")
@@ -72,7 +74,8 @@ def continue_from(learner: GradientLearner, parent: Trained) -> None:
             f"cannot continue {learner.config.train.continue_from}: " + "; ".join(differences)
         )
     today = model.label_range
-    checkpoints.restore(parent.checkpoint, model, learner.state, skipping=("waiting_",))
+    renumbering = parent.schema.ids_in(model.schema, drop=True)
+    checkpoints.restore(parent.checkpoint, model, learner.state, ("waiting_",), renumbering)
     model.label_range = (min(today[0], model.label_range[0]), max(today[1], model.label_range[1]))
 
 
@@ -87,7 +90,9 @@ def _start_from_fm(learner: GradientLearner, parent: Trained) -> None:
             "factors"
         )
     fm, interaction = parent.model, model.head.interaction
-    weights, factors = fm.table.values_of(ids := fm.table.live_ids())
+    renumbering = fm.schema.ids_in(model.schema, drop=True)
+    kept = np.flatnonzero(fm.table.live & (renumbering >= 0))
+    ids, (weights, factors) = renumbering[kept], fm.table.values_of(kept)
     factors = interaction.from_fm(factors) if isinstance(interaction, Interaction) else factors
     model.table.assign(ids, weights if ours.linear == theirs.linear else 0, factors)
     for name in ("bias", "calibration"):

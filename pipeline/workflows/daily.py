@@ -78,7 +78,7 @@ class Update:
         if plan.trained.has_learned_held_out:
             return self._judge(dict(faults))
         model = self._check_model() if "model" in self.config.update.checks else None
-        gate = check_gate(plan.run, self.config, plan.trained.model, self.records)
+        gate = check_gate(plan.run, self.config, plan.trained.model, self.records, self.entry)
         self._judge(faults | {"model": model, "gate": gate})
         if held_out := _held_out(self.entry, self.records):
             plan.trained = learn_held_out(plan.trained, self.entry.config_used(), held_out)

@@ -1,6 +1,6 @@
 """From a config to the entry of the ledger that it means, and that entry's records."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +15,7 @@ from pipeline.model.checkpoints import Trained
 from pipeline.preprocess.stage import Order, find_records, make_records
 from pipeline.runs import contents, first_release, intake, matching
 from pipeline.runs.layout import RunFolder
-from pipeline.runs.ledger import Entry, InputFile, asked_for
+from pipeline.runs.ledger import Entry, InputFile, asked_for, data_settings
 from pipeline.runs.run import Run
 from pipeline.runtime import files
 from pipeline.runtime.console import say
@@ -89,7 +89,7 @@ class Planner:
         entry = entry or self.run.model_entry()
         return Plan(self.run, self.config, entry, self.records_of(entry))
 
-    def afresh(self) -> Plan:
+    def afresh(self, restart: bool = False) -> Plan:
         """A training with no parent in this run."""
         config, source = self.config, self.config.train.continue_from or self.config.train.init_from
         if self.run.folder.is_at(source):
@@ -103,7 +103,13 @@ class Planner:
             inherited = [file for _, file in learned]
         given = config.data.frozen_schema
         frozen = Schema.load(given) if given else parent.schema if parent else None
-        records = self.records(Order(config, inputs := self._inputs(), frozen))
+        order = Order(config, inputs := self._inputs(), frozen, grow=bool(parent and not given))
+
+        def is_begun(records: Records) -> bool:
+            training = training_id(config, records, parent.id if parent else None)
+            return not restart and self.run.find_entry(training) is not None
+
+        records = self.records(order, is_begun)
         entry = self.entry(config, records, inputs, parent)
         entry.inherited = inherited
         return Plan(self.run, config, entry, records, parent)
@@ -116,13 +122,16 @@ class Planner:
             raise UserError(f"{parent.folder} is gone, so there is no model to continue")
         if not (inputs := intake.new_files(run, base, config, force)):
             return self._nothing_new(base)
-        records = self.records(Order(config, inputs, parent.schema, learn_all=True))
+        records = self.records(Order(config, inputs, parent.schema, learn_all=True, grow=True))
         for earlier in run.lineage(base):
-            if earlier.id == training_id(config, records, earlier.parent):
+            same_rows = intake.has_same_rows(earlier, records.parsed(inputs))
+            if same_rows or earlier.id == training_id(config, records, earlier.parent):
                 say("update", f"{run.name_of(earlier)} has learned these very rows")
                 return self._nothing_new(base)
         entry = self.entry(config, records, inputs, parent)
         entry.parent = base.id
+        if parent.schema.version == 1:
+            say("update", "this model keeps the hashing of 0.1.0; `xfm run --restart` ends that")
         if not force:
             intake.check_rows_are_new(run, base, entry.inputs)
         return Plan(run, config, entry, records, parent)
@@ -137,9 +146,14 @@ class Planner:
         entry.inputs = records.parsed(inputs) or entry.inputs
         return entry
 
-    def records(self, order: Order) -> Records:
+    def records(self, order: Order, is_begun: Callable[[Records], bool] | None = None) -> Records:
+        """Records in an older format are made anew, unless this training has begun on them."""
         with self._workdir_lock():
-            if records := find_records(order):
+            stored = find_records(order) + self._first_release_records(order)
+            begun = [records for records in stored if is_begun and is_begun(records)]
+            current = [each for each in stored if order.frozen or each.schema.version > 1]
+            if usable := begun or current or ([] if self.build else stored):
+                records = usable[0]
                 if self.build:
                     say("preprocess", "up to date")
             elif self.build and self.is_chief:
@@ -150,6 +164,19 @@ class Planner:
                 files.link(self.workdir.latest_records, records.folder)
             self.stack.enter_context(files.locked(records.folder, shared=True))
             return records
+
+    def _first_release_records(self, order: Order) -> list[Records]:
+        """Those know their files by path and time alone, but the ledger knows the contents."""
+        entry = self.run.served_entry
+        if (
+            not (entry and entry.records and self.workdir.has_records(entry.records))
+            or order.frozen
+        ):
+            return []
+        old, new = ([(f.split, f.content) for f in each] for each in (entry.inputs, order.inputs))
+        same = old == new and data_settings(entry.asked) == data_settings(asked_for(order.config))
+        records = Records(self.workdir.records(entry.records))
+        return [records] if same and not entry.parent and records.schema.version == 1 else []
 
     def records_of(self, entry: Entry) -> Records | None:
         with self._workdir_lock():

@@ -37,13 +37,13 @@ class Discrete(Solver):
                 f"the discrete solver holds all training rows in memory: {size(needed)}, and the "
                 f"limit is {size(MAX_BYTES)}. Use fewer rows, or `export.precision: int8`"
             )
-        self.find_features()
+        rows = self.with_strangers(concatenate(list(self.records.stream("train"))))
+        self.find_features([rows])
         if len(self.features) <= dim:
             raise UserError(
                 f"{dim} uncorrelated bits need more than {dim} features, but there are "
                 f"{len(self.features)}. Lower model.dim"
             )
-        rows = concatenate(list(self.records.stream("train")))
         features, values, labels, weights = self.examples(rows)
         if self.config.objective.binary:
             # The solver's loss is squared. These are the targets of a Newton step on the log loss.
@@ -66,7 +66,9 @@ class Discrete(Solver):
         problem.round()
         bias, scale = problem.numbers
         self.hand_over(bias, problem.weights, problem.codes * np.sqrt(scale))
-        yield WindowResult(len(problem.labels), problem.row_weights @ problem.residuals**2 / 2)
+        yield WindowResult(
+            self.records.rows("train"), problem.row_weights @ problem.residuals**2 / 2
+        )
 
 
 class DiscreteFM:

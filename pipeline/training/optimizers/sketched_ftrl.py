@@ -1,6 +1,7 @@
 """Sketched FTRL."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -39,9 +40,11 @@ class SketchedFTRL(Solver):
         if count > MAX_FEATURES:
             raise UserError(
                 f"sketched_ftrl keeps dense sketches and takes up to {MAX_FEATURES:,} features, "
-                f"but there are {count:,}. Use min_count or buckets, or `optimizer: ftrl`"
+                f"but there are {count:,}. Use min_count or max_ids, or `optimizer: ftrl`"
             )
-        self.find_features()
+        self.find_features(
+            chain(self.records.stream("train"), [{"ids": self.strangers.unknown_ids}])
+        )
         # A step moves its own row's score by rate * g * (|a|^2 + |a|^4), and |a|^2 is about `size`.
         size, rank = len(fields) + 1, self.model.architecture.dim // 2
         rate = (self.config.train.learning_rate or 0) / (size + size**2)
@@ -53,6 +56,7 @@ class SketchedFTRL(Solver):
         windows = plan_windows(self.records.blocks("train"), seed, epoch)[skip:]
         for number, rows in enumerate(read_ahead(self.records, windows), skip):
             assert rows is not None
+            count, rows = len(rows["label"]), self.with_strangers(rows)
             order = np.random.default_rng([seed, epoch, number, 1]).permutation(len(rows["label"]))
             features, values, labels, weights = self.examples(take(rows, order))
             standard = (labels - self.offset) / self.scale
@@ -61,7 +65,7 @@ class SketchedFTRL(Solver):
             )
             loss = self.sketches.learn(features, values, labels, weights, offset)
             self.hand_over(*self.sketches.as_signed_fm())
-            yield WindowResult(len(labels), loss)
+            yield WindowResult(count, loss * count / len(labels))
 
 
 class Sketches:

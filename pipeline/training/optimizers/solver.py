@@ -1,10 +1,13 @@
 """What the optimizers that are not gradient descent share."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from pipeline.config import Config
 from pipeline.config.section import require
-from pipeline.features.records import Rows
+from pipeline.features.records import Rows, concatenate, take
+from pipeline.training import strangers
 from pipeline.training.learner import Learner
 from pipeline.training.objectives.logistic import Logistic
 from pipeline.training.objectives.squared import Squared
@@ -28,9 +31,16 @@ class Solver(Optimizer, Learner):
         require(not train.average, f"train.average does not apply to {name}")
         require(config.data.keep_negatives == 1, f"data.keep_negatives does not apply to {name}")
 
-    def find_features(self) -> None:
+    def with_strangers(self, rows: Rows) -> Rows:
+        """The rows, and again some of them with values hidden, from which unknown rows learn."""
+        again = take(rows, np.arange(0, len(rows["ids"]), strangers.EVERY))
+        self.strangers.hide(again["ids"], self.config.train.seed)
+        changed = (again["ids"] != rows["ids"][:: strangers.EVERY]).any(axis=1)
+        return concatenate([rows, take(again, changed)])
+
+    def find_features(self, parts: Iterable[Rows]) -> None:
         occurs = np.zeros(len(self.model.table), bool)
-        for rows in self.records.stream("train"):
+        for rows in parts:
             occurs[rows["ids"]] = True
         self.features = np.flatnonzero(occurs)
         self.scale, self.offset = self.model.view(self.model.head.calibration).tolist()
