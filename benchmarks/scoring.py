@@ -46,7 +46,7 @@ def _request(export: Export, signature: str, inputs: dict[str, np.ndarray]) -> C
 def _table_per_field(model: Model, folder: str) -> Export:
     """The same model in the usual layout: each field is encoded and looked up by itself."""
     served, head, root = ServedTables(model, "float32"), model.update_head(), tf.Module()
-    fields, root.index, root.keys = served.schema.fields, served.index, served.keys
+    fields, root.indexes, root.keys = served.schema.fields, served.indexes, served.keys
     root.head = [variable.value for variable in head.weights]
     root.tables = [
         [tf.Variable(table[field.span]) for field in fields]

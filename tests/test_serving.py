@@ -173,7 +173,7 @@ def test_discrete_factors_are_packed_and_ftrl_drops_zero_rows(base):
     )
     kept = np.count_nonzero(model.values_of(np.arange(len(model.table)))[0])
     assert 0 < kept < 0.8 * model.table.live.sum()
-    assert ((kept + 1, 16), tf.float32) in found
+    assert ((kept + 2, 16), tf.float32) in found
 
 
 @pytest.mark.parametrize("fault", ["wrong", "python", "xla"])

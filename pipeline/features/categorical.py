@@ -58,7 +58,7 @@ class Categorical(FieldKind):
 
     def look_up(self, fields: list[Field], prepared: Any) -> Encoded:
         if index := fields[0].index:
-            return index(fields, prepared), None
+            return index([field.name for field in fields], prepared), None
         if fields[0].key_set:
             cells = np.asarray(prepared)
             owned = [each.key_set.find(cells[i]) for i, each in enumerate(fields) if each.key_set]

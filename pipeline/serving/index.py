@@ -7,7 +7,6 @@ import tensorflow as tf
 
 from pipeline.features.fingerprints import MISSING
 from pipeline.features.keys import FIRST_OWNED, UNKNOWN
-from pipeline.features.schema import Field
 
 
 class KeyIndex(tf.saved_model.experimental.TrackableResource):
@@ -17,17 +16,20 @@ class KeyIndex(tf.saved_model.experimental.TrackableResource):
     binary search in the variable would need no table, but takes several times as long.
     """
 
-    def __init__(self, keys: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, name: str, keys: Mapping[str, np.ndarray]) -> None:
         super().__init__()
+        self._name = name
         salts = np.random.default_rng(0).integers(-(2**63), 2**63, len(keys))
         self._salts = dict(zip(keys, salts.tolist(), strict=True)).get
         self._sizes = tuple(map(len, keys.values()))
-        salted = [np.append(MISSING, each) + self._salts(name) for name, each in keys.items()]
+        salted = [np.append(MISSING, each) + self._salts(field) for field, each in keys.items()]
         self.keys = tf.Variable(np.concatenate(salted), trainable=False)
         _ = self.resource_handle  # made now, and not inside the first signature
 
     def _create_resource(self) -> tf.Tensor:
-        return tf.raw_ops.HashTableV2(shared_name="keys", key_dtype=tf.int64, value_dtype=tf.int32)
+        return tf.raw_ops.HashTableV2(
+            shared_name=self._name, key_dtype=tf.int64, value_dtype=tf.int32
+        )
 
     def _initialize(self) -> None:
         ids = [tf.pad(tf.range(FIRST_OWNED, FIRST_OWNED + size), [[1, 0]]) for size in self._sizes]
@@ -35,9 +37,9 @@ class KeyIndex(tf.saved_model.experimental.TrackableResource):
             table_handle=self.resource_handle, keys=self.keys, values=tf.concat(ids, 0)
         )
 
-    def __call__(self, fields: Sequence[Field], fingerprints: tf.Tensor) -> tf.Tensor:
+    def __call__(self, fields: Sequence[str], fingerprints: tf.Tensor) -> tf.Tensor:
         """From `(fields, batch)` to ids within each field."""
-        salts = np.array([[self._salts(field.name)] for field in fields])
+        salts = np.array([[self._salts(field)] for field in fields])
         ids = tf.raw_ops.LookupTableFindV2(
             table_handle=self.resource_handle, keys=fingerprints + salts, default_value=UNKNOWN
         )

@@ -96,7 +96,7 @@ class Signatures:
             traced["context_vector"] = _trace(self.context_vector, context)
         # Only plain variables are tracked: a Keras 3 layer in a tf.Module fails in a Session.
         root = tf.Module()
-        root.key_index = self.tables.index
+        root.indexes = self.tables.indexes
         root.stored = [
             *self.tables.variables,
             *(variable.value for variable in self.head.weights),

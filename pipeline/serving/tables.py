@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from pipeline.config import registry
-from pipeline.features.keys import FIRST_OWNED
+from pipeline.features.keys import FIRST_OWNED, UNKNOWN
 from pipeline.features.schema import Schema
 from pipeline.model.model import Model
 from pipeline.model.table import Table
@@ -66,8 +66,7 @@ class ServedTables(tf.Module):
             if field.key_set:
                 learned = kept[field.span][FIRST_OWNED:] = table.live[field.span][FIRST_OWNED:]
                 keys[field.name] = field.key_set.keys[learned]
-        self.index = KeyIndex(keys) if keys else None
-        self.keys = self.index and self.index.keys  # the index cannot track its own variable
+        self.index = KeyIndex("keys", keys) if keys else None
         self.sources = np.flatnonzero(kept)  # the model's id for each of ours
         self.schema = Schema.of(
             [
@@ -83,21 +82,22 @@ class ServedTables(tf.Module):
         weights, factors = model.values_of(self.sources)
         used, self.used = weights.any(axis=1) | factors.any(axis=1), None
         if optimizer.sparse or used.mean() < MIN_FILL:
-            # A last entry above every id keeps each search inside the table.
-            searched = np.append(np.flatnonzero(used), 2**31 - 1).astype(np.int32)
-            self.used = tf.Variable(searched, trainable=False)
-            weights, factors = (np.pad(part[used], [(0, 1), (0, 0)]) for part in (weights, factors))
+            self.used = KeyIndex("used", {"ids": np.flatnonzero(used)})
+            padding = [(FIRST_OWNED, 0), (0, 0)]
+            weights, factors = (np.pad(part[used], padding) for part in (weights, factors))
+        self.indexes = [each for each in (self.index, self.used) if each]
+        self.keys = [each.keys for each in self.indexes]  # an index cannot track its own variable
         self.weights = StoredTable(weights, precision)
         self.factors = StoredTable(factors, optimizer.factor_encoding or precision)
 
     def __call__(self, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The weights and factors of ids `(batch, slots)`."""
-        if self.used is None:
-            return self.weights(ids), self.factors(ids)
-        used = self.used.read_value()  # after a gather from the variable, each read would copy it
-        ranks = tf.reshape(tf.searchsorted(used, tf.reshape(ids, [-1])), [-1, ids.shape[1]])
-        is_used = tf.cast(tf.gather(used, ranks) == ids, tf.float32)[..., None]
-        return self.weights(ranks) * is_used, self.factors(ranks) * is_used
+        if self.used:
+            ids = self.used(["ids"], tf.cast(ids, tf.int64))
+        factors = self.factors(ids)
+        if self.used and self.factors.encoding == "bits":  # signs cannot spell a row of zeros
+            factors *= tf.cast(ids != UNKNOWN, tf.float32)[..., None]
+        return self.weights(ids), factors
 
     def from_model_ids(self, ids: np.ndarray, model: Model) -> tf.Tensor:
         stored = np.where(model.table.live[ids], ids, model.schema.unknown_ids(ids))
