@@ -246,8 +246,8 @@ def test_damaged_records_and_another_schema_are_refused(ads, tmp_path):
     schema.write_text(schema.read_text().replace('"offset": 0', '"offset": 1'))
     with pytest.raises(UserError, match="not the schema that they were written with"):
         api.train(config)
-    schema.write_text('{"version": 2}')
-    with pytest.raises(UserError, match="format version 2"):
+    schema.write_text('{"version": 3}')
+    with pytest.raises(UserError, match="format version 3"):
         api.train(config)
 
 

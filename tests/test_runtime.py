@@ -46,6 +46,7 @@ def test_the_library_is_quiet_and_leaves_the_process_as_it_was(ads, tmp_path):
 
 
 def test_a_first_interrupt_asks_and_a_second_stops():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     with process.stop_requests() as stop:
         signal.raise_signal(signal.SIGINT)
         assert stop.is_set()
