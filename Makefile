@@ -48,5 +48,11 @@ test-runner: install
 bench: install .venv-peers/installed
 	$(BIN)/python -m benchmarks.speed
 
-bench-accuracy: install
+.venv-trees/installed: benchmarks/peers/accuracy-requirements.txt
+	$(PYTHON) -m venv .venv-trees
+	.venv-trees/bin/pip install --quiet --requirement $<
+	touch $@
+
+bench-accuracy: install .venv-trees/installed
+	$(BIN)/python -m benchmarks.defaults
 	$(BIN)/python -m benchmarks.accuracy

@@ -4,11 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import log_loss, roc_auc_score
-from sklearn.preprocessing import OneHotEncoder
 
 from benchmarks.harness import FOLDER, Lines, main, trained_of
 from pipeline import api
@@ -16,7 +12,6 @@ from pipeline.config import Config
 from pipeline.config.loading import changed
 from pipeline.evaluation.metrics import measure
 from pipeline.evaluation.scoring import rank_by_popularity, score_split
-from pipeline.features.records import SPLITS, concatenate
 from pipeline.workflows.planning import prepared_records
 
 CONFIGS = Path(__file__).parent.parent / "configs"
@@ -71,36 +66,6 @@ def frappe_rmse() -> Lines:
         }
 
 
-def _logistic_regression(config: Config) -> float:
-    """scikit-learn on the same split and values, with C chosen on the validation rows."""
-    records = prepared_records(config)
-    train, validation, test = (concatenate(list(records.stream(split))) for split in SPLITS)
-    one_hot = OneHotEncoder(handle_unknown="ignore").fit(train["ids"]).transform
-    fitted = [
-        LogisticRegression(C=c, max_iter=1000).fit(one_hot(train["ids"]), train["label"])
-        for c in np.geomspace(0.003, 3, 7)
-    ]
-    best = min(
-        fitted,
-        key=lambda model: log_loss(
-            validation["label"], model.predict_proba(one_hot(validation["ids"]))
-        ),
-    )
-    return float(roc_auc_score(test["label"], best.decision_function(one_hot(test["ids"]))))
-
-
-def defaults() -> Lines:
-    """test AUC at default settings, and of the FM in the data set's own config"""
-    for name in ("criteo", "coupon"):
-        found = {
-            model: tested(config_of(name, name=model, model__interaction=model, train={}))["auc"]
-            for model in ("none", "fm", "ffm", "fwfm", "fvfm", "fmfm", "afm", "nfm", "hofm")
-        }
-        found["deepfm"] = tested(config_of(name, name="deepfm", model__deep={}, train={}))["auc"]
-        found["its config"] = tested(config_of(name))["auc"]
-        yield {"data": name, "scikit-learn": _logistic_regression(config_of(name))} | found
-
-
 def mq2008() -> Lines:
     """test NDCG@10 in each of MQ2008's five folds"""
     folder = os.environ.get("XFM_DATA", "data")
@@ -131,4 +96,4 @@ def implicit() -> Lines:
 
 
 if __name__ == "__main__":
-    main(frappe, frappe_rmse, defaults, mq2008, implicit)
+    main(frappe, frappe_rmse, mq2008, implicit)

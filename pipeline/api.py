@@ -118,6 +118,7 @@ def train(config: Config) -> pd.DataFrame:
         stages = Stages(planner, planner.plan)
         stages.train()
         history = stages.plan.trained.progress.history
+    history = [{key: entry[key] for key in entry if key != "penalties"} for entry in history]
     return pd.json_normalize(history).set_axis(pd.RangeIndex(1, len(history) + 1, name="epoch"))
 
 
@@ -224,11 +225,12 @@ def compare(config: Config, models: Sequence[str]) -> pd.DataFrame:
     return compare_models(config, models)
 
 
-def tune(config: Config, trials: int) -> Config:
+def tune(config: Config, trials: int, keep_model: bool = False) -> Config:
     """Search the model's settings on the validation rows.
 
     Args:
         trials: how many in all, those of earlier calls included.
+        keep_model: whether plain FM stays so. Any other model always does.
 
     Returns:
         The best config.
@@ -238,7 +240,7 @@ def tune(config: Config, trials: int) -> Config:
     """
     from pipeline.workflows.tune import tune_model
 
-    return tune_model(config, trials)
+    return tune_model(config, trials, keep_model)
 
 
 @contained()

@@ -116,7 +116,7 @@ def preprocess(config: Config, beam_args: BeamArgs = None) -> None:
 
     records = prepared_records(config, beam_args or ())
     report = records.report
-    head = Architecture.of(config).build_head(records.schema)
+    head = Architecture.of(config, records.schema).build_head(records.schema)
     announce_memory(config, records.schema, head, "preprocess")
     for table in (splits_table(report), fields_table(report)):
         console.print()
@@ -239,9 +239,12 @@ def compare(
 def tune(
     config: Config,
     trials: Annotated[int, typer.Option(min=1, help="In all, resumed ones included.")] = 30,
+    keep_model: Annotated[
+        bool, typer.Option("--keep-model", help="Try no other model than FM.")
+    ] = False,
 ) -> None:
     """Search the model's settings on the validation rows, and write the best config."""
-    api.tune(config, trials)
+    api.tune(config, trials, keep_model)
 
 
 @with_config

@@ -6,6 +6,7 @@ from typing import Any
 
 from pipeline.config.loading import changed
 from pipeline.errors import UserError
+from pipeline.evaluation import baseline
 from pipeline.evaluation.stage import evaluate_model
 from pipeline.evaluation.tensorboard import log_epoch
 from pipeline.runs import pointer
@@ -85,7 +86,7 @@ class Stages:
         backlog = self.update.backlog if self.update else None
         start = Start(plan.parent, backlog) if plan.parent else None
         on_epoch = partial(log_epoch, folder.tensorboard(entry.id))
-        plan.trained = fit(learner, folder.training(entry.id), start, on_epoch)
+        plan.trained = fit(learner, folder.training(entry.id), start, on_epoch, not self.update)
 
     def evaluate(self, again: bool = True) -> dict[str, Any]:
         """An update's metrics cannot be taken again, since it has learned those rows."""
@@ -99,14 +100,15 @@ class Stages:
 
     def export(self, restart: bool = False) -> str:
         """Check the model, and publish it as the next version. Returns its folder."""
-        plan, run, model = self.plan, self.run, self.plan.trained.model
+        plan, run = self.plan, self.run
         if self.update:
             self.evaluate(again=False)
             self.update.finish()
         else:
             if not (plan.is_served or restart):
                 self._check_replacing()
-            reason = check_gate(run, self.config, model, plan.records, self.entry)
+            useless = plan.records and baseline.check(plan.trained, plan.records, self.config)
+            reason = useless or check_gate(run, self.config, plan.trained, plan.records, self.entry)
             if not plan.is_served:
                 self.entry.faults = {"gate": reason} if reason else {}
                 run.save(self.entry)

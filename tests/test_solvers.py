@@ -17,7 +17,7 @@ from pipeline.training.optimizers.sketched_ftrl import Sketches, shrink
 def test_row_optimizers_follow_their_equations(width, kind):
     random, optimizer = (
         np.random.default_rng(width),
-        kind(TrainConfig(learning_rate=0.1, linear_l2=0.03), "weights"),
+        kind(TrainConfig(learning_rate=0.1), "weights"),
     )
     table = random.normal(size=(6, width)).astype("f")
     state = np.zeros((6, optimizer.state_width(width)), "f")
@@ -25,7 +25,7 @@ def test_row_optimizers_follow_their_equations(width, kind):
     for _ in range(4):
         rows = random.choice(5, 3, replace=False).astype("int32")
         gradients, counts = random.normal(size=(3, width)).astype("f"), np.array([1, 2, 5], "f")
-        optimizer.apply(table, state, rows, gradients, counts)
+        optimizer.apply(table, state, rows, gradients, 0.03 * counts)
         for row, g, count in zip(rows, gradients, counts, strict=True):
             if kind is AdaGrad:
                 total[row] += np.mean(g**2)
@@ -47,16 +47,18 @@ def test_row_optimizers_follow_their_equations(width, kind):
 
 
 @given(st.integers(0, 1000), st.integers(2, 6))
-def test_sketch_meets_its_error_bound(seed, rank):
-    rows = np.random.default_rng(seed).normal(size=(60, 15)) * 0.7 ** np.arange(15)
-    sketch, filled = np.zeros((15, 2 * rank)), 0
-    for row in rows:
-        sketch[:, filled] = row
-        filled = filled + 1 if filled + 1 < 2 * rank else shrink(sketch)
-    errors = np.linalg.eigvalsh(rows.T @ rows - sketch @ sketch.T)
-    squares = np.linalg.svd(rows, compute_uv=False) ** 2
-    assert errors.min() > -1e-8
-    assert all(errors.max() <= squares[j:].sum() / (rank - j) + 1e-8 for j in range(rank))
+def test_shrinking_keeps_the_largest_directions_of_the_difference(seed, rank):
+    sketches = np.random.default_rng(seed).normal(size=(2, 30, 2 * rank))
+    sketches[1] += 5 * sketches[0]
+
+    def spectrum():
+        return np.linalg.eigvalsh(sketches[0] @ sketches[0].T - sketches[1] @ sketches[1].T)
+
+    expected = spectrum()
+    expected[rank:-rank] = 0
+    assert shrink(sketches) == [rank, rank]
+    assert not sketches[..., rank:].any()
+    np.testing.assert_allclose(spectrum(), expected, atol=1e-8)
 
 
 def sparse_rows(count, features, seed=0):

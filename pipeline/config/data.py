@@ -39,6 +39,7 @@ class SplitConfig(Section):
     column: str | None = None
     validation: Rate = 0.1
     test: Rate = 0.1
+    copies: bool | None = None
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
     @model_validator(mode="after")
@@ -61,6 +62,7 @@ class DataConfig(Section):
     quoted: bool = True
     decimal: Literal[".", ","] = "."
     label: str | None = None
+    label_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     key: str | None = None
     group: str | None = None
     weight: str | None = None

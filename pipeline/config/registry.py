@@ -25,16 +25,16 @@ class Entry:
     dim: int = 16
     init_scale: float = 0.01
     dense_learning_rate: float = 0.001
-    small_log_table_l2: float = 10
+    dense_l2: float = 0  # once an epoch, so that many weights of its own cannot undo the priors
 
 
 INTERACTIONS = {
     "none": Entry(None, quadratic=True),
     "fm": Entry("fm_layers:FM", quadratic=True),
-    "ffm": Entry("fm_layers:FFM", quadratic=True, dim=4, small_log_table_l2=0),
+    "ffm": Entry("fm_layers:FFM", quadratic=True, dim=4),
     "fwfm": Entry("fm_layers:FwFM", quadratic=True, dense_learning_rate=0.01),
-    "fvfm": Entry("fm_layers:FvFM", quadratic=True, dense_learning_rate=0.01),
-    "fmfm": Entry("fm_layers:FmFM", quadratic=True, dense_learning_rate=0.003),
+    "fvfm": Entry("fm_layers:FvFM", quadratic=True, dense_learning_rate=0.01, dense_l2=1),
+    "fmfm": Entry("fm_layers:FmFM", quadratic=True, dense_learning_rate=0.003, dense_l2=10),
     "afm": Entry("fm_layers:AFM", {"attention": PositiveInt, "dropout": Rate}),
     "nfm": Entry(
         "fm_layers:NFM",

@@ -77,6 +77,12 @@ class Config(Section):
         return registry.optimizer(self.train.optimizer)
 
     @property
+    def group_is_field(self) -> bool:
+        """Then the groups are users, who come back, and not queries, which do not."""
+        columns = {(field.column or name).casefold() for name, field in self.fields.items()}
+        return (self.data.group or "").casefold() in columns
+
+    @property
     def trains_calibrated(self) -> bool:
         return bool(self.optimizer.calibrated and not self.train.robust)
 

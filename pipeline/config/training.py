@@ -116,8 +116,9 @@ class RobustConfig(Section):
 class TrainConfig(Section):
     objective: str = "logistic"
     optimizer: str = "adagrad"
-    epochs: PositiveInt = 20
-    patience: PositiveInt = 2
+    epochs: PositiveInt | None = None
+    patience: PositiveInt | None = None
+    learn_validation: bool = True
     monitor: str | None = None
     k: Annotated[int, Field(ge=1, le=10_000)] = 10
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
@@ -125,10 +126,11 @@ class TrainConfig(Section):
     learning_rate: PositiveFloat | None = None
     dense_learning_rate: PositiveFloat | None = None
     decay: Annotated[float, Field(gt=0, le=1)] = 1.0
-    average: Rate = 0.0
+    average: Rate | None = None
     l2: NonNegativeFloat | None = None
     table_l2: NonNegativeFloat | None = None
-    linear_l2: NonNegativeFloat = 0.0
+    linear_l2: NonNegativeFloat | None = None
+    learned_penalties: list[Literal["weights", "factors"]] | None = None
     threads: Annotated[int, Field(ge=1, le=16)] = 2
     init_from: Location | None = None
     continue_from: Location | None = None

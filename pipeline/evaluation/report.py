@@ -27,7 +27,7 @@ def describe(config: Config) -> str:
     model, train = config.model, config.train
     tower = f" + tower {'-'.join(map(str, model.deep.layers))}" if model.deep else ""
     name = "linear" if model.interaction == "none" else model.interaction
-    dim = f", dim {model.dim or model.entry.dim}" if model.deep or name != "linear" else ""
+    dim = f", dim {model.dim}" if model.dim and (model.deep or name != "linear") else ""
     return f"{name}{tower}{dim}, {train.objective} objective, {train.optimizer}"
 
 
@@ -45,7 +45,7 @@ def run_report(
     importance = tables.field_importance(model, sample)
     lines = {"training": [entry["loss"] for entry in history]}
     panels = _day_panels(config, days) if days else []
-    if "validation" in scored:
+    if "validation" in results:
         validation = {"validation": [entry["validation"][watched] for entry in history]}
         if config.objective.binary and watched == config.objective.own_metric:
             lines |= validation
@@ -60,7 +60,7 @@ def run_report(
     if model.head.interaction is not None:
         picture = charts.heat_map(tables.pair_strength(model, sample))
         panels.append(Panel("Field pairs", "How much each pair's contribution varies.", picture))
-    if scored:
+    if scored or "validation" in results:
         panels.append(Panel("Metrics", "", tables.metrics_table(results)))
     if scored and not config.data.implicit:
         slices = tables.slices_table(config, records, split, scored[split], importance)
@@ -71,6 +71,9 @@ def run_report(
         for key in map(config.train.metric_key, config.metrics)
         if scored and results[split][key] is not None
     }
+    key = config.train.metric_key(config.objective.own_metric)
+    if flat := results.get("constant", {}).get(split):
+        headline[f"a constant's {key}"] = flat[key]
     headline |= {"training rows": records.rows("train"), "parameters": model.parameters}
     return render(config.name, describe(config), headline, panels + data_panels(records))
 

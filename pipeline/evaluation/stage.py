@@ -7,6 +7,7 @@ from typing import Any
 
 from pipeline.config import Config
 from pipeline.config.data import SplitConfig
+from pipeline.evaluation.baseline import constant
 from pipeline.evaluation.metrics import measure
 from pipeline.evaluation.report import run_report
 from pipeline.evaluation.scoring import rank_by_popularity, score_split
@@ -25,9 +26,17 @@ def evaluate_model(
 ) -> dict[str, Any]:
     """`days` has, for each update up to this one, its parent's metrics on its rows."""
     model, history = trained.model, trained.progress.history
-    splits = [split for split in ("validation", "test") if records.rows(split)]
+    splits = [split for split in trained.unseen_splits if records.rows(split)]
     scored = {split: score_split(model, records, split, config) for split in splits}
     results: dict[str, Any] = {split: measure(scored[split], config) for split in splits}
+    if trained.has_learned_validation:
+        results = {"validation": history[trained.progress.best]["validation"]} | results
+        results["models"] = {"validation": "before it learned those rows", "test": "as exported"}
+    if not config.data.implicit:
+        flat = (constant(model, scored[split], records, config) for split in splits)
+        results["constant"] = {
+            s: measure(each, config) for s, each in zip(splits, flat, strict=True)
+        }
     if days:
         results["before_update"] = days[-1]
     if config.data.implicit:
@@ -44,6 +53,8 @@ def evaluate_model(
         # In the first epoch every row is scored before it is learned.
         results["train"]["progressive_logloss"] = history[0]["loss"]
     results["train"] |= config.optimizer.figures(model.table)
+    if penalties := history[trained.progress.best].get("penalties"):
+        results["train"]["penalties"] = penalties
     page = run_report(config, trained, records, results, scored, days)
     files.write_bytes(f"{trained.folder}/report.html", page.encode())
     files.write_json(f"{trained.folder}/metrics.json", results)

@@ -19,15 +19,13 @@ PAIR_FLOATS = 1 << 22
 
 
 def metrics_table(results: dict[str, Any]) -> pd.DataFrame:
-    rows = [
-        {"split": split} | results[split] for split in ("validation", "test") if split in results
-    ]
-    if "before_update" in results:
-        rows.append({"split": "all, before the update"} | results["before_update"])
-    rows += [
-        {"split": f"{split}, by popularity"} | measured
-        for split, measured in results.get("popularity", {}).items()
-    ]
+    before = ", before learning them" if "models" in results else ""
+    names = {"validation": f"validation{before}", "test": "test"}
+    names["before_update"] = "all, before the update"
+    rows = [{"split": name} | results[key] for key, name in names.items() if key in results]
+    for baseline, how in (("constant", "a constant"), ("popularity", "popularity")):
+        by_split = results.get(baseline, {}).items()
+        rows += [{"split": f"{split}, by {how}"} | measured for split, measured in by_split]
     return pd.DataFrame(rows).dropna(axis=1, how="all")
 
 

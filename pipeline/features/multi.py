@@ -16,7 +16,7 @@ from pipeline.features.categorical import Categorical
 from pipeline.features.fingerprints import MISSING, as_tensor, fingerprint
 from pipeline.features.keys import UNKNOWN
 from pipeline.features.kind import Encoded
-from pipeline.features.profiles import FieldProfile
+from pipeline.features.profiles import UNIT_MAGNITUDE, FieldProfile, magnitudes
 from pipeline.features.schema import Field
 from pipeline.reading import Column
 from pipeline.reading.cells import DECIMAL
@@ -100,13 +100,20 @@ class Multi(Categorical):
         sizes, used = np.bincount(pairs >> 32, minlength=len(prepared)), counts > 0
         lengths = np.bincount(sizes[used], counts[used], minlength=1)
         values = super().profile(keys, np.bincount(pairs & 0xFFFFFFFF, counts[pairs >> 32]), sample)
-        return replace(values, rows=int(counts.sum()), missing=int(lengths[0]), lengths=lengths)
+        totals: dict[str, Any] = {"rows": int(counts.sum()), "missing": int(lengths[0])}
+        weights = magnitudes(bag.weights, counts[bag.rows]) if self.weighted else np.zeros(1)
+        return replace(values, lengths=lengths, magnitudes=weights, **totals)
 
     def size(self, profile: FieldProfile) -> dict[str, Any]:
         # Every row pays for every slot, so a few very long lists do not set the size.
         most = np.searchsorted(profile.lengths.cumsum(), 0.999 * profile.lengths.sum())
-        slots = int(np.clip(min(len(profile.lengths) - 1, max(most, 16)), 1, MAX_SLOTS))
-        return super().size(profile) | {"slots": self.max_values or slots}
+        limit = limits.SLOTS if self.weighted else MAX_SLOTS  # weighted values are measurements
+        slots = int(np.clip(min(len(profile.lengths) - 1, max(most, 16)), 1, limit))
+        sized = super().size(profile) | {"slots": self.max_values or slots}
+        if self.weighted and self.pooling == "sum":
+            middle = np.searchsorted(profile.magnitudes.cumsum(), profile.magnitudes.sum() / 2)
+            sized["scaling"] = {"typical": 2.0 ** (int(middle) - UNIT_MAGNITUDE)}
+        return sized
 
     def look_up(self, fields: list[Field], prepared: Bag) -> Encoded:
         ids = tf.reshape(super().look_up(fields, tf.expand_dims(prepared.fingerprints, 0))[0], [-1])
@@ -125,6 +132,9 @@ class Multi(Categorical):
         if self.pooling == "mean":
             total = tf.reduce_sum(tf.cast(tf.abs(values), tf.float64), 0)
             values = tf.math.divide_no_nan(values, tf.cast(total, tf.float32))
+        elif scaling := fields[0].scaling:  # a typical weight becomes 1, and huge ones grow slowly
+            values = tf.asinh(tf.cast(values, tf.float64) / scaling["typical"]) / np.arcsinh(1)
+            values = tf.cast(values, tf.float32)
         return ids, values
 
     def look_up_distinct(self, field: Field, prepared: pa.Array) -> Encoded:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyadd
 
 SKETCH_SIZE = 8192
+UNIT_MAGNITUDE = 64
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class FieldProfile:
     rows: int
     missing: int
     lengths: np.ndarray  # of lists: how many rows have each number of values
+    magnitudes: np.ndarray  # of their weights
 
     @classmethod
     def of(
@@ -32,7 +34,9 @@ class FieldProfile:
         limit: int | None = SKETCH_SIZE,
     ) -> Self:
         kept, totals = ~absent & (counts > 0), (int(counts.sum()), int(counts[absent].sum()))
-        return cls(*tally(keys[kept], counts[kept], limit), limit, *totals, np.zeros(1))
+        return cls(
+            *tally(keys[kept], counts[kept], limit), limit, *totals, np.zeros(1), np.zeros(1)
+        )
 
     def sketched(self) -> Self:
         keys, counts = (part[:SKETCH_SIZE].copy() for part in (self.keys, self.counts))
@@ -49,6 +53,13 @@ class FieldProfile:
         return round((len(self.keys) - 1) * 2.0**63 / self.keys[-1])
 
 
+def magnitudes(numbers: np.ndarray, counts: np.ndarray | None = None) -> np.ndarray:
+    """How many numbers are nearest to each power of two, zeros aside. 1 is at `UNIT_MAGNITUDE`."""
+    powers = np.log2(np.abs(numbers[kept := numbers != 0])).round() + UNIT_MAGNITUDE
+    bins = powers.clip(0, 2 * UNIT_MAGNITUDE).astype(int)
+    return np.bincount(bins, None if counts is None else counts[kept], 2 * UNIT_MAGNITUDE + 1)
+
+
 def tally(keys: np.ndarray, counts: np.ndarray, limit: int | None) -> tuple[np.ndarray, np.ndarray]:
     """The smallest `limit` distinct keys, each with the sum of its counts."""
     keys, indices = np.unique(keys, return_inverse=True)
@@ -61,4 +72,5 @@ def merge(parts: Sequence[FieldProfile]) -> FieldProfile:
     keys, counts = tally(keys, np.concatenate([part.counts for part in parts]), parts[0].limit)
     rows, missing = sum(part.rows for part in parts), sum(part.missing for part in parts)
     lengths = reduce(polyadd, (part.lengths for part in parts))  # adds arrays of unequal lengths
-    return replace(parts[0], keys=keys, counts=counts, rows=rows, missing=missing, lengths=lengths)
+    weights = reduce(polyadd, (part.magnitudes for part in parts))
+    return FieldProfile(keys, counts, parts[0].limit, rows, missing, lengths, weights)

@@ -187,7 +187,7 @@ def _named_features(schema: Schema) -> Iterator[tuple[str, str, slice]]:
     for field in schema.fields:
         slots, start = slice(start, start + field.slots), start + field.slots
         yield field.name, "ids", slots
-        if field.settings.has_values:
+        if field.has_values:
             yield f"{field.name}/values", "values", slots
     for name in ("label", "weight", "group", "item"):
         yield f"_{name}", name, slice(0, 1)

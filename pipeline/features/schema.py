@@ -36,6 +36,7 @@ class Field(BaseModel):
     index: Any = pydantic.Field(default=None, exclude=True)  # finds those keys in an export
     vocabulary: list[int] | None = None  # format 1's keys, which never change
     boundaries: list[float] = []
+    knots: list[float] = []
     scaling: dict[str, float] | None = None
 
     @property
@@ -43,10 +44,14 @@ class Field(BaseModel):
         return self.key_set is not None or self.vocabulary is not None
 
     @property
+    def has_values(self) -> bool:
+        return self.settings.has_values or bool(self.knots)
+
+    @property
     def family(self) -> Hashable:
         """Neighbours of one family are encoded together."""
         kind = self.vocabulary is None and self.settings.family
-        return (kind, self.key_set is None) if kind else self.name
+        return (kind, self.key_set is None, self.slots) if kind else self.name
 
     @property
     def span(self) -> slice:
@@ -111,7 +116,7 @@ class Schema(BaseModel):
     @property
     def has_values(self) -> bool:
         """Whether any slot can have a value other than 1."""
-        return any(field.settings.has_values for field in self.fields)
+        return any(field.has_values for field in self.fields)
 
     @property
     def settings(self) -> dict[str, FieldKind]:
@@ -132,8 +137,9 @@ class Schema(BaseModel):
         for field in stored["fields"]:
             if self.version == 1:  # the digest of this text is part of a training's id
                 field["settings"] = FORMAT_1_KEYS | field["settings"]
-                field["settings"].pop("max_ids", None)
-                del field["key_set"]
+                for key in ("max_ids", "interpolate"):
+                    field["settings"].pop(key, None)
+                del field["key_set"], field["knots"]
         if with_keys and self.key_sets and self.key_sets[0].path != keys.beside(path):
             files.mirror(self.key_sets[0].path, keys.beside(path))
         files.write_json(path, stored)

@@ -26,9 +26,10 @@ class Architecture(BaseModel):
     optimizer: str
 
     @classmethod
-    def of(cls, config: Config) -> "Architecture":
+    def of(cls, config: Config, schema: Schema) -> "Architecture":
         model, train = config.model, config.train
-        layer, dim = config.optimizer.interaction(model.entry.layer, model.dim or model.entry.dim)
+        dim = model.dim or config.optimizer.default_dim(model.entry.dim, schema)
+        layer, dim = config.optimizer.interaction(model.entry.layer, dim)
         tower = model.deep.model_dump() if model.deep else None
         named = {"linear": model.linear, "objective": train.objective, "optimizer": train.optimizer}
         return cls(layer=layer, options=model.options, dim=dim, tower=tower, **named)

@@ -2,7 +2,7 @@
 
 schema.json, keys.arrow, config.yaml
 epoch-003-00000.npz     all state, as of that epoch and window
-final.npz               in place of that, once an update has learned its held-out rows
+final.npz               in place of that, once the model has learned held-out rows too
 trained.json            written last: the best epoch, and the history
 """
 
@@ -21,6 +21,7 @@ from pipeline.errors import UserError
 from pipeline.features.schema import Schema
 from pipeline.model.architecture import Architecture
 from pipeline.model.model import Model
+from pipeline.model.table import OPTIONAL
 from pipeline.runs.layout import TRAINING_MARKER
 from pipeline.runtime import files
 
@@ -101,7 +102,8 @@ def restore(
                 files.check_version(stored["version"], CHECKPOINT_VERSION, path)
                 arrays = _named(model, state)
             for name in (name for name in arrays if not name.startswith(skipping)):
-                arrays[name][...] = archive[name]
+                if name in archive or not name.startswith(OPTIONAL):
+                    arrays[name][...] = archive[name]
             model.table.load(archive, skipping, renumbering)
     except DAMAGE as error:
         raise DamagedCheckpoint(f"the checkpoint {path} is damaged or missing ({error})") from None
@@ -132,6 +134,15 @@ class Trained:
     def has_learned_held_out(self) -> bool:
         return "held_out_rows_learned" in self.summary
 
+    @property
+    def has_learned_validation(self) -> bool:
+        return "validation_rows_learned" in self.summary
+
+    @property
+    def unseen_splits(self) -> list[str]:
+        """Those on which the model can still be measured, up to an update's last pass."""
+        return ["test"] if self.has_learned_validation else ["validation", "test"]
+
     @cached_property
     def summary(self) -> dict[str, Any]:
         return files.read_versioned(f"{self.folder}/{TRAINING_MARKER}", VERSION)
@@ -150,7 +161,8 @@ class Trained:
 
     @property
     def checkpoint(self) -> str:
-        name = FINAL if self.has_learned_held_out else self.progress.best_file_name
+        final = self.has_learned_held_out or self.has_learned_validation
+        name = FINAL if final else self.progress.best_file_name
         return f"{self.folder}/{name}"
 
     @cached_property

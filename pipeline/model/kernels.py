@@ -127,3 +127,32 @@ def start_ids(live: Array, factors: Array, ids: Array, scale: float, seed: int) 
             bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
             factors[row, k] = np.int32(bits >> np.uint64(32)) * step
     return new
+
+
+@compiled
+def add_counts(ids: Array, values: Array | None, weights: Array, counts: Array) -> None:
+    """Add each row's weight to the counts of its ids, but for padding."""
+    for row in range(len(ids)):
+        for slot in range(ids.shape[1]):
+            if values is None or values[row, slot] != 0:
+                counts[np.uint32(ids[row, slot])] += weights[row]
+
+
+@compiled
+def add_noise(rows: Array, scales: Array, noise: Array, start: int) -> None:
+    """rows[i] += scales[i] * noise[start + i], going round in `noise`, which has 2^n rows."""
+    for index in range(len(scales)):
+        drawn, scale = (start + index) & (len(noise) - 1), scales[index]
+        for k in range(0, rows.shape[1], LINE_FLOATS):
+            store(rows, index, k, load(rows, index, k) + load(noise, drawn, k) * scale)
+
+
+@compiled
+def swap_blending(current: Array, waiting: Array, live: Array, weight: float) -> None:
+    """Live rows of `current` go to `waiting`, and become a blend with `weight` on those there."""
+    kept = np.float32(weight)
+    for row in range(len(live)):
+        for k in range(current.shape[1] if live[row] else 0):
+            leaving = current[row, k]
+            current[row, k] = kept * waiting[row, k] + (np.float32(1) - kept) * leaving
+            waiting[row, k] = leaving

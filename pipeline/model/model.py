@@ -33,6 +33,7 @@ class Model:
         self.trainable = int(self.bounds[len(head.trainable_weights)])
         self.dense = np.concatenate([variable.numpy().ravel() for variable in self.variables])
         self.label_range = (-np.inf, np.inf)
+        self.row_width = float(head.field_count)  # or the sum of a row's squared values, if more
         row_floats = len(head.fields) * max(head.factor_width, 1)
         if isinstance(head.interaction, fm_layers.Interaction):
             row_floats = max(head.interaction.floats_per_row(head.factor_width), 1)

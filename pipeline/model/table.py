@@ -8,6 +8,7 @@ from pipeline.model import kernels
 
 PIECE_FLOATS = 1 << 22
 VALUES = ("weights", "factors")
+OPTIONAL = "prior_"  # state with such a name starts from zero if a checkpoint lacks it
 
 
 class Table:
@@ -89,7 +90,8 @@ class Table:
         self.live[:] = False
         self.live[ids[ids >= 0]] = True
         for name, array in self.arrays.items():
-            start = len(ids) if name.startswith(skipping) else 0
+            absent = name.startswith(OPTIONAL) and f"{name}/0" not in pieces
+            start = len(ids) if absent or name.startswith(skipping) else 0
             while start < len(ids):
                 piece = pieces[f"{name}/{start}"]
                 targets, start = ids[start : start + len(piece)], start + len(piece)

@@ -38,6 +38,7 @@ class Part:
     examples: list[str]
     last_line: int
     marks: BlockMarks
+    weighings: np.ndarray | None  # some distinct (label, weight); None unless all weights are whole
 
 
 def parse_chunk(numbered: tuple[int, Chunk], job: Job) -> Iterator[tuple[Part, Names]]:
@@ -66,7 +67,16 @@ def _spill(block: Block, file: int, job: Job) -> tuple[Part, Names] | None:
     spill.write(path, prepared)
     counts = len(table), rejected, readable - len(table)
     last_line = max([*block.lines[-1:].tolist(), *block.rejects])
-    return Part(file, line, path, *counts, examples, last_line, mark_block(prepared)), names
+    return Part(
+        file, line, path, *counts, examples, last_line, mark_block(prepared), _weighings(prepared)
+    ), names
+
+
+def _weighings(table: pa.Table) -> np.ndarray | None:
+    if "_weight" not in table.column_names or (table["_weight"].to_numpy() % 1).any():
+        return None
+    pairs = table["_label"].to_numpy() + 1j * table["_weight"].to_numpy()
+    return np.unique(pairs)[:1000]
 
 
 def _write_rejects(block: Block, source: str, path: str) -> list[str]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.features import records
 from pipeline.features.keys import UNKNOWN
+from pipeline.features.profiles import magnitudes
 from pipeline.features.records import Rows, concatenate, take
 from pipeline.features.schema import Schema
 from pipeline.preprocess.job import Job
@@ -25,6 +26,7 @@ class Written:
     sums: np.ndarray  # weighted, of 1, the label, its square, and whether it is positive
     label_range: tuple[float, float]
     binary: bool
+    magnitudes: np.ndarray  # of the labels
     unknown: np.ndarray  # for each slot, how often it has its field's unknown row
 
 
@@ -71,5 +73,5 @@ class RecordFile:
         terms = np.stack([np.ones(len(labels)), labels, labels**2, labels > 0])
         sums, extremes = (terms * weights).sum(axis=1), (labels.min(), labels.max())
         binary = bool(np.isin(labels, (-1, 0, 1)).all())
-        described = sums, extremes, binary, self.unknown
+        described = sums, extremes, binary, magnitudes(labels), self.unknown
         return Written(self.split, self.name, self.index, self.checksum, *described)

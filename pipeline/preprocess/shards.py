@@ -33,6 +33,9 @@ class Shard:
     number: int
     total: int  # good rows in all of the source's files
     spans: list[tuple[str, int, int]]  # spill file, start, stop
+    dividing: Job | None = (
+        None  # if a row's copies go to the splits one by one, by this job's shares
+    )
 
 
 def plan_shards(parts: list[Part], job: Job) -> Iterator[Shard]:
@@ -48,9 +51,18 @@ def plan_shards(parts: list[Part], job: Job) -> Iterator[Shard]:
                 count = min(part.rows - start, SHARD_ROWS - total % SHARD_ROWS)
                 spans.setdefault(total // SHARD_ROWS, []).append((part.path, start, start + count))
                 start, total = start + count, total + count
-        yield from (
-            Shard(source, number, total, shard_spans) for number, shard_spans in spans.items()
-        )
+        dividing = job if source == "train" and _weights_are_counts(source_parts, job) else None
+        yield from (Shard(source, number, total, spans[number], dividing) for number in spans)
+
+
+def _weights_are_counts(parts: list[Part], job: Job) -> bool:
+    """Whole weights are counts, unless the label decides them, as it does a class's weight."""
+    data, known = job.data, [part.weighings for part in parts if part.weighings is not None]
+    possible = len(known) == len(parts) and data.split_by == "row" and data.keep_negatives == 1
+    if not possible or data.split.copies is not None:
+        return possible and bool(data.split.copies)
+    pairs = np.unique(np.concatenate(known))
+    return len(pairs) > len(np.unique(pairs.real))
 
 
 def _check_rows(parts: list[Part], source: str, job: Job) -> None:
@@ -81,7 +93,27 @@ def load(shard: Shard) -> Iterator[pa.Table]:
             keys = table[name].to_numpy()
             keys = np.where(keys == MISSING, scramble(numbers, NAMING), keys)
             table = table.set_column(table.column_names.index(name), name, [keys])
-        yield table.append_column("_row", [numbers])
+        table = table.append_column("_row", [numbers])
+        yield _divided(table, shard.dividing) if shard.dividing else table
+
+
+def _divided(table: pa.Table, job: Job) -> pa.Table:
+    """Each row once for each split that some of its copies fall into, which `_part` names."""
+    from scipy.stats import binom
+
+    numbers, left = table["_row"].to_numpy(), table["_weight"].to_numpy().astype(float)
+    copies, (validation, test) = np.zeros((len(table), len(SPLITS))), _shares(job)
+    for split, share in ((2, test), (1, validation / (1 - test))):
+        copies[:, split] = binom.ppf(
+            _chance(3 * numbers + split, SPLITTING, job), left, share
+        ).clip(0)
+        left -= copies[:, split]
+    copies[:, 0] = left
+    rows, parts = np.nonzero(
+        (copies > 0) | ((copies.sum(axis=1) == 0)[:, None] & [True, False, False])
+    )
+    table = table.take(rows).drop_columns("_weight").append_column("_part", [parts])
+    return table.append_column("_weight", [copies[rows, parts].astype(np.float32)])
 
 
 def by_split(shard: Shard, job: Job, cutoffs: Cutoffs | None) -> Iterator[tuple[str, pa.Table]]:
@@ -132,6 +164,8 @@ def assign(table: pa.Table, shard: Shard, job: Job, cutoffs: Cutoffs | None) -> 
     """Each row's index in `SPLITS`, or -1 for a negative that is sampled out."""
     if shard.source != "train":
         return np.full(len(table), SPLITS.index(shard.source))
+    if shard.dividing:
+        return table["_part"].to_numpy()
     if cutoffs:
         splits = np.searchsorted(cutoffs, table["_time"].to_numpy(), side="right")
     else:

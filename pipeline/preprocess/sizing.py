@@ -36,5 +36,6 @@ def make_schema(profile: Profile, job: Job, decided: list[Decided]) -> Schema:
 
 
 def _new_fields(profile: Profile, job: Job) -> list[Field]:
-    kinds = sorted(job.fields.items(), key=lambda named: (named[1].order, named[0]))
-    return [Field(name=name, settings=kind, **kind.size(profile[name])) for name, kind in kinds]
+    kinds = job.fields.items()
+    fields = [Field(name=name, settings=kind, **kind.size(profile[name])) for name, kind in kinds]
+    return sorted(fields, key=lambda field: (field.settings.order, bool(field.knots), field.name))

@@ -129,7 +129,10 @@ def make_job(order: Order, staging: str) -> Job:
     growing = bool(order.grow and frozen and frozen.key_sets)
     if frozen and (differences := frozen.differences(fields, growing)):
         raise UserError("the fields do not match the frozen schema:\n  " + "\n  ".join(differences))
-    job = Job(config.data, fields, order.binary, inputs, staging, frozen, order.learn_all, growing)
+    data = config.data
+    if data.split_by == "group" and not data.split.by and config.group_is_field:
+        data = data.model_copy(update={"split": data.split.model_copy(update={"by": "row"})})
+    job = Job(data, fields, order.binary, inputs, staging, frozen, order.learn_all, growing)
     for file in (inputs[0], inputs[-1]):  # the commonest mistakes, before any work
         whole_file(file.path, config.data, job.columns)
     return job

@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline.errors import UserError
 from pipeline.features import records
-from pipeline.features.profiles import FieldProfile
+from pipeline.features.profiles import UNIT_MAGNITUDE, FieldProfile
 from pipeline.features.schema import Field, Schema
 from pipeline.preprocess.admission import Decided
 from pipeline.preprocess.job import Job
@@ -42,7 +42,7 @@ def write_summary(
             "read": read,
             "written": kept,
             "rejected": rejected,
-            "sampled_out": read - rejected - kept,
+            "sampled_out": max(read - rejected - kept, 0),
         },
         "splits": splits,
         "fields": {
@@ -102,7 +102,7 @@ def _describe_split(written: list[Written]) -> dict[str, Any]:
     weight, total, squares, positive = np.sum([file.sums for file in written], axis=0).tolist()
     if not weight:
         raise UserError(f"every {written[0].split} row has the weight 0")
-    mean = total / weight
+    mean, powers = total / weight, enumerate(np.sum([file.magnitudes for file in written], axis=0))
     return {
         "rows": rows,
         "mean_weight": weight / rows,
@@ -111,6 +111,7 @@ def _describe_split(written: list[Written]) -> dict[str, Any]:
         "label_deviation": max(squares / weight - mean**2, 0) ** 0.5,
         "label_min": min(file.label_range[0] for file in written),
         "label_max": max(file.label_range[1] for file in written),
+        "magnitudes": {power - UNIT_MAGNITUDE: int(count) for power, count in powers if count},
         "binary": all(file.binary for file in written),
     }
 

@@ -80,6 +80,8 @@ def _convert(
         reject(~((numbers >= 0) & (numbers <= FLOAT32_MAX)), "is not a weight of 0 or more")
     else:
         reject(~(np.abs(numbers) <= FLOAT32_MAX), "is not a label")
+        low, high = data.label_range or (-np.inf, np.inf)
+        reject((numbers < low) | (numbers > high), "is outside data.label_range")
         if column.kind == "binary":
             hint = "is not 0/1, -1/+1 or true/false (ratings need train.objective: squared)"
             reject(~np.isin(numbers, (-1, 0, 1)), hint)

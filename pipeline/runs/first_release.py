@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from pipeline.config import Config
-from pipeline.config.loading import validate
+from pipeline.config.loading import changed, validate
 from pipeline.errors import UserError
 from pipeline.runs import contents, server_files
 from pipeline.runs.layout import RECORDS_MARKER, TRAINING_MARKER, RunFolder, Workdir
@@ -25,6 +25,8 @@ from pipeline.runs.ledger import (
     model_settings,
 )
 from pipeline.runtime import files
+
+OLD_DEFAULTS = {"epochs": 20, "patience": 2, "average": 0.0, "linear_l2": 0.0}
 
 
 def read(folder: RunFolder) -> tuple[Versions, dict[str, Entry]]:
@@ -65,7 +67,11 @@ def _entries(folder: RunFolder) -> dict[str, Entry]:
         path, recipes = folder.training(training), tuple(summary["recipes"])
         text = files.read_bytes(f"{path}/config.yaml")
         config = validate(yaml.safe_load(text), f"{path}/config.yaml")
-        started, asked, parent = _time(f"{path}/config.yaml"), asked_for(config), None
+        started, asked, parent = (
+            _time(f"{path}/config.yaml"),
+            asked_for(without_old_defaults(config)),
+            None,
+        )
         for count in range(1, len(recipes)):
             ancestor = by_recipes.get(recipes[:count]) or files.digest(recipes[:count])
             # An ancestor that the user deleted had these settings, as far as anyone can tell.
@@ -80,12 +86,25 @@ def _entries(folder: RunFolder) -> dict[str, Entry]:
             parent=parent,
             started=started,
             inputs=[InputFile(split="train", path=pattern) for pattern in summary["train"]],
-            records=next((key for key in record_keys if recipe(config, key) == recipes[-1]), None),
+            records=next(
+                (
+                    key
+                    for key in record_keys
+                    if recipe(without_old_defaults(config), key) == recipes[-1]
+                ),
+                None,
+            ),
             asked=asked,
             used=config.model_dump(),
             metrics=files.read_json(metrics) if files.exists(metrics) else None,
         )
     return entries
+
+
+def without_old_defaults(config: Config) -> Config:
+    """Without the defaults that that release had, and that now come from the data."""
+    same = [key for key, value in OLD_DEFAULTS.items() if getattr(config.train, key) == value]
+    return changed(config, {f"train.{key}": None for key in same})
 
 
 def _mark_withdrawn(versions: list[Version], entries: dict[str, Entry], served: int | None) -> None:

@@ -3,6 +3,7 @@
 from pipeline.config import Config
 from pipeline.config.loading import changed
 from pipeline.runs import contents
+from pipeline.runs.first_release import without_old_defaults
 from pipeline.runs.ledger import Entry, asked_for, data_settings, file_patterns, model_settings
 from pipeline.runs.run import Run
 
@@ -15,7 +16,11 @@ def as_asked(run: Run, config: Config) -> Config:
             model, train = model_settings(entry.asked)
             starts = config.train.model_dump(include={"init_from", "continue_from"})
             return changed(config, {"model": model, "train": train | starts})
-    return config
+    # Release 0.1.0 did not tell a default that was written out from one that was left unset.
+    plain, served = without_old_defaults(config), run.lineage(run.served_entry)[:1]
+    old = any(entry.used.get("train", {}).get("learned_penalties") is None for entry in served)
+    same = old and model_settings(served[0].asked) == model_settings(asked_for(plain))
+    return plain if same else config
 
 
 def entry_of(run: Run, config: Config) -> Entry:

@@ -41,9 +41,8 @@ def export_model(
     served = as_served(model, precision)
     if served is not model and records and records.rows("validation"):
         key = "auc" if config.objective.binary else config.train.watched
-        before, after = (_validation(each, key, config, records) for each in (model, served))
-        reached = "" if trained.has_learned_held_out else f", to {after:.5f}"
-        say("export", f"{precision} moves validation {key} by {after - before:+.5f}{reached}")
+        before, after = (_measured(each, key, config, records) for each in (model, served))
+        say("export", f"{precision} moves validation {key} by {after - before:+.5f}")
     catalogue = Catalogue.load(trained.folder) if config.data.item else None
     signatures = Signatures(model, config.export, catalogue)
     staging = files.aside(run.folder.exports)
@@ -77,13 +76,15 @@ def _write(signatures: Signatures, folder: str, config: Config, trained: Trained
     schema.save(f"{folder}/assets.extra/schema.json", with_keys=False)
 
 
-def _validation(model: Model, key: str, config: Config, records: Records) -> float:
-    value = metrics.metric(key, score_split(model, records, "validation", config), config)
+def _measured(
+    model: Model, key: str, config: Config, records: Records, split: str = "validation"
+) -> float:
+    value = metrics.metric(key, score_split(model, records, split, config), config)
     return float("nan") if value is None else value
 
 
 def check_gate(
-    run: Run, config: Config, model: Model, records: Records | None, entry: Entry
+    run: Run, config: Config, trained: Trained, records: Records | None, entry: Entry
 ) -> str | None:
     """Why `export.gate` withholds the model, if it does."""
     gate, served = config.export.gate, run.served
@@ -96,7 +97,10 @@ def check_gate(
             "with no gate"
         )
     key = config.train.metric_key(gate.metric) if gate.metric else config.train.watched
-    ours = _validation(as_served(model, config.export.precision), key, config, records)
+    # Either model may have learned the validation rows of a log that they share.
+    learned = trained.has_learned_validation or (rival.has_learned_validation and not entry.parent)
+    model, split = trained.model, "test" if learned and records.rows("test") else "validation"
+    ours = _measured(as_served(model, config.export.precision), key, config, records, split)
     # An update's records tell apart every value that its parent knows. Other records need not.
     fitting = entry.parent == served.entry or rival.schema == model.schema
     encoding = (
@@ -104,8 +108,8 @@ def check_gate(
     )
     with encoding as same_rows:
         rounded = as_served(rival.model, served.export["precision"])
-        theirs = _validation(rounded, key, config, same_rows)
-    result = f"validation {key} is {ours:.5f}, and version {served.number} has {theirs:.5f}"
+        theirs = _measured(rounded, key, config, same_rows, split)
+    result = f"{split} {key} is {ours:.5f}, and version {served.number} has {theirs:.5f}"
     if not metrics.gain(key, ours, theirs) >= -gate.tolerance:
         return result
     say("export", f"passed the gate: {result}")

@@ -1,9 +1,8 @@
 """A moving average of the models at the ends of epochs."""
 
-from typing import Any
-
 import numpy as np
 
+from pipeline.model.kernels import swap_blending
 from pipeline.model.model import Model
 from pipeline.model.table import VALUES
 
@@ -30,15 +29,8 @@ class Average:
         self._swap(min(self.weight, epoch / (epoch + 2)))
 
     def _swap(self, weight: float) -> None:
-        """The model's numbers go to wait, and are replaced by this share of those that waited."""
-        table = self.model.table
-        self._swap_part(self.model.dense, self.state["waiting_dense"], slice(None), weight)
+        """The model's numbers go to wait, and are blended with those that waited."""
+        table, dense = self.model.table, (self.model.dense, self.state["waiting_dense"])
+        swap_blending(*(part[None] for part in dense), np.ones(1, bool), weight)
         for name in VALUES:
-            for ids in table.live_ids_in_pieces(name):
-                self._swap_part(table.arrays[name], table.arrays[f"waiting_{name}"], ids, weight)
-
-    @staticmethod
-    def _swap_part(current: np.ndarray, waiting: np.ndarray, part: Any, weight: float) -> None:
-        leaving = current[part].copy()
-        current[part] = weight * waiting[part] + (1 - weight) * leaving
-        waiting[part] = leaving
+            swap_blending(table.arrays[name], table.arrays[f"waiting_{name}"], table.live, weight)

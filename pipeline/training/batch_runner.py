@@ -12,15 +12,20 @@ from pipeline.model.model import Model
 from pipeline.model.table import aligned_zeros
 from pipeline.runtime.libraries import direct_call
 from pipeline.training.objectives.base import Batch, Objective
+from pipeline.training.priors import Priors
 from pipeline.training.updates import Update
+
+NOISE_ROWS = 4096
 
 
 class BatchRunner:
     """Holds the buffers of a step. The inputs of the compiled function are views of them."""
 
-    def __init__(self, model: Model, objective: Objective, gradients: Any = None) -> None:
+    def __init__(
+        self, model: Model, objective: Objective, priors: Priors, gradients: Any = None
+    ) -> None:
         """Runners after the first pass its `gradients`, so that XLA compiles once."""
-        self.model, self.objective = model, objective
+        self.model, self.objective, self.priors = model, objective, priors
         shape = (objective.batch_rows, len(model.head.fields))
         cells = shape[0] * shape[1]
         self.indices, self.values = np.zeros(shape, np.int32), aligned_zeros(shape)
@@ -29,6 +34,8 @@ class BatchRunner:
         self.ids, self.uses = np.zeros(0, np.int32), np.zeros((0, 1), np.float32)
         self.weights = aligned_zeros((cells, model.head.linear_width))  # of the distinct ids
         self.factors = aligned_zeros((cells, model.head.factor_width))
+        shape_of_noise = NOISE_ROWS, model.head.factor_width
+        self.noise = np.random.default_rng(0).standard_normal(shape_of_noise, np.float32)
         self.targets = aligned_zeros((len(objective.targets), shape[0]))
         self.dense = aligned_zeros(model.dense.shape)
         self.seed = aligned_zeros((2,), np.int64)
@@ -85,6 +92,10 @@ class BatchRunner:
     def compute(self) -> Update:
         count = len(self.ids)
         if count:
+            if 1 in self.priors.parts:
+                scales = self.priors.by_id[:, 2][self.ids]
+                start = hash(tuple(self.seed.tolist())) % NOISE_ROWS
+                kernels.add_noise(self.factors, scales, self.noise, start)
             self.forward()
             outputs = self.gradients(*self.inputs)
             dense, *of_buffers = (np.asarray(memoryview(part)) for part in outputs)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,25 +38,62 @@ class GradientLearner(Learner):
         self.stepper = Stepper(self.updater, self.objective, threads, self.cluster)
         self.average = Average(model, config.train.average) if config.train.average else None
         self.state = self.updater.state | (self.average.state if self.average else {})
+        self.totals = self.state["prior_totals"] = np.zeros(2)  # this epoch's rows and loss
+        self.priors, self.splits = self.updater.priors, ["train"]
+        self.count(self.records, "train")
+
+    def count(self, records: Records, split: str) -> None:
+        """Tell the priors of rows that will be learned."""
+        if self.priors.parts:
+            self.priors.count(records.stream(split), self.objective.mean_weight)
 
     def epoch(self, epoch: int, skip: int) -> Iterator[WindowResult]:
         self.updater.begin(epoch)
         if self.average and not skip:
             self.average.begin(epoch)
-        yield from self._pass(self.records, self.records.blocks("train"), epoch, skip)
+        if self.priors.parts:
+            self.priors.begin()
+            if not skip:
+                self.priors.mark(self.updater.squared_gradients())
+                self.totals[:] = 0
+        blocks = [block for split in self.splits for block in self.records.blocks(split)]
+        for result in self._pass(self.records, blocks, epoch, skip):
+            self.totals += result
+            yield result
+        if self.priors.parts:
+            dispersion = self.objective.dispersion(self.totals[1] / self.totals[0])
+            self.priors.learn(self.priors.mark(self.updater.squared_gradients()), dispersion, epoch)
         if self.average:
             self.average.end(epoch)
 
+    def epoch_figures(self) -> dict[str, Any]:
+        return {"penalties": self.priors.figures()} if self.priors.parts else {}
+
+    def learn_validation(self, first_epoch: int, epochs: int) -> None:
+        """That many more epochs with the validation rows among the others; with none, one pass."""
+        if not epochs or self.config.data.keep_negatives < 1:
+            self.learn_once(HeldOut(self.records, ["validation"]), first_epoch)
+            return
+        self.count(self.records, "validation")
+        self.splits = ["train", "validation"]
+        for epoch in range(first_epoch, first_epoch + epochs):
+            if not all(math.isfinite(window.loss) for window in self.epoch(epoch, 0)):
+                raise Diverged("training diverged on the validation rows: the loss is no number")
+
     def learn_once(self, held_out: HeldOut, epoch: int = 0) -> int:
         """One pass over held-out rows, at that epoch's rates. Returns how many there were."""
-        self.updater.begin(epoch)
+        # Nothing averages these steps, so they are shorter where that is usual.
+        self.updater.begin(epoch, scale=0.5 if self.average else 1)
         keep, rows = self.config.data.keep_negatives, 0
         records = held_out.records.under(self.model.schema)
         for split in held_out.splits:
+            self.count(records, split)
+            self.priors.begin()
             for result in self._pass(records, records.blocks(split), epoch, 0, keep):
                 if not math.isfinite(result.loss):
                     raise Diverged("training diverged on the held-out rows: the loss is no number")
                 rows += result.rows
+        self.priors.note_today()
         return rows
 
     def _pass(

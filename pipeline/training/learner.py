@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import reduce
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from pipeline.features.records import Records
     from pipeline.model.model import Model
     from pipeline.training.cluster import Cluster
+
+
+OFF_UNLESS_SET = ("train.average", "train.table_l2", "train.linear_l2")
 
 
 class WindowResult(NamedTuple):
@@ -38,6 +41,10 @@ class Learner:
     def prepare(self) -> None:
         raise NotImplementedError
 
+    def epoch_figures(self) -> dict[str, Any]:
+        """What it adds to an epoch's part of the history."""
+        return {}
+
     def epoch(self, epoch: int, skip: int) -> Iterator[WindowResult]:
         """Train for an epoch, of which the first `skip` windows are already done."""
         raise NotImplementedError
@@ -46,8 +53,13 @@ class Learner:
 def settled(config: Config, model: Model, records: Records) -> Config:
     """`config` with a value for every key that training reads. Values that it has are kept."""
     entry, layer = config.model.entry, model.head.interaction
-    defaults = config.optimizer.defaults(config, model, records.rows("train")) | {
-        "model.dim": entry.dim,
+    rows = records.rows("train")
+    defaults: dict[str, Any] = {"train.learned_penalties": []} | dict.fromkeys(OFF_UNLESS_SET, 0.0)
+    defaults |= config.optimizer.defaults(config, model, rows) | {
+        "train.epochs": int(np.clip(20_000_000 / rows, 20, 100)),
+        # An epoch of a small log is short, and its validation noisy.
+        "train.patience": int(np.clip((2_000_000 / rows) ** 0.5, 2, 15)),
+        "model.dim": config.optimizer.default_dim(entry.dim, model.schema),
         "train.monitor": config.objective.own_metric,
         "train.sampler.kind": config.objective.default_sampler,
     }

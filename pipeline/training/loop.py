@@ -16,6 +16,7 @@ from pipeline.runtime.process import stop_requests
 from pipeline.training.learner import Learner
 
 CHECKPOINT_SECONDS = 300
+SMALLEST_GAIN, PLATEAU_EPOCHS = 5e-4, 10
 DIVERGED_LOSS = 1e4  # per row; an untrained model's is about 1
 STOPPED = "stopped and saved. The same command continues from here"
 
@@ -50,10 +51,10 @@ class Loop:
         return False
 
     def run(self) -> Progress:
-        train = self.config.train
+        epochs, patience = self.config.train.epochs or 0, self.config.train.patience or 0
         self.progress.label_range = self.learner.model.label_range
         with stop_requests() as stop:
-            while self.progress.epoch < train.epochs and self._stale_epochs() < train.patience:
+            while self.progress.epoch < epochs and self._stale_epochs() < patience:
                 self._train_epoch(stop)
                 self._finish_epoch()
                 if self.cluster.is_chief:
@@ -93,6 +94,7 @@ class Loop:
         progress, watched = self.progress, self.config.train.watched
         entry = {"loss": progress.loss / progress.rows, "seconds": progress.seconds}
         entry |= self.cluster.all_gather(self._validate() if self.cluster.is_chief else None)[0]
+        entry |= self.learner.epoch_figures()
         progress.history = [*progress.history, entry]
         value, best = self._value(-1), self._value(progress.best)
         if not entry["validation"] or metrics.gain(watched, value, best) > 0:
@@ -129,7 +131,25 @@ class Loop:
         )
 
     def _stale_epochs(self) -> int:
-        return self.progress.epoch - 1 - self.progress.best
+        """Since the last gain that was worth an epoch.
+
+        Factors grow slowly at first, and then fast. So while the training loss falls ever faster
+        and validation is no worse than it began, the run has not started yet.
+        """
+        watched, history = self.config.train.watched, self.progress.history
+        if not (history and history[-1]["validation"]):
+            return 0
+        last = 0
+        for epoch in range(len(history)):
+            reached = self._value(last)
+            if metrics.gain(watched, self._value(epoch), reached) > SMALLEST_GAIN * abs(reached):
+                last = epoch
+        losses = [entry["loss"] for entry in history[-3:]]
+        quickening = len(losses) == 3 and losses[1] - losses[2] > 1.2 * max(
+            losses[0] - losses[1], 0
+        )
+        level = metrics.gain(watched, self._value(-1), self._value(0)) > -0.02 * abs(self._value(0))
+        return 0 if quickening and level and last < PLATEAU_EPOCHS else len(history) - 1 - last
 
     def _stored(self) -> list[str]:
         names = [name for name in files.children(self.folder) if name.startswith("epoch-")]

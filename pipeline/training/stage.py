@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pipeline.config import Config
 from pipeline.config.loading import to_yaml
 from pipeline.errors import UserError
+from pipeline.evaluation import baseline
 from pipeline.features.catalogue import Catalogue
 from pipeline.features.records import Records
 from pipeline.model import checkpoints
-from pipeline.model.checkpoints import Trained
+from pipeline.model.checkpoints import Progress, Trained
 from pipeline.model.model import Model
 from pipeline.runtime import files
 from pipeline.runtime.console import say
@@ -34,8 +35,10 @@ def new_learner(model: Model, config: Config, records: Records, cluster: Cluster
     return kind(model, config, records, cluster)
 
 
-def fit(learner: Learner, folder: str, start: Start | None, on_epoch: OnEpoch) -> Trained:
-    """Train into `folder`, or resume from what it holds."""
+def fit(
+    learner: Learner, folder: str, start: Start | None, on_epoch: OnEpoch, finish: bool = False
+) -> Trained:
+    """Train into `folder`, or resume. To `finish` is to learn the validation rows in the end."""
     config, records, cluster = learner.config, learner.records, learner.cluster
     loop, trained = Loop(learner, folder, on_epoch), Trained(folder, learner.model)
     if not loop.resume() and start:
@@ -53,19 +56,46 @@ def fit(learner: Learner, folder: str, start: Start | None, on_epoch: OnEpoch) -
         if config.data.item:
             _catalogue(config, records, start).save(folder)
     progress = loop.run()
+    summary = {"architecture": learner.model.architecture.model_dump()}
+    summary["progress"] = progress.model_dump()
+    learned = _learn_validation(learner, folder, progress) if finish else {}
     if cluster.is_chief:
-        architecture = learner.model.architecture.model_dump()
-        trained.finish({"architecture": architecture, "progress": progress.model_dump()})
+        trained.finish(summary | learned)
         _ = trained.model  # be sure of the checkpoint that stays before the others go
         loop.prune(keep_latest=0)
+        if learned:
+            files.remove(f"{folder}/{progress.best_file_name}")
     kept = f"kept epoch {progress.best + 1} of {progress.epoch}"
-    if progress.best + 1 == progress.epoch > 1 and records.rows("validation"):
+    if progress.best + 1 == config.train.epochs != 1 and records.rows("validation"):
         kept += "; more train.epochs may help"
+    if learned:
+        kept += "; then learned the validation rows too"
     if cluster.size > 1:
         kept += f"; each worker sent {cluster.bytes_sent // max(cluster.steps, 1):,} bytes a step"
     say("train", kept)
     cluster.all_gather("done")
     return trained
+
+
+def _learn_validation(learner: Learner, folder: str, progress: Progress) -> dict[str, int]:
+    """Go on from the best epoch. Returns what to add to the summary, if it applies."""
+    config, records, best = learner.config, learner.records, progress.best
+    of_log = records.rows("validation") and not (config.data.validation or config.data.implicit)
+    wanted = config.train.learn_validation and config.trains_calibrated
+    if not (wanted and of_log and isinstance(learner, GradientLearner)):
+        return {}
+    checkpoints.restore(f"{folder}/{progress.best_file_name}", learner.model, learner.state)
+    # These rows stay unseen if the gate has no others, or they show the model to be useless.
+    gated = config.export.gate and not records.rows("test")
+    if gated or baseline.worse(learner.model, records, "validation", config):
+        return {}
+    # An average takes several epochs to forget that the rows were missing.
+    learner.learn_validation(
+        best + 1, min((best + 1) // 2, 8) if learner.average and best > 3 else 0
+    )
+    if learner.cluster.is_chief:
+        checkpoints.save(f"{folder}/{checkpoints.FINAL}", progress, learner.model, learner.state)
+    return {"validation_rows_learned": records.rows("validation")}
 
 
 def learn_held_out(trained: Trained, config: Config, held_out: HeldOut) -> Trained:

@@ -17,12 +17,15 @@ from pipeline.model.model import Model
 from pipeline.runtime.console import say, size
 from pipeline.training.descent import GradientLearner
 
+PRIOR_FLOATS = 6  # for each id
+
 
 def new_model(config: Config, records: Records) -> Model:
     """A model that predicts the mean label, if the labels suit it and it fits in memory."""
     labels, schema = records.report["splits"]["train"], records.schema
     scale, offset = config.objective.start(labels, config)
-    architecture = Architecture.of(config)
+    config.objective.check_records(records, config)
+    architecture = Architecture.of(config, schema)
     head = architecture.build_head(schema, config.train.seed)
     needed, memory = announce_memory(config, schema, head, "train"), memory_limit()
     if needed > 0.9 * memory:
@@ -33,13 +36,20 @@ def new_model(config: Config, records: Records) -> Model:
     model = Model(architecture, schema, head)
     model.label_range = (labels["label_min"], labels["label_max"])
     model.recalibrate(scale, offset)
+    if schema.has_values:
+        values = records.read(records.blocks("train")[:1])["values"]
+        model.row_width = max(model.row_width, float(np.square(values).sum(axis=1).mean()))
     return model
 
 
 def announce_memory(config: Config, schema: Schema, head: Head, stage: str) -> int:
     """Say, and return, the bytes of the table and its optimizer's state."""
-    copies, widths = 2 if config.train.average else 1, (head.linear_width, head.factor_width)
-    floats = sum(copies * width + config.optimizer.state_width(width) for width in widths)
+    train, widths = config.train, (head.linear_width, head.factor_width)
+    by_default = config.optimizer.learns_penalties and train.l2 is None and not train.ranks
+    copies = 2 if (by_default if train.average is None else train.average) else 1
+    floats = PRIOR_FLOATS + sum(
+        copies * width + config.optimizer.state_width(width) for width in widths
+    )
     needed = 4 * floats * schema.table_rows
     say(stage, f"{schema.table_rows:,} table rows take {size(needed)} in training")
     return needed
@@ -76,6 +86,7 @@ def continue_from(learner: GradientLearner, parent: Trained) -> None:
     today = model.label_range
     renumbering = parent.schema.ids_in(model.schema, drop=True)
     checkpoints.restore(parent.checkpoint, model, learner.state, ("waiting_",), renumbering)
+    learner.updater.priors.next_day()
     model.label_range = (min(today[0], model.label_range[0]), max(today[1], model.label_range[1]))
 
 

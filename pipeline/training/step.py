@@ -24,8 +24,11 @@ class Stepper:
     ) -> None:
         self.updater, self.cluster, model = updater, cluster, updater.model
         summed = model.head.needs_only_sums and not objective.needs_slots
-        first = (SummingRunner if summed else BatchRunner)(model, objective)
-        others = (type(first)(model, objective, first.gradients) for _ in range(threads - 1))
+        first = (SummingRunner if summed else BatchRunner)(model, objective, updater.priors)
+        others = (
+            type(first)(model, objective, updater.priors, first.gradients)
+            for _ in range(threads - 1)
+        )
         self.runners = [first, *others]
 
     def run(self, batch_at: Callable[[int], Batch | None], steps: int, seed: int) -> float:

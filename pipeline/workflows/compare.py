@@ -35,9 +35,13 @@ TABLE_NOTE = (
 def compare_models(config: Config, models: Sequence[str]) -> pd.DataFrame:
     """One row per model, the best on validation first."""
     config = first_training(config)
+    if not (
+        config.data.test or config.data.split.test
+    ):  # no other rows could tell the models apart
+        config = changed(config, {"train.learn_validation": False})
     configs = {name: variant(config, name) for name in dict.fromkeys([BASELINE, *models])}
     watched, lines, histories = config.train.watched, [], {}
-    scored: dict[str, dict[str, Scored]] = {}
+    scored: dict[str, Scored] = {}
     with planning(config, build=True) as planner:
         base = planner.afresh()
         records = base.needed_records()
@@ -49,10 +53,7 @@ def compare_models(config: Config, models: Sequence[str]) -> pd.DataFrame:
             trained, results, export = _run_on(candidate, base)
             history = trained.progress.history
             histories[name] = [entry["validation"][watched] for entry in history]
-            for split in splits:
-                scored.setdefault(split, {})[name] = score_split(
-                    trained.model, records, split, candidate
-                )
+            scored[name] = score_split(trained.model, records, splits[-1], candidate)
             keys = dict.fromkeys([watched, *map(config.train.metric_key, config.metrics[:2])])
             lines.append(
                 {"model": name}
@@ -68,13 +69,13 @@ def compare_models(config: Config, models: Sequence[str]) -> pd.DataFrame:
             f"validation {watched}", ascending=metrics.lower_is_better(watched), ignore_index=True
         )
         best, split = table["model"][0], splits[-1]
-        gaps = [difference(scored[split][n], scored[split][best], config) for n in table.model[1:]]
+        gaps = [difference(scored[n], scored[best], config) for n in table.model[1:]]
         intervals = ["picked", *(f"{gap:+.4f} ± {width:.4f}" for gap, width in gaps)]
         table.insert(len(table.columns) - 3, f"{split} {watched} minus {best}'s (95%)", intervals)
         panels = [
             Panel("Models", TABLE_NOTE, table),
             Panel("Learning curves", "On the validation rows.", charts.curves(histories, watched)),
-            *report.score_panels(config, scored[split], results[split]),
+            *report.score_panels(config, scored, results[split]),
             *report.data_panels(records),
         ]
     figures = {name: float(table[name][0]) for name in table if name.endswith(f" {watched}")}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pipeline.config import Config
 from pipeline.config.loading import changed
 from pipeline.errors import UserError
-from pipeline.evaluation import metrics
+from pipeline.evaluation import baseline, metrics
 from pipeline.evaluation.scoring import score_split
 from pipeline.evaluation.stage import labelled_file
 from pipeline.evaluation.trials import summarise, try_model
@@ -44,9 +44,9 @@ class Update:
         alike = data_settings(self.base.asked)[0] == data_settings(self.entry.asked)[0]
         if self.base_records is None or not alike or self.parent.has_learned_held_out:
             return None
-        return _held_out(self.base, self.base_records)
+        return _held_out(self.base, self.base_records, self.parent.unseen_splits)
 
-    def epochs(self) -> int:
+    def epochs(self) -> int | None:
         """With nothing to stop on, one pass, unless this update was given a number of its own."""
         first, today = (
             e.asked.get("train", {}).get("epochs") for e in (self.lineage[0], self.entry)
@@ -78,7 +78,7 @@ class Update:
         if plan.trained.has_learned_held_out:
             return self._judge(dict(faults))
         model = self._check_model() if "model" in self.config.update.checks else None
-        gate = check_gate(plan.run, self.config, plan.trained.model, self.records, self.entry)
+        gate = check_gate(plan.run, self.config, plan.trained, self.records, self.entry)
         self._judge(faults | {"model": model, "gate": gate})
         if held_out := _held_out(self.entry, self.records):
             plan.trained = learn_held_out(plan.trained, self.entry.config_used(), held_out)
@@ -100,7 +100,7 @@ class Update:
 
     def _trusted_splits(self) -> list[str]:
         records = self.base_records
-        return [split for split in SPLITS[1:] if records and records.rows(split)]
+        return [split for split in self.parent.unseen_splits if records and records.rows(split)]
 
     def _trial_of_base(self) -> Trial | None:
         """A first training had no model before it, so its own held-out rows stand in."""
@@ -116,6 +116,7 @@ class Update:
                 checks.check_memory(try_model(model, self.base_records, splits, config), earlier)
             )
         if not config.train.ranks:
+            faults.append(baseline.check(self.plan.trained, self.records, config))
             split = next(s for s in ("validation", "test", "train") if self.records.rows(s))
             faults.append(self._compare(self.records, split, f"the new {split} rows"))
         if reference := config.update.reference:
@@ -153,8 +154,8 @@ class Update:
         self._forced |= failed.keys()
 
 
-def _held_out(entry: Entry, records: Records) -> HeldOut | None:
+def _held_out(entry: Entry, records: Records, splits: Sequence[str] = SPLITS[1:]) -> HeldOut | None:
     """Files of their own for validation or test are no part of the log."""
     given = file_patterns(entry.asked)
-    splits = [split for split in SPLITS[1:] if records.rows(split) and not given[split]]
+    splits = [split for split in splits if records.rows(split) and not given[split]]
     return HeldOut(records, splits) if splits else None

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from pipeline.model.model import Model
 
 
+NARROW_ROW = 10
+
+
 class Batch(NamedTuple):
     ids: np.ndarray
     values: np.ndarray | None
@@ -77,6 +80,10 @@ class Objective:
             )
         return 1, 0
 
+    @classmethod
+    def check_records(cls, records: Records, config: Config) -> None:
+        """Raise UserError if nothing useful can be learned from these."""
+
     @staticmethod
     def link(logits: tf.Tensor, label_range: tuple[float, float]) -> tf.Tensor:
         """From logit to served score."""
@@ -122,7 +129,16 @@ class Objective:
         return picks if len(picks) == self.size else np.resize(picks, self.size)
 
     def score(self, rows: Gathered | Summed) -> tf.Tensor:
-        return self.model.head.score(rows, training=True)
+        """The logits. In a wide row many values are the same in most rows, and would all chase the
+        batch's mean error at once. So most of that part of the gradient is taken out."""
+        logits = self.model.head.score(rows, training=True)
+        removed = max(1 - NARROW_ROW / self.model.row_width, 0) * (1 - 1 / self.size)
+        mean = tf.reduce_mean(logits)
+        return logits - removed * (mean - tf.stop_gradient(mean)) if removed else logits
+
+    def dispersion(self, mean_loss: float) -> float:
+        """What the loss must be divided by to be a negative log likelihood."""
+        return 1.0
 
     def loss(self, rows: Any, targets: dict[str, tf.Tensor]) -> tf.Tensor:
         """`rows` are `Gathered`, or perhaps `Summed` unless the objective `needs_slots`."""

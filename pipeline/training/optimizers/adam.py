@@ -10,7 +10,7 @@ BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-7
 
 
 class Adam(RowOptimizer):
-    """g += l2 * count * t;   m, v <- moving means of g, g^2;   t -= rate * m' / sqrt(v')
+    """g += l2 * t;   m, v <- moving means of g, g^2;   t -= rate * m' / sqrt(v')
 
     A row's moments, and the step count that corrects their bias, advance only when the row is
     in the batch. Kingma and Ba 2015, "Adam: A Method for Stochastic Optimization".
@@ -22,13 +22,13 @@ class Adam(RowOptimizer):
     def state_width(width: int) -> int:
         return 2 * width + 1
 
-    def apply(self, values: Array, state: Array, ids: Array, gradients: Array, uses: Array) -> None:
-        _update((values, state, ids, gradients, uses), self.rate, self.l2)
+    def apply(self, values: Array, state: Array, ids: Array, gradients: Array, l2: Array) -> None:
+        _update((values, state, ids, gradients, l2), self.rate)
 
 
 @compiled
-def _update(arrays: tuple[Array, ...], rate: float, l2: float) -> None:
-    table, state, ids, gradients, uses = arrays
+def _update(arrays: tuple[Array, ...], rate: float) -> None:
+    table, state, ids, gradients, l2 = arrays
     width = table.shape[1]
     for index in range(len(ids)):
         row, later = np.uint32(ids[index]), ids[min(index + AHEAD, len(ids) - 1)]
@@ -36,7 +36,7 @@ def _update(arrays: tuple[Array, ...], rate: float, l2: float) -> None:
         prefetch(state, later)
         steps = state[row, 2 * width] = state[row, 2 * width] + 1
         step = np.float32(rate * np.sqrt(1 - BETA_2**steps) / (1 - BETA_1**steps))
-        decay = np.float32(l2) * uses[index]
+        decay = l2[index]
         for k in range(width):
             second = np.uint64(width + k)
             g = gradients[index, k] + decay * table[row, k]

@@ -9,6 +9,7 @@ import numpy as np
 if TYPE_CHECKING:
     from pipeline.config import Config, TrainConfig
     from pipeline.config.variants import SearchSpace
+    from pipeline.features.schema import Schema
     from pipeline.model.model import Model
     from pipeline.model.table import Table
 
@@ -27,6 +28,7 @@ class Optimizer:
 
     calibrated = True  # if not, probabilities are recalibrated on the validation rows
     plain_fm_only = False
+    learns_penalties = False  # a `RowOptimizer` that has `squared_gradients`
     sparse = False  # the export leaves out ids whose numbers are all zero
     factor_encoding: str | None = None  # how the export stores factors, whatever its precision
 
@@ -38,6 +40,10 @@ class Optimizer:
     def interaction(layer: str | None, dim: int) -> tuple[str | None, int]:
         """The layer and `dim` that hold what it learns, for those of the config."""
         return layer, dim
+
+    @staticmethod
+    def default_dim(usual: int, schema: Schema) -> int:
+        return usual
 
     @classmethod
     def defaults(cls, config: Config, model: Model, rows: int) -> dict[str, Any]:
@@ -70,22 +76,23 @@ class RowOptimizer(Optimizer):
 
     Example:
         class SGD(RowOptimizer):
-            def apply(self, values, state, ids, gradients, uses):
-                values[ids] -= self.rate * (gradients + self.l2 * uses[:, None] * values[ids])
+            def apply(self, values, state, ids, gradients, l2):
+                values[ids] -= self.rate * (gradients + l2[:, None] * values[ids])
     """
 
     rate_divisor, rate_range = 1, (0.01, 0.7)  # the default rate is AdaGrad's over the first
-    shrinks_small_logs = False
 
     def __init__(self, train: TrainConfig, part: str, scale: float = 1, damping: float = 1) -> None:
         self.train, self.part, self.damping = train, part, damping
         rate = train.dense_learning_rate if part == "dense" else train.learning_rate
         self.rate = (rate or 0.0) * scale
-        # The factors are given whole penalties in place of `uses`.
-        self.l2 = {"weights": train.linear_l2, "factors": 1.0}.get(part, 0.0)
 
-    def apply(self, values: Array, state: Array, ids: Array, gradients: Array, uses: Array) -> None:
-        """Update each of the distinct `ids`, from its gradient summed over the batch."""
+    def apply(self, values: Array, state: Array, ids: Array, gradients: Array, l2: Array) -> None:
+        """Update each of the distinct `ids`, from its gradient and its penalty in this batch."""
+        raise NotImplementedError
+
+    def squared_gradients(self, state: Array) -> Array:
+        """Each id's sum over all steps so far, as a mean over its numbers."""
         raise NotImplementedError
 
     def adopt(self, values: Array, state: Array, ids: Array) -> None:
@@ -102,34 +109,42 @@ class RowOptimizer(Optimizer):
             SUMMED_BATCH if model.head.needs_only_sums and not train.robust else model.batch_limit
         )
         batch_size = train.batch_size or (LIST_BATCH if train.ranks else int(min(wanted, limit)))
-        return cls.rates(config, model.head.field_count, rows, batch_size) | {
+        usual = {
             "model.init_scale": entry.init_scale,
             "train.batch_size": batch_size,
             "train.dense_learning_rate": entry.dense_learning_rate,
         }
+        return usual | cls.rates(config, model, rows, batch_size)
 
     @classmethod
-    def rates(cls, config: Config, fields: int, rows: int, batch_size: int) -> dict[str, float]:
-        """All of a row's fields move its score at once, so more fields need smaller steps. L2 is
-        paid on every occurrence, so more rows need less of it. A small log also needs its rare
-        features shrunk, unless they were learned before."""
+    def rates(cls, config: Config, model: Model, rows: int, batch_size: int) -> dict[str, Any]:
+        """All of a row's values move its score at once, so wider rows need smaller steps. Where no
+        penalty is learned, L2 is paid on every occurrence, so more rows need less of it."""
         train = config.train
-        shrinks = cls.shrinks_small_logs and not (
-            train.continue_from or train.init_from or train.ranks
-        )
-        small_log_l2 = config.model.entry.small_log_table_l2 if shrinks else 0
+        given = {"weights": [train.linear_l2], "factors": [train.l2, train.table_l2]}
+        learns = cls.learns_penalties and not train.ranks and model.schema.version > 1
+        learned = [part for part in given if learns and set(given[part]) == {None}]
+        root = model.row_width**0.5
+        if "factors" not in learned:
+            rate, l2 = min(0.3 / root, 0.1) / cls.rate_divisor, min(2 / rows**0.5, 0.02)
+            return {"train.learned_penalties": learned, "train.learning_rate": rate, "train.l2": l2}
         return {
-            "train.table_l2": float(np.interp(rows, [100_000, 200_000], [small_log_l2, 0])),
-            "train.learning_rate": min(0.3 / fields**0.5, 0.1) / cls.rate_divisor,
-            "train.l2": min(2 / rows**0.5, 0.02),
+            "train.learned_penalties": learned,
+            "train.learning_rate": min(1.5 / root, 0.4),
+            "train.l2": 0.0,
+            "train.average": 0.8,
+            "model.init_scale": 0.25 / root,
         }
 
     @classmethod
     def search(cls, space: SearchSpace) -> None:
         space.number("train.learning_rate", *cls.rate_range)
-        space.number("train.linear_l2", 1e-5, 0.1)
         space.choice("train.average", {"0": 0.0, "0.8": 0.8})
+        if space.has_factors:
+            space.number("model.init_scale", 0.003, 0.2)
+        if cls.learns_penalties and space.trial.suggest_categorical("learned", [True, False]):
+            return
+        space.number("train.linear_l2", 1e-5, 0.1)
         if space.has_factors:
             space.number("train.l2", 1e-4, 0.1)
             space.number("train.table_l2", 0.03, 30)
-            space.number("model.init_scale", 0.003, 0.2)

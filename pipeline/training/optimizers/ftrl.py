@@ -39,9 +39,9 @@ class FTRL(RowOptimizer):
         require(not lacks_weight, "zero_factors_with_weight needs `model.linear: weight`")
 
     @classmethod
-    def rates(cls, config: Config, fields: int, rows: int, batch_size: int) -> dict[str, float]:
+    def rates(cls, config: Config, model: Any, rows: int, batch_size: int) -> dict[str, Any]:
         # It has no warm-up, so beta has to damp the first steps of a whole batch.
-        beta = max(batch_size * fields / 1500, 1.0)
+        beta = max(batch_size * model.row_width / 1500, 1.0)
         return {"train.ftrl.weights.beta": beta**0.5, "train.ftrl.factors.beta": beta}
 
     @classmethod
@@ -70,7 +70,7 @@ class FTRL(RowOptimizer):
         (alpha, beta, l1, l2), start = self.rule, values[ids]
         state[ids, : values.shape[1]] = -start * (l2 + beta / alpha) - np.sign(start) * l1
 
-    def apply(self, values: Array, state: Array, ids: Array, gradients: Array, uses: Array) -> None:
+    def apply(self, values: Array, state: Array, ids: Array, gradients: Array, l2: Array) -> None:
         _update(values, state, ids, gradients, np.array(self.rule, np.float32))
 
     def after_update(self, table: Table, ids: Array) -> None:

@@ -10,6 +10,7 @@ from pipeline.config import Config
 from pipeline.config.variants import SearchSpace
 from pipeline.errors import UserError
 from pipeline.features.records import take
+from pipeline.features.schema import Schema
 from pipeline.runtime.libraries import compiled
 from pipeline.training.learner import WindowResult
 from pipeline.training.optimizers.base import Array, Arrays
@@ -25,6 +26,11 @@ class SketchedFTRL(Solver):
     @staticmethod
     def interaction(layer: str | None, dim: int) -> tuple[str | None, int]:
         return "fm_layers:SignedFM", 2 * dim
+
+    @staticmethod
+    def default_dim(usual: int, schema: Schema) -> int:
+        """With few features, enough to lose nothing. Shrinking costs features * rank a row."""
+        return int(np.clip(2**15 // schema.table_rows, usual, 64).clip(max=schema.table_rows + 1))
 
     @classmethod
     def defaults(cls, config: Config, model: Any, rows: int) -> dict[str, Any]:
@@ -69,13 +75,13 @@ class SketchedFTRL(Solver):
 
 
 class Sketches:
-    """An online convex relative of FM, with its matrix kept in two frequent-directions sketches.
+    """An online convex relative of FM, with its matrix kept in two sketches.
 
         s = <w, a> + |P a|^2 - |N a|^2,   where a is x with a constant 1 appended
         w -= rate g a;   sqrt(rate |g|) a is appended to P if g <= 0, and otherwise to N
 
-    Each sketch has room for 2 * `rank` rows, and is shrunk when full. Scoring costs O(m rank),
-    but shrinking is dense: O(features * rank) a row. Luo et al. 2018, "Sketched
+    Each sketch has room for 2 * `rank` rows, and both are shrunk when one is full. Scoring costs
+    O(m rank), but shrinking is dense: O(features * rank) a row. Luo et al. 2018, "Sketched
     Follow-The-Regularized-Leader for Online Factorization Machine".
     """
 
@@ -101,8 +107,8 @@ class Sketches:
             )
             if not np.isfinite(total := total + loss):
                 break
-            for side in np.flatnonzero(self.filled == 2 * self.rank):
-                self.filled[side] = shrink(self.sketches[side])
+            if self.filled.max() == 2 * self.rank:
+                self.filled[:] = shrink(self.sketches)
         return total
 
     def as_signed_fm(self) -> tuple[float, Array, Array]:
@@ -113,15 +119,21 @@ class Sketches:
         return bias, self.weights[:-1] + 2 * factors[:-1] @ signed_constant, factors[:-1]
 
 
-def shrink(sketch: Array) -> int:
-    """Free over half of a full, transposed sketch in place; return how many rows stay in use."""
-    kept = sketch.shape[1] // 2 - 1
-    squares, directions = (part[..., ::-1] for part in np.linalg.eigh(sketch.T @ sketch))
-    squares = np.where(squares > 1e-12, squares, 0)
-    kept_shares = (squares[:kept] - squares[kept]) / np.maximum(squares[:kept], 1e-12)
-    sketch[:, :kept] = sketch @ (directions[:, :kept] * np.sqrt(kept_shares))
-    sketch[:, kept:] = 0
-    return kept
+def shrink(sketches: Array) -> list[int]:
+    """Free half of both transposed sketches in place; return how many rows of each stay in use.
+
+    The paper shrinks each by itself. But both fill with nearly the same matrix, and their small
+    difference is the model. So that is cut to its largest positive and negative directions instead.
+    """
+    rank, both = sketches.shape[2] // 2, np.concatenate(list(sketches), axis=1)
+    basis, small = np.linalg.qr(both)
+    sizes, directions = np.linalg.eigh(small * np.repeat([1, -1], 2 * rank) @ small.T)
+    sketches[:], filled = 0, []
+    for sketch, signed in zip(sketches, (sizes, -sizes), strict=True):
+        kept = np.argsort(-signed)[: min(rank, np.sum(signed > 1e-12))]
+        sketch[:, : len(kept)] = basis @ (directions[:, kept] * np.sqrt(signed[kept]))
+        filled.append(len(kept))
+    return filled
 
 
 @compiled

@@ -1,0 +1,177 @@
+"""Synthetic logs on which default settings once published a useless model."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import categorical, change, make_config, read_split, trained_of
+from scipy.special import expit
+from sklearn.linear_model import LogisticRegression, RidgeCV
+from sklearn.metrics import log_loss, root_mean_squared_error
+
+from pipeline import api
+from pipeline.errors import UserError
+
+pytestmark = pytest.mark.usefixtures("no_report")
+DEFAULT = {"model": {}, "train": {}}
+
+
+def drawn(logits, seed=1):
+    return 1 * (np.random.default_rng(seed).random(len(logits)) < expit(logits))
+
+
+def results(config):
+    api.preprocess(config)
+    api.train(config)
+    return api.evaluate(config)
+
+
+def test_penalties_find_the_spread_of_each_fields_effects(tmp_path):
+    random = np.random.default_rng(0)
+    a, b = random.integers(300, size=(2, 30_000))
+    y = random.normal(0, 1, 300)[a] + random.normal(0, 0.2, 300)[b] + random.normal(size=30_000)
+    settings = {"model": {"interaction": "none"}, "train": {"objective": "squared", "patience": 10}}
+    config = make_config(
+        tmp_path, pd.DataFrame({"a": a, "b": b, "y": y}), categorical("a", "b"), "y", **settings
+    )
+    learned = results(config)["train"]["penalties"]
+    spreads = [y.std() / learned[name]["weights"] ** 0.5 for name in "ab"]
+    assert spreads == pytest.approx([1, 0.2], rel=0.25)
+    assert (
+        "penalties" not in results(change(config, train__linear_l2=0.0, train__epochs=1))["train"]
+    )
+
+
+@pytest.mark.parametrize("settings", [{}, {"interpolate": False}])
+def test_the_rest_of_a_column_that_is_nearly_constant_counts(tmp_path, settings):
+    random = np.random.default_rng(0)
+    x = np.where(random.random(20_000) < 0.96, 1, random.random(20_000))
+    log = pd.DataFrame({"x": x, "click": drawn(np.where(x < 1, 6 - 8 * x, -4))})
+    api.run(config := make_config(tmp_path, log, {"x": {"type": "numeric"} | settings}, **DEFAULT))
+    low, high, one = api.predict(config, pd.DataFrame({"x": [0.1, 0.9, 1]}))["score"]
+    assert low > 0.9 > 0.6 > high > 0.1 > one
+
+
+def test_many_flags_do_as_well_as_ridge(tmp_path):
+    random = np.random.default_rng(0)
+    flags = 1 * (random.random((1500, 150)) < 0.05)
+    y = 50 + flags @ random.normal(0, 0.3, 150) + random.normal(0, 0.2, 1500)
+    log = pd.DataFrame(flags).add_prefix("f").assign(y=y)
+    log[1000:].to_csv(tmp_path / "test.csv", index=False)
+    settings = {
+        "model": {},
+        "train": {"objective": "squared"},
+        "data__test": str(tmp_path / "test.csv"),
+    }
+    config = make_config(tmp_path, log[:1000], categorical(*log.columns[:-1]), "y", **settings)
+    ridge = root_mean_squared_error(
+        y[1000:], RidgeCV().fit(flags[:1000], y[:1000]).predict(flags[1000:])
+    )
+    assert results(config)["test"]["rmse"] < 1.25 * ridge
+
+
+def test_wide_unscaled_libsvm_is_neither_cut_nor_unstable(tmp_path):
+    x = np.random.default_rng(0).integers(1, 256, (2500, 300))
+    y = drawn((x[:, -4:].sum(axis=1) - 512) / 60)
+    for name, part in (("train", slice(2000)), ("test", slice(2000, None))):
+        lines = (
+            f"{label} " + " ".join(f"{i}:{v}" for i, v in enumerate(row))
+            for label, row in zip(y[part], x[part], strict=True)
+        )
+        (tmp_path / f"{name}.libsvm").write_text("\n".join(lines))
+    test = {"data__test": str(tmp_path / "test.libsvm")}
+    config = make_config(tmp_path, tmp_path / "train.libsvm", {}, "label", **DEFAULT, **test)
+    linear = LogisticRegression().fit(x[:2000] / 255 - 0.5, y[:2000])
+    assert results(config)["test"]["logloss"] < 1.1 * log_loss(
+        y[2000:], linear.predict_proba(x[2000:] / 255 - 0.5)
+    )
+
+
+def test_a_sentinel_label_is_named_and_can_be_left_out(ads, tmp_path):
+    log = ads.assign(y=ads["hour"] / 5 + 1)
+    log.loc[7, "y"] = 9_999_999
+    config = make_config(tmp_path, log, categorical("hour"), "y", train__objective="squared")
+    with pytest.raises(UserError, match=r"9,999,999 in 1 of the rows.*label_range"):
+        api.run(config)
+    assert results(change(config, data__label_range=[0, 10]))["test"]["rmse"] < 1
+    skewed = ads.assign(y=np.random.default_rng(0).lognormal(0, 2.5, len(ads)))
+    assert results(
+        make_config(tmp_path, skewed, categorical("hour"), "y", train__objective="squared")
+    )
+
+
+@pytest.mark.parametrize(("group", "shared"), [("user", True), ("query", False)])
+def test_users_are_split_within_and_queries_whole(ads, tmp_path, group, shared):
+    api.preprocess(
+        config := make_config(tmp_path, ads.assign(query=ads.index % 200), data__group=group)
+    )
+    train, test = (set(read_split(config, split)["group"]) for split in ("train", "test"))
+    assert bool(train & test) == shared
+
+
+def test_counts_are_split_as_copies_and_class_weights_are_not(ads, tmp_path):
+    counts = ads.groupby(["hour", "click"]).size().rename("n").reset_index().eval("n = 100 * n")
+    api.preprocess(config := make_config(tmp_path, counts, categorical("hour"), data__weight="n"))
+    weights = [read_split(config, split)["weight"] for split in ("train", "validation", "test")]
+    np.testing.assert_equal(sum(weights), counts["n"].to_numpy())
+    assert weights[2].sum() == pytest.approx(40_000, rel=0.02)
+    report = api.preprocess(make_config(tmp_path, ads.eval("n = 1 + 9 * click"), data__weight="n"))
+    assert report["rows"]["written"] == len(ads)
+
+
+def test_validation_rows_are_learned_and_test_rows_are_not(tmp_path):
+    log = pd.DataFrame(
+        {"time": range(3000), "ad": np.arange(3000) // 300, "click": np.arange(3000) % 2}
+    )
+    log.loc[2400:, "click"] = 1 * (log["time"] % 10 > 0)
+    config = make_config(tmp_path, log, categorical("ad"), data__time="time", **DEFAULT)
+    measured = api.run(config)
+    validation, test, stranger = api.predict(config, pd.DataFrame({"ad": [8, 9, 99]}))["score"]
+    assert validation > 0.6 > test == stranger
+    assert measured["validation"]["mean_score"] < 0.55
+    assert measured["constant"]["test"]["logloss"] == pytest.approx(np.log(2), abs=1e-4)
+
+
+def test_a_model_that_is_worse_than_a_constant_is_not_published(tmp_path, capsys):
+    ad = np.arange(4000) % 10
+    log = pd.DataFrame(
+        {"time": range(4000), "ad": ad, "click": (ad % 2) ^ (np.arange(4000) >= 3200)}
+    )
+    with pytest.raises(UserError, match="worse than a constant: validation logloss"):
+        api.run(config := make_config(tmp_path, log, categorical("ad"), data__time="time"))
+    assert api.status(config)["served"] is None
+    api.run(make_config(tmp_path, log.assign(click=drawn(0.0 * ad)), categorical("ad")))
+    assert "no better than a constant" in capsys.readouterr().out
+
+
+def test_ranking_with_no_pair_is_refused(ads, tmp_path):
+    config = make_config(tmp_path, ads, data__group="request", train__objective="lambda")
+    with pytest.raises(UserError, match="no pair to rank"):
+        api.run(config)
+
+
+def planted(rows, values):
+    random = np.random.default_rng(0)
+    ids, vectors = random.integers(values, size=(4, rows)), random.normal(0, 0.8, (4, values, 3))
+    e = np.take_along_axis(vectors - vectors.mean(1, keepdims=True), ids[..., None], 1)
+    logits = (e.sum(0) ** 2 - (e**2).sum(0)).sum(1) / 2
+    return pd.DataFrame(dict(zip("abcd", ids, strict=True))).assign(click=drawn(logits))
+
+
+def test_every_optimizer_finds_planted_pairs(tmp_path):
+    config = make_config(tmp_path, planted(20_000, 20), categorical(*"abcd"), **DEFAULT)
+    names = ["adagrad", "adam", "ftrl", "sketched_ftrl", "discrete"]
+    aucs = {name: results(change(config, train__optimizer=name))["test"]["auc"] for name in names}
+    assert min(aucs.values()) > aucs["adagrad"] - 0.03 > 0.8, aucs
+
+
+def test_lambda_gets_past_its_opening_plateau(tmp_path):
+    log = planted(20_000, 100).assign(query=np.arange(20_000) // 20)
+    config = make_config(
+        tmp_path,
+        log,
+        categorical(*"abcd"),
+        data__group="query",
+        model={},
+        train={"objective": "lambda"},
+    )
+    assert results(config)["test"]["gauc"] > 0.7, trained_of(config).progress.history
