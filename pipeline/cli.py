@@ -116,7 +116,7 @@ def preprocess(config: Config, beam_args: BeamArgs = None) -> None:
 
     records = prepared_records(config, beam_args or ())
     report = records.report
-    head = Architecture.of(config, records.schema).build_head(records.schema)
+    head = Architecture.of(config, records.schema, records.rows("train")).build_head(records.schema)
     announce_memory(config, records.schema, head, "preprocess")
     for table in (splits_table(report), fields_table(report)):
         console.print()

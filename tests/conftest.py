@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,9 @@ from pipeline.workflows.demo import ad_log
 
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # as in the commands that tests compare with
 import_tensorflow()
+gc.set_threshold(
+    200_000
+)  # as in the command: sweeping the libraries' objects takes much of the time
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.register_profile("thorough", max_examples=5000, deadline=None, database=None)

@@ -379,7 +379,8 @@ def test_settings_are_stored_as_used_and_a_checkpoint_resumes_under_them(config,
     stored = yaml.safe_load(Path("runs/whole/config.yaml").read_text())
     assert stored["model"]["options"] == {"attention": 16, "dropout": 0}
     used = {key: stored["train"][key] for key in ("learning_rate", "l2", "table_l2", "batch_size")}
-    assert used == {"learning_rate": 0.1, "l2": 0.02, "table_l2": 10, "batch_size": 32}
+    assert used == {"learning_rate": 0.4, "l2": 0, "table_l2": 0, "batch_size": 32}
+    assert stored["train"]["learned_penalties"] == ["weights", "factors"]
     api.train(api.load_config("runs/whole/config.yaml"))
     assert len(os.listdir("runs/whole/checkpoints")) == 1
 

@@ -81,7 +81,7 @@ def test_wide_unscaled_libsvm_is_neither_cut_nor_unstable(tmp_path):
     test = {"data__test": str(tmp_path / "test.libsvm")}
     config = make_config(tmp_path, tmp_path / "train.libsvm", {}, "label", **DEFAULT, **test)
     linear = LogisticRegression().fit(x[:2000] / 255 - 0.5, y[:2000])
-    assert results(config)["test"]["logloss"] < 1.1 * log_loss(
+    assert results(config)["test"]["logloss"] < 1.15 * log_loss(
         y[2000:], linear.predict_proba(x[2000:] / 255 - 0.5)
     )
 

@@ -36,7 +36,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("pipeline.runs.pointer.SEEN_AFTER_SECONDS", 0)
-    write_demo(Path("xfm-demo"), rows=6000)
+    config = write_demo(Path("xfm-demo"), rows=6000)
+    Path("xfm-demo/demo.yaml").write_text(config.read_text() + "train: {epochs: 3}\n")
     programs = blocks(page, "python")
     for program in programs:
         if named := re.match(r"# (\w+\.py)\n", program):

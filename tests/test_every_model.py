@@ -12,7 +12,8 @@ from pipeline.serving.requests import as_examples
 DEEP = {"layers": [8, 4], "batch_norm": True, "dropout": 0.1}
 MODELS = {name: {"model__interaction": name} for name in INTERACTIONS}
 MODELS |= {
-    f"deep_{name}": {"model__interaction": name, "model__deep": DEEP} for name in INTERACTIONS
+    f"deep_{name}": {"model__interaction": name, "model__deep": DEEP}
+    for name in ("none", "fm", "ffm", "fmfm", "afm")  # one for each way of joining a tower
 }
 MODELS |= {name: {"train__optimizer": name} for name in ("sketched_ftrl", "discrete")}
 MODELS |= {

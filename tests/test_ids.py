@@ -59,7 +59,7 @@ def test_no_stranger_gets_anothers_row_and_only_learned_rows_are_exported(tmp_pa
         assert np.ptp(scores(users, tags)) < 1e-6
     assert len(np.unique(scores(texts, ["all"] * 5000))) > 4000
     model = trained_of(config).model
-    assert len(model.table.live_ids()) < len(model.table) - 1000  # values of held-out rows alone
+    assert len(model.table.live_ids()) < len(model.table) - 300  # values of test rows alone
     size = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
     assert size < 1.1 * 4 * model.parameters + 8 * len(model.table.live_ids())
 

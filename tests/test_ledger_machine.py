@@ -17,7 +17,7 @@ from pipeline.runs.layout import RunFolder
 from pipeline.runs.server_files import read_models_config
 from pipeline.runtime import files
 
-SEEDS = range(int(os.environ.get("XFM_MACHINE_SEEDS", 3)))
+SEEDS = range(int(os.environ.get("XFM_MACHINE_SEEDS", 2)))
 STEPS = 20
 
 

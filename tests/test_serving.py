@@ -199,7 +199,7 @@ def test_a_faulty_export_is_not_published(config, monkeypatch, fault):
 
 def test_the_gate_withholds_a_worse_model(config):
     worse = change(config, train__learning_rate=1e-6, export__gate={"metric": "logloss"})
-    with pytest.raises(UserError, match="withheld: validation logloss"):
+    with pytest.raises(UserError, match="withheld: test logloss"):
         api.run(worse)
     assert versions(config) == ["1"]
     assert api.status(config)["served"] == 1

@@ -24,7 +24,7 @@ def test_dense_weights_have_names_that_do_not_depend_on_the_process(tmp_path):
     deep = {"layers": [4], "batch_norm": True}
     config = make_config(tmp_path, "log.csv", model={"interaction": "fwfm", "deep": deep})
     schema = Schema(fields=[Field(name="user", settings={"type": "categorical"})])
-    architecture = Architecture.of(config, schema)
+    architecture = Architecture.of(config, schema, 100)
     models = [Model(architecture, schema, architecture.build_head(schema)) for _ in range(2)]
     first, second = (list(model.by_name(model.dense)) for model in models)
     assert first == second

@@ -182,6 +182,7 @@ def test_the_average_is_of_the_epochs_models_and_leaves_training_alone(config):
 
 
 def test_robust_fm_at_radius_zero_is_fm(config):
+    config = change(config, train__learn_validation=False)
     robust = change(
         config, name="robust", train__robust={"linear_radius": 0, "pair_radius": 0}, train__epochs=1
     )
@@ -191,7 +192,7 @@ def test_robust_fm_at_radius_zero_is_fm(config):
 
 
 def test_the_best_epoch_is_kept_and_logged(config):
-    config = change(config, model__dim=32, train={"l2": 0, "learning_rate": 0.4})
+    config = change(config, model__dim=32, train={"l2": 0, "learning_rate": 0.4, "patience": 2})
     history = api.train(config)["validation.logloss"]
     assert len(history) == history.idxmin() + 2 < 20
     assert api.evaluate(config)["validation"]["logloss"] == pytest.approx(history.min())
@@ -263,7 +264,7 @@ def test_divergence_stops_the_run_and_exports_nothing(config):
 def test_one_class_and_a_table_too_large_are_refused(ads, tmp_path):
     with pytest.raises(UserError, match="nothing to learn"):
         api.run(make_config(tmp_path, ads.assign(click=0)))
-    with pytest.raises(UserError, match=r"the table needs 8\.2\d* TB"):
+    with pytest.raises(UserError, match=r"the table needs 16\.\d* TB"):
         api.run(make_config(tmp_path, ads, fields__user__buckets=2_000_000_000, model__dim=1024))
 
 
@@ -362,7 +363,8 @@ def test_two_runs_cannot_share_a_folder(config):
 
 @pytest.mark.parametrize("interaction", ["afm", "ffm", "fwfm"])
 def test_a_run_can_start_from_a_trained_fm(base, config, interaction):
-    loss = api.train(fm := change(base, name="fm", train__epochs=5))["validation.logloss"].min()
+    fm = change(base, name="fm", train__epochs=5, train__learn_validation=False)
+    loss = api.train(fm)["validation.logloss"].min()
     still = {
         "learning_rate": 1e-9,
         "dense_learning_rate": 1e-9,

@@ -26,9 +26,9 @@ class Architecture(BaseModel):
     optimizer: str
 
     @classmethod
-    def of(cls, config: Config, schema: Schema) -> "Architecture":
+    def of(cls, config: Config, schema: Schema, rows: int) -> "Architecture":
         model, train = config.model, config.train
-        dim = model.dim or config.optimizer.default_dim(model.entry.dim, schema)
+        dim = model.dim or config.optimizer.default_dim(model.entry.dim, schema, rows)
         layer, dim = config.optimizer.interaction(model.entry.layer, dim)
         tower = model.deep.model_dump() if model.deep else None
         named = {"linear": model.linear, "objective": train.objective, "optimizer": train.optimizer}

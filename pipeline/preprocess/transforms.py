@@ -19,6 +19,11 @@ class Step(beam.PTransform):
         self.shared = {name: AsSingleton(value) for name, value in side_inputs.items()}
 
 
+def _together() -> beam.PTransform:
+    """All elements as one list, and nothing if there are none: that saves the runner two stages."""
+    return beam.CombineGlobally(beam.combiners.ToListCombineFn()).without_defaults()
+
+
 def _numbered_chunks(file: int, job: Job) -> Iterator[tuple[int, Chunk]]:
     for chunk in split_file(job.inputs[file].path, job.data, job.columns, scan=job.distributed):
         yield file, chunk
@@ -61,11 +66,11 @@ class AdmitKeys(Step):
     def expand(self, runs: PCollection) -> PCollection:
         return (
             runs
-            | "GatherRuns" >> beam.combiners.ToList()
+            | "GatherRuns" >> _together()
             | beam.FlatMap(admission.plan_ranges, self.job)
             | "SpreadCounting" >> beam.Reshuffle()
             | beam.Map(admission.count_range, self.job)
-            | "GatherHistograms" >> beam.combiners.ToList()
+            | "GatherHistograms" >> _together()
             | beam.FlatMap(admission.set_quotas, self.job)
             | "SpreadAdmitting" >> beam.Reshuffle()
             | beam.Map(admission.admit, self.job)
@@ -105,16 +110,20 @@ class Preprocess(Step):
         job = self.job
         parsed = begin | ParseFiles(job)
         parts = parsed | beam.Keys()
-        names = parsed | beam.Values() | beam.CombineGlobally(parse.merge_names)
+        names = parsed | beam.Values() | beam.CombineGlobally(parse.merge_names).without_defaults()
         numbered = parts | NumberRows(job)
         cutoffs = numbered | FindCutoffs(job)
         profiled = numbered | beam.Map(profile.profile_shard, job, AsSingleton(cutoffs))
-        summed = profiled | "Profiles" >> beam.Keys() | beam.CombineGlobally(profile.merge_profiles)
+        summed = (
+            profiled
+            | "Profiles" >> beam.Keys()
+            | beam.CombineGlobally(profile.merge_profiles).without_defaults()
+        )
         decided = AsList(profiled | "Runs" >> beam.Values() | AdmitKeys(job))
         schema = summed | "MakeSchema" >> beam.Map(sizing.make_schema, job, decided)
         if job.data.item:
             _ = numbered | WriteCatalogue(job, cutoffs=cutoffs, schema=schema)
         written = numbered | WriteRecords(job, cutoffs=cutoffs, schema=schema)
         summaries = AsSingleton(schema), AsSingleton(summed), AsList(parts), AsSingleton(names)
-        gathered = written | beam.combiners.ToList()
+        gathered = written | _together()
         return gathered | "Summarise" >> beam.Map(summary.write_summary, job, decided, *summaries)

@@ -59,7 +59,7 @@ def settled(config: Config, model: Model, records: Records) -> Config:
         "train.epochs": int(np.clip(20_000_000 / rows, 20, 100)),
         # An epoch of a small log is short, and its validation noisy.
         "train.patience": int(np.clip((2_000_000 / rows) ** 0.5, 2, 15)),
-        "model.dim": config.optimizer.default_dim(entry.dim, model.schema),
+        "model.dim": config.optimizer.default_dim(entry.dim, model.schema, rows),
         "train.monitor": config.objective.own_metric,
         "train.sampler.kind": config.objective.default_sampler,
     }

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from pipeline.features.keys import UNKNOWN
 from pipeline.features.records import Rows
 from pipeline.model import kernels
 from pipeline.model.model import Model
@@ -35,7 +36,8 @@ class Priors:
         self.table, self.fields = model.table, model.schema.fields
         self.dim = model.head.dim
         # Each of a wide row's pairs can add little. A small log has the epochs to find that out.
-        self.start = [[START], [max(START, model.row_width**2 / 5 * min(rows / 500_000, 1))]]
+        haste = min(max(rows / 500_000, (model.row_width / 100) ** 4), 1)
+        self.start = [[START], [max(START, haste * model.row_width**2 / 5)]]
         self.parts = [VALUES.index(part) for part in parts if model.table.arrays[part].size]
         # For weights and factors, by field. Zero stands for "not known yet".
         self.precisions, self.curvatures, self.squares = np.zeros((3, 2, len(self.fields)))
@@ -68,13 +70,14 @@ class Priors:
         dispersion = self.dispersion[0] or 1
         for index, field in enumerate(self.fields):
             counts = np.maximum(self.counts[field.span, 0] + self.today[field.span], 1)
+            if field.key_set:  # it is also in the rows whose values are hidden
+                counts[UNKNOWN] += counts.sum() / 32
             precisions, curvature = self.precisions[:, index], self.curvatures[1, index]
             for part in self.parts:
                 self.by_id[field.span, part] = np.float32(dispersion * precisions[part]) / counts
             if 1 in self.parts and curvature:
                 certainty = np.float32(curvature) * counts + np.float32(precisions[1])
-                undetermined = np.float32(precisions[1]) / certainty
-                self.by_id[field.span, 2] = NOISE * np.sqrt(np.sqrt(undetermined) / certainty)
+                self.by_id[field.span, 2] = NOISE * float(precisions[1]) ** 0.5 / certainty
 
     def mark(self, squared_gradients: list[np.ndarray]) -> np.ndarray:
         """Note each field's total so far, and return by how much it has grown."""

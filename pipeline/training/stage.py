@@ -84,7 +84,9 @@ def _learn_validation(learner: Learner, folder: str, progress: Progress) -> dict
     wanted = config.train.learn_validation and config.trains_calibrated
     if not (wanted and of_log and isinstance(learner, GradientLearner)):
         return {}
+    learner.cluster.all_gather("saved")
     checkpoints.restore(f"{folder}/{progress.best_file_name}", learner.model, learner.state)
+    learner.cluster.all_gather("restored")  # before the chief deletes that file
     # These rows stay unseen if the gate has no others, or they show the model to be useless.
     gated = config.export.gate and not records.rows("test")
     if gated or baseline.worse(learner.model, records, "validation", config):

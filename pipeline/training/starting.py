@@ -25,7 +25,7 @@ def new_model(config: Config, records: Records) -> Model:
     labels, schema = records.report["splits"]["train"], records.schema
     scale, offset = config.objective.start(labels, config)
     config.objective.check_records(records, config)
-    architecture = Architecture.of(config, schema)
+    architecture = Architecture.of(config, schema, records.rows("train"))
     head = architecture.build_head(schema, config.train.seed)
     needed, memory = announce_memory(config, schema, head, "train"), memory_limit()
     if needed > 0.9 * memory:

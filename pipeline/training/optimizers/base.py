@@ -42,7 +42,7 @@ class Optimizer:
         return layer, dim
 
     @staticmethod
-    def default_dim(usual: int, schema: Schema) -> int:
+    def default_dim(usual: int, schema: Schema, rows: int) -> int:
         return usual
 
     @classmethod
@@ -118,8 +118,9 @@ class RowOptimizer(Optimizer):
 
     @classmethod
     def rates(cls, config: Config, model: Model, rows: int, batch_size: int) -> dict[str, Any]:
-        """All of a row's values move its score at once, so wider rows need smaller steps. Where no
-        penalty is learned, L2 is paid on every occurrence, so more rows need less of it."""
+        """All of a row's values move its score at once, so wider rows need smaller steps, unless
+        the log is so small that it has few. Where no penalty is learned, L2 is paid on every
+        occurrence, so more rows need less of it."""
         train = config.train
         given = {"weights": [train.linear_l2], "factors": [train.l2, train.table_l2]}
         learns = cls.learns_penalties and not train.ranks and model.schema.version > 1
@@ -130,7 +131,7 @@ class RowOptimizer(Optimizer):
             return {"train.learned_penalties": learned, "train.learning_rate": rate, "train.l2": l2}
         return {
             "train.learned_penalties": learned,
-            "train.learning_rate": min(1.5 / root, 0.4),
+            "train.learning_rate": min(max(1.5 / root, 20 / rows**0.5), 0.4),
             "train.l2": 0.0,
             "train.average": 0.8,
             "model.init_scale": 0.25 / root,

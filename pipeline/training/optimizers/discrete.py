@@ -8,6 +8,7 @@ import scipy.sparse
 from pipeline.config.variants import SearchSpace
 from pipeline.errors import UserError
 from pipeline.features.records import concatenate
+from pipeline.features.schema import Schema
 from pipeline.runtime.console import size
 from pipeline.runtime.libraries import compiled, fm_layers
 from pipeline.training.learner import WindowResult
@@ -24,6 +25,12 @@ class Discrete(Solver):
     """An epoch is one round of `DiscreteFM`. The first begins with the relaxed problem."""
 
     calibrated, sparse, factor_encoding = False, True, "bits"
+
+    @staticmethod
+    def default_dim(usual: int, schema: Schema, rows: int) -> int:
+        """A bit holds less than a float, and there must be more features than bits."""
+        features = schema.table_rows - 2 * len(schema.fields)
+        return int(np.clip(3 * features // 4, 1, 4 * usual))
 
     @classmethod
     def search(cls, space: SearchSpace) -> None:

@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from pipeline.config import Config
 from pipeline.config.variants import SearchSpace
@@ -28,9 +29,9 @@ class SketchedFTRL(Solver):
         return "fm_layers:SignedFM", 2 * dim
 
     @staticmethod
-    def default_dim(usual: int, schema: Schema) -> int:
-        """With few features, enough to lose nothing. Shrinking costs features * rank a row."""
-        return int(np.clip(2**15 // schema.table_rows, usual, 64).clip(max=schema.table_rows + 1))
+    def default_dim(usual: int, schema: Schema, rows: int) -> int:
+        """The rank is all that keeps it from overfitting, so it follows the rows a feature has."""
+        return int(np.clip(rows / (40 * schema.table_rows), usual // 2, 2 * usual))
 
     @classmethod
     def defaults(cls, config: Config, model: Any, rows: int) -> dict[str, Any]:
@@ -69,7 +70,8 @@ class SketchedFTRL(Solver):
             labels, offset = (
                 (np.where(labels > 0, 1.0, -1.0), self.offset) if logistic else (standard, 0.0)
             )
-            loss = self.sketches.learn(features, values, labels, weights, offset)
+            with threadpool_limits(1):  # the matrices are so small that threads only wait
+                loss = self.sketches.learn(features, values, labels, weights, offset)
             self.hand_over(*self.sketches.as_signed_fm())
             yield WindowResult(count, loss * count / len(labels))
 
