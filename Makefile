@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint wheel-check bench bench-accuracy test-runner
+.PHONY: install demo test test-slow lint wheel-check bench bench-accuracy test-runner
 
 install: .venv/installed
 
@@ -14,7 +14,10 @@ demo: install
 	$(BIN)/xfm demo
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest -n 2 -m slow
 
 lint: install
 	$(BIN)/ruff check .

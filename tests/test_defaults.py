@@ -136,7 +136,7 @@ def test_a_model_that_is_worse_than_a_constant_is_not_published(tmp_path, capsys
     log = pd.DataFrame(
         {"time": range(4000), "ad": ad, "click": (ad % 2) ^ (np.arange(4000) >= 3200)}
     )
-    with pytest.raises(UserError, match="worse than a constant: validation logloss"):
+    with pytest.raises(UserError, match=r"worse than a constant: (validation|test) logloss"):
         api.run(config := make_config(tmp_path, log, categorical("ad"), data__time="time"))
     assert api.status(config)["served"] is None
     api.run(make_config(tmp_path, log.assign(click=drawn(0.0 * ad)), categorical("ad")))
@@ -157,6 +157,7 @@ def planted(rows, values):
     return pd.DataFrame(dict(zip("abcd", ids, strict=True))).assign(click=drawn(logits))
 
 
+@pytest.mark.slow
 def test_every_optimizer_finds_planted_pairs(tmp_path):
     config = make_config(tmp_path, planted(20_000, 20), categorical(*"abcd"), **DEFAULT)
     names = ["adagrad", "adam", "ftrl", "sketched_ftrl", "discrete"]

@@ -17,7 +17,7 @@ from pipeline.runs.layout import RunFolder
 from pipeline.runs.server_files import read_models_config
 from pipeline.runtime import files
 
-SEEDS = range(int(os.environ.get("XFM_MACHINE_SEEDS", 2)))
+SEEDS = range(int(os.environ.get("XFM_MACHINE_SEEDS", 3)))
 STEPS = 20
 
 
@@ -149,6 +149,7 @@ class Machine:
         assert not loaded.versions & self.pruned
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_served_model_knows_exactly_the_days_of_the_ledger(
     seed, tmp_path, monkeypatch, no_report

@@ -317,6 +317,7 @@ def test_a_portable_runner_writes_the_same_records(tmp_path, monkeypatch, change
     assert records_id(remote) == records_id(local)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_log(tmp_path):
     def peak(rows):
         log = pd.DataFrame(np.random.default_rng(0).integers(2, size=(rows, 41))).add_prefix("f")

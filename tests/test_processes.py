@@ -55,6 +55,7 @@ def test_an_unwritable_workdir_is_one_clear_line(ads, tmp_path):
     assert re.fullmatch(r"xfm: cannot write to .*: Not a directory\n", result.stderr)
 
 
+@pytest.mark.slow
 def test_a_run_killed_in_each_stage_ends_with_the_same_metrics(ads, tmp_path):
     config = make_config(tmp_path, ad_log(40_000), train={"epochs": 6, "patience": 6})
     expected = api.run(change(config, workdir=str(tmp_path / "whole")))
@@ -92,6 +93,7 @@ def start_workers(path):
     ]
 
 
+@pytest.mark.slow
 def test_two_workers_match_one_and_recover_from_a_kill(tmp_path):
     # The blocks do not divide evenly, and the table is far larger than any batch.
     config = make_config(

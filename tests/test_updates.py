@@ -55,6 +55,7 @@ def assert_withheld(config, folder, day, kind):
     assert api.status(config)["versions"] == before
 
 
+@pytest.mark.slow
 def test_a_month_raises_no_false_alarm_and_each_broken_day_is_withheld(tmp_path, no_report):
     api.run(config := stream_config(tmp_path))
     for day in range(1, 31):

@@ -1,5 +1,7 @@
 """The constant that a model has to beat."""
 
+import math
+
 import numpy as np
 
 from pipeline.config import Config
@@ -49,12 +51,13 @@ def check(trained: Trained, records: Records, config: Config) -> str | None:
         return None
     unseen = [split for split in trained.unseen_splits if records.rows(split)]
     results = [_compare(trained.model, records, split, config) for split in unseen or ["train"]]
-    for gain, noise, figures in results:
-        if not gain >= -noise:
-            return (
-                f"the model is worse than a constant: {figures}. If the held-out rows are like the "
-                "others, lower train.learning_rate or leave the penalties to be learned"
-            )
-    if all(gain < noise / SIGMAS / 2 for gain, noise, _ in results):
-        say("export", f"the model is no better than a constant: {results[0][2]}")
+    gains, noises, figures = zip(*results, strict=True)
+    gain, noise, worst = sum(gains), math.hypot(*noises), figures[int(np.argmin(gains))]
+    if not gain >= -noise:
+        return (
+            f"the model is worse than a constant: {worst}. If the held-out rows are like the "
+            "others, lower train.learning_rate or leave the penalties to be learned"
+        )
+    if gain < noise / 4:
+        say("export", f"the model is no better than a constant: {worst}")
     return None
