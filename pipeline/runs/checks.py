@@ -97,7 +97,10 @@ def check_scores(today: Day, history: Sequence[Day]) -> str | None:
         return None
     usual = median(trial.correlation for trial in trials)
     error = median(trial.correlation_error for trial in trials)
-    if _falls_short(today.trial, usual, error, share=1 / 4):
+    # A small day of shuffled labels is not clearly under a quarter, but is far from the usual.
+    far = usual - 2 * SIGMAS * math.hypot(today.trial.correlation_error, error)
+    lost = today.trial.correlation < min(usual / 4, far) and usual > 2 * error
+    if lost or _falls_short(today.trial, usual, error, share=1 / 4):
         return (
             f"the labels disagree with the served model: their correlation with its scores is "
             f"{today.trial.correlation:+.2f}, and is usually {usual:+.2f}"
