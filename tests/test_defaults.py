@@ -10,6 +10,7 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 
 from pipeline import api
 from pipeline.errors import UserError
+from pipeline.training import gibbs
 
 pytestmark = pytest.mark.usefixtures("no_report")
 DEFAULT = {"model": {}, "train": {}}
@@ -176,3 +177,36 @@ def test_lambda_gets_past_its_opening_plateau(tmp_path):
         train={"objective": "lambda"},
     )
     assert results(config)["test"]["gauc"] > 0.7, trained_of(config).progress.history
+
+
+def ratings(rows, seed):
+    world, random = np.random.default_rng(0), np.random.default_rng(seed)
+    tastes, traits = world.normal(0, 0.6, (2, 400, 3))
+    user, film = (random.random((2, rows)) ** 2 * 400).astype(int)
+    truth = 3 + (tastes[user] * traits[film]).sum(1) - 0.2 * np.log1p(film)
+    return pd.DataFrame({"user": user, "film": film, "y": truth + random.normal(0, 0.6, rows)})
+
+
+def test_gibbs_sampling_beats_descent_and_is_updated_as_any_fm(tmp_path):
+    settings = {"model": {}, "train": {"objective": "squared"}}
+    config = make_config(tmp_path, ratings(8000, 1), categorical("user", "film"), "y", **settings)
+    plain, fresh = change(config, name="plain", train__gibbs_sweeps=0), ratings(20_000, 2)
+
+    def error(config):
+        return root_mean_squared_error(fresh["y"], api.predict(config, fresh)["score"])
+
+    assert api.run(config)["validation"]["rmse"] < api.run(plain)["validation"]["rmse"]
+    assert (sampled := error(config)) < error(plain) - 0.005
+    ratings(2000, 3).to_csv(tmp_path / "next.csv", index=False)
+    api.update(config, str(tmp_path / "next.csv"))
+    assert error(config) < sampled
+
+
+def test_a_gibbs_draw_has_the_mean_and_covariance_of_its_system():
+    random = np.random.default_rng(0)
+    root, pull = random.normal(size=(5, 9)), random.normal(size=5)
+    system, draws = root @ root.T, np.eye(5)
+    for noise in draws:
+        gibbs._solve_with_noise(system.copy(), mean := pull.copy(), noise)
+    np.testing.assert_allclose(mean, np.linalg.solve(system, pull))
+    np.testing.assert_allclose((draws - mean).T @ (draws - mean), np.linalg.inv(system))

@@ -131,6 +131,7 @@ class TrainConfig(Section):
     table_l2: NonNegativeFloat | None = None
     linear_l2: NonNegativeFloat | None = None
     learned_penalties: list[Literal["weights", "factors"]] | None = None
+    gibbs_sweeps: Annotated[int, Field(ge=0, le=10_000)] = 100
     threads: Annotated[int, Field(ge=1, le=16)] = 2
     init_from: Location | None = None
     continue_from: Location | None = None

@@ -30,7 +30,7 @@ def evaluate_model(
     scored = {split: score_split(model, records, split, config) for split in splits}
     results: dict[str, Any] = {split: measure(scored[split], config) for split in splits}
     if trained.has_learned_validation:
-        results = {"validation": history[trained.progress.best]["validation"]} | results
+        results = {"validation": trained.validation} | results
         results["models"] = {"validation": "before it learned those rows", "test": "as exported"}
     if not config.data.implicit:
         flat = (constant(model, scored[split], records, config) for split in splits)

@@ -2,7 +2,7 @@
 
 schema.json, keys.arrow, config.yaml
 epoch-003-00000.npz     all state, as of that epoch and window
-final.npz               in place of that, once the model has learned held-out rows too
+final.npz               in place of that, after Gibbs sampling or learning held-out rows too
 trained.json            written last: the best epoch, and the history
 """
 
@@ -139,6 +139,12 @@ class Trained:
         return "validation_rows_learned" in self.summary
 
     @property
+    def validation(self) -> dict[str, Any]:
+        """The metrics on the validation rows, from before any of those were learned."""
+        progress = self.progress
+        return dict(self.summary.get("sampled") or progress.history[progress.best]["validation"])
+
+    @property
     def unseen_splits(self) -> list[str]:
         """Those on which the model can still be measured, up to an update's last pass."""
         return ["test"] if self.has_learned_validation else ["validation", "test"]
@@ -161,7 +167,9 @@ class Trained:
 
     @property
     def checkpoint(self) -> str:
-        final = self.has_learned_held_out or self.has_learned_validation
+        final = (
+            self.has_learned_held_out or self.has_learned_validation or "sampled" in self.summary
+        )
         name = FINAL if final else self.progress.best_file_name
         return f"{self.folder}/{name}"
 

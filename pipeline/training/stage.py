@@ -1,11 +1,13 @@
 """The train stage."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from pipeline.config import Config
 from pipeline.config.loading import to_yaml
 from pipeline.errors import UserError
-from pipeline.evaluation import baseline
+from pipeline.evaluation import baseline, metrics
+from pipeline.evaluation.scoring import score_split
 from pipeline.features.catalogue import Catalogue
 from pipeline.features.records import Records
 from pipeline.model import checkpoints
@@ -13,6 +15,7 @@ from pipeline.model.checkpoints import Progress, Trained
 from pipeline.model.model import Model
 from pipeline.runtime import files
 from pipeline.runtime.console import say
+from pipeline.training import gibbs
 from pipeline.training.cluster import Cluster
 from pipeline.training.descent import GradientLearner, HeldOut
 from pipeline.training.learner import Learner
@@ -58,17 +61,24 @@ def fit(
     progress = loop.run()
     summary = {"architecture": learner.model.architecture.model_dump()}
     summary["progress"] = progress.model_dump()
-    learned = _learn_validation(learner, folder, progress) if finish else {}
+    ending = _after_best_epoch(learner, folder, progress, finish)
     if cluster.is_chief:
-        trained.finish(summary | learned)
+        if ending:
+            checkpoints.save(
+                f"{folder}/{checkpoints.FINAL}", progress, learner.model, learner.state
+            )
+        trained.finish(summary | ending)
         _ = trained.model  # be sure of the checkpoint that stays before the others go
         loop.prune(keep_latest=0)
-        if learned:
+        if ending:
             files.remove(f"{folder}/{progress.best_file_name}")
     kept = f"kept epoch {progress.best + 1} of {progress.epoch}"
     if progress.best + 1 == config.train.epochs != 1 and records.rows("validation"):
         kept += "; more train.epochs may help"
-    if learned:
+    if "sampled" in ending:
+        key = config.train.watched
+        kept += f"; Gibbs sampling took its {key} to {ending['sampled'][key]:.4f}"
+    if "validation_rows_learned" in ending:
         kept += "; then learned the validation rows too"
     if cluster.size > 1:
         kept += f"; each worker sent {cluster.bytes_sent // max(cluster.steps, 1):,} bytes a step"
@@ -77,27 +87,42 @@ def fit(
     return trained
 
 
-def _learn_validation(learner: Learner, folder: str, progress: Progress) -> dict[str, int]:
-    """Go on from the best epoch. Returns what to add to the summary, if it applies."""
+def _after_best_epoch(
+    learner: Learner, folder: str, progress: Progress, finish: bool
+) -> dict[str, Any]:
+    """Sample, and learn the validation rows, where those apply. Returns what was done."""
     config, records, best = learner.config, learner.records, progress.best
     of_log = records.rows("validation") and not (config.data.validation or config.data.implicit)
-    wanted = config.train.learn_validation and config.trains_calibrated
-    if not (wanted and of_log and isinstance(learner, GradientLearner)):
+    wanted = finish and of_log and config.train.learn_validation and config.trains_calibrated
+    # The validation rows stay unseen if the gate has no others.
+    wanted = wanted and not (config.export.gate and not records.rows("test"))
+    if not (isinstance(learner, GradientLearner) and (wanted or gibbs.applies(learner))):
         return {}
-    learner.cluster.all_gather("saved")
-    checkpoints.restore(f"{folder}/{progress.best_file_name}", learner.model, learner.state)
-    learner.cluster.all_gather("restored")  # before the chief deletes that file
-    # These rows stay unseen if the gate has no others, or they show the model to be useless.
-    gated = config.export.gate and not records.rows("test")
-    if gated or baseline.worse(learner.model, records, "validation", config):
-        return {}
-    # An average takes several epochs to forget that the rows were missing.
-    learner.learn_validation(
-        best + 1, min((best + 1) // 2, 8) if learner.average and best > 3 else 0
-    )
-    if learner.cluster.is_chief:
-        checkpoints.save(f"{folder}/{checkpoints.FINAL}", progress, learner.model, learner.state)
-    return {"validation_rows_learned": records.rows("validation")}
+
+    def restore() -> None:
+        learner.cluster.all_gather("saved")
+        checkpoints.restore(f"{folder}/{progress.best_file_name}", learner.model, learner.state)
+        learner.cluster.all_gather("restored")  # before the chief deletes that file
+
+    restore()
+    ending: dict[str, Any] = {}
+    wanted = wanted and not baseline.worse(learner.model, records, "validation", config)
+    if gibbs.applies(learner):
+        gibbs.sample(learner, ["train"])
+        sampled = metrics.measure(score_split(learner.model, records, "validation", config), config)
+        key = config.train.watched
+        if metrics.gain(key, sampled[key] or 0, progress.history[best]["validation"][key]) > 0:
+            ending["sampled"] = sampled
+        if wanted:
+            restore()
+    if wanted:
+        # An average takes several epochs to forget that the rows were missing.
+        epochs = min((best + 1) // 2, 8) if learner.average and best > 3 else 0
+        learner.learn_validation(best + 1, epochs)
+        if ending:
+            gibbs.sample(learner, ["train", "validation"])
+        ending["validation_rows_learned"] = records.rows("validation")
+    return ending
 
 
 def learn_held_out(trained: Trained, config: Config, held_out: HeldOut) -> Trained:

@@ -124,10 +124,9 @@ def _try(trial: optuna.Trial, plan: Plan, first: bool, keep_model: bool) -> floa
     try:
         learner = new_learner(new_model(tried, records), tried, records, Cluster())
         start = Start(plan.parent) if plan.parent else None
-        progress = fit(learner, folder, start, on_epoch).progress
+        return float(fit(learner, folder, start, on_epoch).validation[watched])
     except Diverged:
         raise optuna.TrialPruned from None
     finally:
         console.quiet = quiet
         files.remove(folder)
-    return float(progress.history[progress.best]["validation"][watched])
