@@ -85,13 +85,17 @@ def demo() -> None:
 def init(
     data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder or glob.")],
     label: Annotated[
-        str, typer.Option(help="The label's column; with no header, its number from 0.")
-    ] = "label",
+        str | None, typer.Option(help="The label's column; with no header, its number from 0.")
+    ] = None,
+    objective: Annotated[str | None, typer.Option(help="Default: what suits the label.")] = None,
+    implicit: Annotated[
+        bool, typer.Option("--implicit", help="Every row is a user choosing an item.")
+    ] = False,
 ) -> None:
     """Print a config inferred from the data."""
     from pipeline.workflows.init import draft_config
 
-    sys.stdout.buffer.write(draft_config(data, label).encode())
+    sys.stdout.buffer.write(draft_config(data, label, objective, implicit).encode())
 
 
 @with_config
@@ -143,9 +147,9 @@ def evaluate(
     """Write metrics.json and report.html, or print an export's metrics on a file."""
     if output and not output.lower().endswith(".json"):
         raise UserError(f"cannot write {output}: metrics go to a .json file")
-    from pipeline.runtime import files
+    from pipeline.runtime import files, listing
 
-    if output and data and files.absolute(output) in files.expand([data]):
+    if output and data and files.absolute(output) in listing.expand([data]):
         raise UserError(f"{output} is an input. Choose another output")
     with redirect_stdout(sys.stderr) if data else nullcontext():  # the JSON stands alone
         results = api.evaluate(config, data, version)

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from pipeline.config import DataConfig
 from pipeline.errors import UserError
 from pipeline.reading import Column, framing, read_files, sources
-from pipeline.runtime import files
+from pipeline.runtime import listing
 
 COLUMNS = [Column("_label", "y", "binary"), Column("a", "a", "text"), Column("n", "n", "number")]
 CLEAN = b"y,a,n\n1,007,1.5\n0,NA,\n1,x y,-2\n"
@@ -104,9 +104,8 @@ def test_a_bad_row_is_set_aside_with_its_line(folder, line, reason):
         ("a.csv", CLEAN + b"1," + b"x" * 3_000_000, "line 5 is longer than the limit"),
         ("a.csv.gz", gzip.compress(CLEAN * 500)[:-20], "cannot read"),
         ("a.parquet", CLEAN, "cannot read"),
-        ("a.dat", CLEAN.replace(b",", b"::"), "'::' between its cells"),
     ],
-    ids=range(9),
+    ids=range(8),
 )
 def test_unreadable_files_name_the_cause(folder, name, content, message):
     with pytest.raises(UserError, match=message):
@@ -323,7 +322,7 @@ def test_globs_lists_and_folders(tmp_path):
     for name in ("b.csv", "a.csv", "_SUCCESS", "odd[1].tsv"):
         (tmp_path / name).touch()
     a, b, odd = (str(tmp_path / name) for name in ("a.csv", "b.csv", "odd[1].tsv"))
-    assert files.expand([odd, f"{tmp_path}/*.csv", a]) == [odd, a, b]
-    assert files.expand([str(tmp_path)]) == [a, b, odd]
+    assert listing.expand([odd, f"{tmp_path}/*.csv", a]) == [odd, a, b]
+    assert listing.expand([str(tmp_path)]) == [a, b, odd]
     with pytest.raises(UserError, match="no file matches"):
-        files.expand([f"{tmp_path}/*.gz"])
+        listing.expand([f"{tmp_path}/*.gz"])

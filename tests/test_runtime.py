@@ -12,7 +12,7 @@ from helpers import config_file, make_config
 from numba.core import caching
 
 from pipeline import cli
-from pipeline.runtime import files, process
+from pipeline.runtime import files, listing, process
 from pipeline.runtime.libraries import compiled, direct_call
 
 CALLER = """
@@ -81,7 +81,7 @@ def test_a_glob_finds_the_same_files_by_path_and_by_address(tmp_path):
     for name in ("a.csv", "x/b.csv", "x/y/c.csv", "x/d.txt"):
         files.write_bytes(f"{tmp_path}/{name}", b"")
     for pattern, count in (("**/*.csv", 3), ("*/*.csv", 1), ("x/**", 3)):
-        by_path = files.expand([f"{tmp_path}/{pattern}"])
-        by_address = files.expand([f"file://{tmp_path}/{pattern}"])
+        by_path = listing.expand([f"{tmp_path}/{pattern}"])
+        by_address = listing.expand([f"file://{tmp_path}/{pattern}"])
         assert sorted(by_address) == sorted(f"file://{path}" for path in by_path)
         assert len(by_path) == count

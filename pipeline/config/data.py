@@ -13,6 +13,15 @@ Files = Annotated[
     BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
     Field(min_length=1),
 ]
+
+
+def _as_texts(given: Any) -> Any:
+    """YAML reads an unquoted 2 or true as no text."""
+    values = given if isinstance(given, list) else [given]
+    return [str(value).lower() if isinstance(value, int | float) else value for value in values]
+
+
+Spellings = Annotated[list[str], BeforeValidator(_as_texts), Field(min_length=1)]
 Format = Literal["csv", "parquet", "jsonl", "libsvm", "libffm"]
 
 # Format 1 spells out these keys for every field, whatever its kind.
@@ -58,10 +67,13 @@ class DataConfig(Section):
     test: Files | None = None
     format: Format | None = None
     columns: list[str] | None = None
-    separator: Annotated[str, Field(pattern=r'^[^\r\n"\x80-\x{10FFFF}]$')] | None = None
+    separator: Annotated[str, Field(pattern=r'^[^\r\n"\x80-\x{10FFFF}]+$')] | None = None
     quoted: bool = True
     decimal: Literal[".", ","] = "."
+    missing: Spellings | None = None
     label: str | None = None
+    positive: Spellings | None = None
+    negative: Spellings | None = None
     label_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     key: str | None = None
     group: str | None = None
@@ -87,6 +99,9 @@ class DataConfig(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         require(self.label or self.implicit, "label is needed: name the column to predict")
+        require(self.separator != "\\t", 'separator: a tab is "\\t", in double quotes')
+        both = set(self.positive or ()) & set(self.negative or ())
+        require(not both, f"{min(both, default='')!r} is both positive and negative")
         require(self.time or self.split_by != "time", "a split by time needs data.time")
         require(self.group or self.split_by != "group", "a split by group needs data.group")
         require(

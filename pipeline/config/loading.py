@@ -110,7 +110,7 @@ def _describe(problem: Any) -> str:
     elif problem["type"] == "model_type":
         message = f"expected keys and values, as in {{key: value}}, but got {given!r}"
     elif problem["type"] == "string_pattern_mismatch":
-        message = f'expected one ASCII character, but got {given!r}. A tab is "\\t"'
+        message = f"expected ASCII characters other than a quote, but got {given!r}"
     else:
         message = f"{problem['msg'].replace('Input should be', 'expected')}, but got {given!r:.80}"
     return f"{key}: {message}" if key else message

@@ -15,9 +15,9 @@ from pipeline.features.records import Records
 from pipeline.features.schema import Schema
 from pipeline.model.checkpoints import Trained
 from pipeline.preprocess.stage import Order, write_records
-from pipeline.reading.sources import format_by_extension
+from pipeline.reading.formats import format_by_extension
 from pipeline.runs.ledger import InputFile
-from pipeline.runtime import files
+from pipeline.runtime import files, listing
 from pipeline.runtime.console import say
 
 
@@ -64,7 +64,7 @@ def evaluate_model(
 @contextmanager
 def labelled_file(config: Config, patterns: Sequence[str], schema: Schema) -> Iterator[Records]:
     """Temporary records with every row of these files, unsampled, in the split `train`."""
-    paths = files.expand(patterns)
+    paths = listing.expand(patterns)
     whole = {"split": SplitConfig(by="row", validation=0, test=0), "keep_negatives": 1.0}
     named = {"format": None} if all(map(format_by_extension, paths)) else {}
     data = config.data.model_copy(update=whole | named | {"layout": "packed"})

@@ -45,3 +45,9 @@ class Job:
             Column("_split", data.split.column or "", "text"),
         ]
         return [column for column in others if column.source] + columns_of(self.fields)
+
+    @property
+    def columns_to_read(self) -> list[Column]:
+        """With a class's spelling, by which bad rows are judged."""
+        label, classes = self.data.label, self.binary or self.data.positive
+        return self.columns + ([Column("_class", label, "text")] if label and classes else [])

@@ -1,6 +1,5 @@
 """Parsing a chunk once, into a spill file of fingerprints and numbers."""
 
-import json
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
@@ -9,13 +8,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.errors import UserError
-from pipeline.features.fingerprints import as_tensor, fingerprint
-from pipeline.preprocess import spill
+from pipeline.features.fingerprints import MISSING, as_tensor, fingerprint
+from pipeline.preprocess import rejects, spill
 from pipeline.preprocess.job import Job
 from pipeline.preprocess.marks import BlockMarks, mark_block
 from pipeline.reading import Block, Chunk, block_readers
 from pipeline.reading.coded import coded, distinct_of, plain
-from pipeline.runtime import files
 from pipeline.runtime.threads import THREADS, ahead
 
 FEW_VALUES = 50  # a field with no more than this many keeps their text, for the report
@@ -33,9 +31,8 @@ class Part:
     line: int
     path: str
     rows: int
-    rejected: int
-    not_positive: int  # left out of implicit data
-    examples: list[str]
+    account: rejects.Account
+    grouped: bool  # whether any row names its group
     last_line: int
     marks: BlockMarks
     weighings: np.ndarray | None  # some distinct (label, weight); None unless all weights are whole
@@ -43,7 +40,7 @@ class Part:
 
 def parse_chunk(numbered: tuple[int, Chunk], job: Job) -> Iterator[tuple[Part, Names]]:
     file, chunk = numbered
-    readers = block_readers(chunk, job.data, job.columns)
+    readers = block_readers(chunk, job.data, job.columns_to_read)
     # With fewer files than cores, each file has to keep several busy.
     threads = max(THREADS // sum(each.split == "train" for each in job.inputs), 1)
     return filter(None, ahead(lambda read: _spill(read(), file, job), readers, threads))
@@ -55,20 +52,21 @@ def _spill(block: Block, file: int, job: Job) -> tuple[Part, Names] | None:
         return None
     line = min([*block.lines[:1].tolist(), *block.rejects])
     name = f"{file:05}-{line:012}"
-    examples = _write_rejects(block, job.inputs[file].path, f"{job.staging}/rejected/{name}.jsonl")
-    table, rejected = block.only(block.good).table, len(block.rejects)
-    if not len(table) and rejected >= HOPELESS_ROWS and line <= FEW_VALUES:
-        raise UserError(f"none of the first rows can be read: {examples[0]}")
-    readable = len(table)
+    listing = f"{job.staging}/rejected/{name}.jsonl"
+    account = rejects.account_for(block, job.inputs[file].path, job.data, listing)
+    table = block.only(block.good).table
+    if not len(table) and account.rejected >= HOPELESS_ROWS and line <= FEW_VALUES:
+        raise UserError(f"none of the first rows can be read: {account.examples[0]}")
     if job.data.implicit and job.data.label:
         table = table.filter(pc.greater(plain(table["_label"]), 0))
     prepared, names = _prepare(table, job)
     path = f"{job.scratch}/{name}.arrow"
     spill.write(path, prepared)
-    counts = len(table), rejected, readable - len(table)
+    grouped = not job.data.group or bool((prepared["_group"].to_numpy() != MISSING).any())
+    counts = len(table), account, grouped
     last_line = max([*block.lines[-1:].tolist(), *block.rejects])
     return Part(
-        file, line, path, *counts, examples, last_line, mark_block(prepared), _weighings(prepared)
+        file, line, path, *counts, last_line, mark_block(prepared), _weighings(prepared)
     ), names
 
 
@@ -77,14 +75,6 @@ def _weighings(table: pa.Table) -> np.ndarray | None:
         return None
     pairs = table["_label"].to_numpy() + 1j * table["_weight"].to_numpy()
     return np.unique(pairs)[:1000]
-
-
-def _write_rejects(block: Block, source: str, path: str) -> list[str]:
-    rejects = sorted(block.rejects.items())
-    if rejects:
-        entries = ({"file": source, "line": line, "reason": reason} for line, reason in rejects)
-        files.write_bytes(path, "".join(json.dumps(entry) + "\n" for entry in entries).encode())
-    return [f"{source}, line {line}: {reason}" for line, reason in rejects[:3]]
 
 
 def _prepare(table: pa.Table, job: Job) -> tuple[pa.Table, Names]:

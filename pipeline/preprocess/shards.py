@@ -13,7 +13,7 @@ import pyarrow as pa
 from pipeline.errors import UserError
 from pipeline.features.fingerprints import MISSING
 from pipeline.features.records import SPLITS
-from pipeline.preprocess import spill
+from pipeline.preprocess import rejects, spill
 from pipeline.preprocess.job import Job
 from pipeline.preprocess.parse import Part
 from pipeline.preprocess.randomness import NAMING, SAMPLING, SPLITTING, THINNING, scramble
@@ -66,17 +66,11 @@ def _weights_are_counts(parts: list[Part], job: Job) -> bool:
 
 
 def _check_rows(parts: list[Part], source: str, job: Job) -> None:
-    rejected = sum(part.rejected for part in parts)
-    read = rejected + sum(part.rows + part.not_positive for part in parts)
-    if rejected > job.data.max_bad_share * read:
-        examples = [example for part in parts for example in part.examples][:3]
-        raise UserError(
-            f"{rejected:,} of {read:,} rows of data.{source} cannot be read, which is more than "
-            f"data.max_bad_share ({job.data.max_bad_share:.1%}). The first:\n  "
-            + "\n  ".join(examples)
-        )
+    rejects.check([part.account for part in parts], f"data.{source}", job.data)
     if not any(part.rows for part in parts):
-        raise UserError(f"data.{source} has no {'positive ' if read else ''}rows")
+        raise UserError(f"data.{source} has no {'positive ' if parts else ''}rows")
+    if not any(part.grouped for part in parts):
+        raise UserError(f"no row of data.{source} has a {job.data.group!r}, so there are no groups")
 
 
 def _chance(keys: np.ndarray, stream: int, job: Job) -> np.ndarray:

@@ -12,8 +12,10 @@ from pipeline.features.records import SPLITS, Records
 from pipeline.features.schema import Schema
 from pipeline.preprocess.job import Job
 from pipeline.reading import format_of
+from pipeline.reading.block import OWN_WEIGHT
+from pipeline.reading.formats import format_by_extension
 from pipeline.reading.inference import sparse_fields
-from pipeline.reading.sources import format_by_extension, whole_file
+from pipeline.reading.sources import has_weights, whole_file
 from pipeline.runs import contents, first_release
 from pipeline.runs.layout import RECORDS_MARKER, Workdir
 from pipeline.runs.ledger import InputFile, asked_for, data_settings, file_patterns, now
@@ -44,7 +46,13 @@ class Order:
 
     def key(self, binary: bool) -> str:
         inputs = [
-            (file.split, file.content, file.learned_lines, format_by_extension(file.path))
+            (
+                file.split,
+                file.content,
+                file.surroundings,
+                file.learned_lines,
+                format_by_extension(file.path),
+            )
             for file in self.inputs
         ]
         return files.digest(self.settings, inputs, binary)
@@ -85,8 +93,9 @@ def _suit(records: Records, order: Order) -> bool:
     """Records serve every objective, unless the reading of labels made a difference."""
     if records.source["binary"] == order.binary:
         return True
-    plain = all(split.get("binary", True) for split in records.report["splits"].values())
-    return plain and not records.report["rows"]["rejected"]
+    splits = [split for split in records.report["splits"].values() if split["rows"]]
+    plain = all(split["binary"] and split["label_min"] >= 0 for split in splits)
+    return (plain or not order.binary) and not records.report["rows"]["rejected"]
 
 
 def make_records(order: Order, beam_args: Sequence[str] = ()) -> Records:
@@ -132,9 +141,11 @@ def make_job(order: Order, staging: str) -> Job:
     data = config.data
     if data.split_by == "group" and not data.split.by and config.group_is_field:
         data = data.model_copy(update={"split": data.split.model_copy(update={"by": "row"})})
+    if not data.weight and has_weights([file.path for file in inputs], data):
+        data = data.model_copy(update={"weight": OWN_WEIGHT})
     job = Job(data, fields, order.binary, inputs, staging, frozen, order.learn_all, growing)
     for file in (inputs[0], inputs[-1]):  # the commonest mistakes, before any work
-        whole_file(file.path, config.data, job.columns)
+        whole_file(file.path, data, job.columns)
     return job
 
 
@@ -143,7 +154,7 @@ def _fields_from_files(config: Config, inputs: list[InputFile]) -> dict[str, Fie
     file_format = format_of(paths[0], config.data.format)
     if file_format not in ("libsvm", "libffm"):
         raise UserError(f"the config has no fields. `xfm init {paths[0]} --label ...` drafts them")
-    return sparse_fields(paths, file_format)
+    return sparse_fields(paths, config.data)
 
 
 def _check_splits(records: Records, order: Order) -> None:

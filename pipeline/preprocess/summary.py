@@ -33,8 +33,8 @@ def write_summary(
         split: [file for file in written if file.split == split] for split in records.SPLITS
     }
     splits = {split: _describe_split(split_files) for split, split_files in by_split.items()}
-    rejected = sum(part.rejected for part in parts)
-    read = rejected + sum(part.rows + part.not_positive for part in parts)
+    rejected = sum(part.account.rejected for part in parts)
+    read = sum(part.account.rows for part in parts)
     kept = sum(split["rows"] for split in splits.values())
     unknown = np.bincount(schema.slot_fields, sum(file.unknown for file in by_split["train"]))
     report = {
@@ -78,7 +78,7 @@ def _describe_inputs(parts: list[Part], job: Job) -> list[dict[str, Any]]:
     return [
         file.model_dump()
         | {
-            "rows": sum(part.rows + part.rejected + part.not_positive for part in file_parts),
+            "rows": sum(part.account.rows for part in file_parts),
             "last_line": max((part.last_line for part in file_parts), default=file.learned_lines),
             "marks": merge_marks([part.marks for part in file_parts]).model_dump(),
         }

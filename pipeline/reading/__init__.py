@@ -1,6 +1,7 @@
 """From raw files to Arrow tables, with every unreadable row accounted for."""
 
 from pipeline.reading.block import Block, Column
-from pipeline.reading.sources import Chunk, block_readers, format_of, read_files, split_file
+from pipeline.reading.formats import format_of
+from pipeline.reading.sources import Chunk, block_readers, read_files, split_file
 
 __all__ = ["Block", "Chunk", "Column", "block_readers", "format_of", "read_files", "split_file"]

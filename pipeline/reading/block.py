@@ -1,13 +1,16 @@
 """What is asked of a reader, and what it gives back."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
 from pipeline.errors import UserError, suggest
+
+OWN_WEIGHT = ".weight"  # the source of weights from a side file or `label:weight`; otherwise 1
+WRAPPERS = ("list", "bag", "array", "element", "item", "array_element")  # lakes' names for a list
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class Block:
     table: pa.Table
     lines: np.ndarray  # where each row of the table starts; in Parquet, its row number
     rejects: dict[int, str] = field(default_factory=dict)  # line -> reason
+    spans: dict[int, int] = field(default_factory=dict)  # the lines of a row that has several
+    lost_labels: list[str] = field(default_factory=list)  # of rejects that are not in the table
 
     def reject(self, bad: np.ndarray, reason: Callable[[int], str]) -> None:
         """Note the rows marked `bad`. They stay in the table, and only their first fault counts."""
@@ -39,12 +44,15 @@ class Block:
 
     def only(self, kept: np.ndarray) -> "Block":
         return (
-            self if kept.all() else Block(self.table.filter(kept), self.lines[kept], self.rejects)
+            self
+            if kept.all()
+            else replace(self, table=self.table.filter(kept), lines=self.lines[kept])
         )
 
     def after(self, line: int) -> "Block":
         rejects = {number: reason for number, reason in self.rejects.items() if number > line}
-        return Block(self.table, self.lines, rejects).only(self.lines > line)
+        lost = self.lost_labels if len(rejects) == len(self.rejects) else []
+        return replace(self, rejects=rejects, lost_labels=lost).only(self.lines > line)
 
     @property
     def good(self) -> np.ndarray:
@@ -52,13 +60,18 @@ class Block:
 
 
 def fold(name: str) -> str:
-    return name.strip().casefold()
+    return " ".join(name.split()).casefold()
 
 
 def same_name(name: str, names: Sequence[str]) -> list[int]:
     """Where `name` is among `names`: exactly, or else whatever the letter case and spacing."""
     exact = [index for index, other in enumerate(names) if other == name]
     return exact or [index for index, other in enumerate(names) if fold(other) == fold(name)]
+
+
+def inner_name(outer: str, inner: str, siblings: int) -> str:
+    """The path of a nested value, without the levels that only wrap a list."""
+    return outer if siblings == 1 and inner in WRAPPERS else f"{outer}.{inner}"
 
 
 def locate(columns: Sequence[Column], names: Sequence[str], path: str) -> dict[str, int]:

@@ -1,6 +1,8 @@
 """From the cells of any format to text and numbers."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -17,10 +19,12 @@ NO_NUMBER = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "n
 DAY_OR_MONTH_FIRST = r"\s*\d{1,2}[/.-]\d{1,2}[/.-]"
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
+Reject = Callable[[np.ndarray, str], None]  # which cells, and their fault
+
 
 def typed(block: Block, columns: Sequence[Column], data: DataConfig) -> Block:
     """`block` with coded strings or float64 under each column's name, and its faults noted."""
-    result = Block(block.table, block.lines, dict(block.rejects))
+    result = replace(block, rejects=dict(block.rejects))
     arrays = {}
     for column in columns:
         if column.source in block.table.column_names:
@@ -53,9 +57,7 @@ def _typed_column(
     return coded(_convert(values, column, data, reject), indices)
 
 
-def _convert(
-    cells: pa.Array, column: Column, data: DataConfig, reject: Callable[[np.ndarray, str], None]
-) -> pa.Array:
+def _convert(cells: pa.Array, column: Column, data: DataConfig, reject: Reject) -> pa.Array:
     if column.kind == "text":
         return as_text(cells)
     if column.kind == "list":
@@ -65,27 +67,58 @@ def _convert(
             reject(counts > limits.VALUES_PER_CELL, f"has over {limits.VALUES_PER_CELL:,} values")
         return text
     if column.kind == "time":
-        times = _as_times(cells, data.time_format)
+        times = as_times(cells, data.time_format)
         reject(
             ~np.isfinite(times), "is not an unambiguous time (data.time_format can give its form)"
         )
         return pa.array(times)
+    if column.kind in ("label", "binary"):
+        return pa.array(_checked_labels(cells, column, data, reject))
     numbers, unreadable = as_numbers(cells, data.decimal)
     if column.kind == "number":
         if unreadable.any():
+            unreadable &= ~_among(cells, data.missing)
             commas = np.asarray(pc.match_substring_regex(as_text(cells), r"^\s*[-+]?\d+,\d+\s*$"))
             reject(unreadable & commas, "is not a number (for a decimal comma, set data.decimal)")
-        reject(unreadable, "is not a number")
-    elif column.kind == "weight":
-        reject(~((numbers >= 0) & (numbers <= FLOAT32_MAX)), "is not a weight of 0 or more")
+        reject(unreadable, "is not a number (data.missing can name such a word)")
     else:
-        reject(~(np.abs(numbers) <= FLOAT32_MAX), "is not a label")
-        low, high = data.label_range or (-np.inf, np.inf)
-        reject((numbers < low) | (numbers > high), "is outside data.label_range")
-        if column.kind == "binary":
-            hint = "is not 0/1, -1/+1 or true/false (ratings need train.objective: squared)"
-            reject(~np.isin(numbers, (-1, 0, 1)), hint)
+        reject(~((numbers >= 0) & (numbers <= FLOAT32_MAX)), "is not a weight of 0 or more")
     return pa.array(numbers)
+
+
+def _checked_labels(
+    cells: pa.Array, column: Column, data: DataConfig, reject: Reject
+) -> np.ndarray:
+    labels = as_labels(cells, data)
+    if data.positive or data.negative:
+        reject(np.isnan(labels), "is neither data.positive nor data.negative")
+    reject(~(np.abs(labels) <= FLOAT32_MAX), "is not a label (data.positive can name a class)")
+    low, high = data.label_range or (-np.inf, np.inf)
+    reject((labels < low) | (labels > high), "is outside data.label_range")
+    if column.kind == "binary":
+        hint = "for counts, write `data.negative: 0`; for ratings, `train.objective: squared`"
+        reject(~np.isin(labels, (-1, 0, 1)), f"is not 0/1, -1/+1 or true/false ({hint})")
+    return labels
+
+
+def as_labels(cells: pa.Array, data: DataConfig) -> np.ndarray:
+    """Numbers, or 1 and 0 for the classes that the config names. NaN for all else."""
+    if not (data.positive or data.negative):
+        return as_numbers(cells, data.decimal)[0]
+    positive = _among(cells, data.positive) if data.positive else as_numbers(cells)[0] > 0
+    negative = _among(cells, data.negative) if data.negative else ~positive & ~_among(cells, [""])
+    return np.select([negative, positive], [0, 1], np.nan)
+
+
+def plain_spelling(cells: pa.Array) -> pa.Array:
+    """Without what tools change unasked: letter case, outer spaces, and `.0` after a number."""
+    text = pc.utf8_lower(pc.utf8_trim_whitespace(as_text(cells)))
+    return pc.replace_substring_regex(text, r"^\+?(-?\d+)(\.0+)?$", r"\1")
+
+
+def _among(cells: pa.Array, spellings: Sequence[str] | None) -> np.ndarray:
+    wanted = plain_spelling(pa.array(spellings or [], pa.string()))
+    return np.asarray(pc.is_in(plain_spelling(cells), wanted))
 
 
 def as_text(cells: pa.Array, separator: str | None = None) -> pa.Array:
@@ -98,6 +131,11 @@ def as_text(cells: pa.Array, separator: str | None = None) -> pa.Array:
         return pc.binary_join(
             pa.ListArray.from_arrays(offsets, as_text(lists.flatten())), separator
         )
+    if pa.types.is_decimal(cells.type):  # Arrow would spell 0 as 0E-9
+        text = cells.cast(pa.string()).fill_null("")
+        odd = pc.match_substring(text, "E")
+        spelt = pa.array([f"{number:f}" for number in cells.filter(odd).to_pylist()], pa.string())
+        return pc.replace_substring_regex(pc.replace_with_mask(text, odd, spelt), r"\.0+$", "")
     if pa.types.is_floating(cells.type):
         # Ids become floats when pandas meets a gap, and Arrow would spell big ones as 1e+10.
         whole = pc.and_(pc.equal(cells, pc.floor(cells)), pc.less(pc.abs(cells), 2.0**63))
@@ -128,22 +166,40 @@ def as_numbers(cells: pa.Array, decimal: str = ".") -> tuple[np.ndarray, np.ndar
     return numbers.to_numpy(zero_copy_only=False), unreadable
 
 
-def _as_times(cells: pa.Array, time_format: str | None) -> np.ndarray:
+def as_times(cells: pa.Array, time_format: str | None) -> np.ndarray:
     """Numbers as they are and dates as seconds since 1970; NaN where it is neither."""
+    if pa.types.is_temporal(cells.type):
+        return _seconds(cells)
+    if not (time_format or pa.types.is_string(cells.type)):
+        return as_numbers(cells)[0]
+    given = pc.if_else(pc.equal(written := as_text(cells), ""), None, written)
+    for usual in (
+        () if time_format else (pa.float64(), pa.timestamp("us"), pa.timestamp("us", "UTC"))
+    ):
+        with suppress(pa.ArrowInvalid):
+            given[:10].cast(usual)  # a cast that fails takes long to do so
+            return as_times(given.cast(usual), None)
+    return _written_times(written, time_format)
+
+
+def _seconds(stamps: pa.Array) -> np.ndarray:
+    micros = stamps.cast(pa.timestamp("us", getattr(stamps.type, "tz", None)), safe=False)
+    return micros.cast(pa.int64()).to_numpy(zero_copy_only=False) / 1e6
+
+
+def _written_times(written: pa.Array, time_format: str | None) -> np.ndarray:
     import pandas as pd
 
-    written = as_text(cells)
     text = written.to_pandas().str.strip()
     times = np.full(len(text), np.nan)
     if not time_format:
         times[:] = as_numbers(written)[0]
         text = text.mask(text.str.match(DAY_OR_MONTH_FIRST) | ~text.str.contains(r"\d{4}"))
-    stamped = pa.types.is_temporal(cells.type)
-    for form in [time_format] if time_format and not stamped else ["ISO8601", "mixed"]:
+    for form in [time_format] if time_format else ["ISO8601", "mixed"]:
         open_ = np.isnan(times)
         try:
             dates = pd.to_datetime(text[open_], format=form, utc=True, errors="coerce")
         except ValueError as error:
-            raise UserError(f"data.time_format: {error}") from None
-        times[open_] = (dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
+            raise UserError(f"cannot read times as {form}: {error}") from None
+        times[open_] = _seconds(pa.array(dates.to_numpy("datetime64[us]"), from_pandas=True))
     return times

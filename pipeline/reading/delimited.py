@@ -1,13 +1,9 @@
 """CSV and TSV."""
 
 import codecs
-import csv
 import re
-from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import product
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,88 +11,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from pipeline.config import DataConfig
-from pipeline.errors import UserError, suggest
-from pipeline.reading.block import Block, Column, fold, locate
-from pipeline.reading.framing import BROKEN_QUOTE, NONE, NOT_UTF8, Piece
+from pipeline.reading.block import Block, Column, locate
+from pipeline.reading.dialects import SPACES, Dialect, pattern_of
+from pipeline.reading.framing import NOT_UTF8, Piece
 from pipeline.runtime.libraries import polars
 
-SEPARATORS = ",\t;|"
-HEADER_SEARCH_LINES = 50
-
-
-@dataclass(frozen=True)
-class Dialect:
-    separator: str
-    quoted: bool
-    names: tuple[str, ...]
-    header_line: int  # 0 when the file has no header
-
-    @property
-    def marks(self) -> tuple[int, int]:
-        """The separator and the quote, as bytes."""
-        return ord(self.separator), ord('"') if self.quoted else NONE
-
-
-def readings(start: bytes, path: str, data: DataConfig) -> list[Dialect]:
-    """Each of the first lines as a header, under each separator that the file may have."""
-    first = start.lstrip().splitlines()[:1]
-    if not data.separator and first and re.fullmatch(rb"[^,\t;|]*::[^,\t;|]*::.*", first[0]):
-        raise UserError(f"{path} has '::' between its cells. Replace that with a tab or a comma")
-    quoting: Any = csv.QUOTE_MINIMAL if data.quoted else csv.QUOTE_NONE
-    lines, dialects = enumerate(start.splitlines()[:HEADER_SEARCH_LINES], 1), []
-    for (number, line), separator in product(lines, data.separator or SEPARATORS):
-        with suppress(csv.Error):  # a line with a huge cell is no header
-            text = [line.decode(errors="replace")]
-            if cells := next(csv.reader(text, delimiter=separator, quoting=quoting)):
-                dialects.append(Dialect(separator, data.quoted, tuple(cells), number))
-    return dialects or [Dialect(",", data.quoted, ("",), 1)]
-
-
-def find_dialect(start: bytes, path: str, data: DataConfig, columns: Sequence[Column]) -> Dialect:
-    """Find the separator, and the header: the first line that names the most of `columns`."""
-    lines, sources = readings(start, path, data), {fold(column.source) for column in columns}
-
-    def named(line: Dialect) -> int:
-        return len(sources.intersection(map(fold, line.names)))
-
-    header = max(
-        lines,
-        key=lambda line: (named(line), len(line.names) > 1, -line.header_line, len(line.names)),
-    )
-    if data.columns and named(header) < sum(not column.optional for column in columns):
-        return _without_header(lines, path, data, columns)
-    if not named(header):
-        if len(header.names) > 1 and re.fullmatch(r"[-+]?[\d.]*", header.names[0]):
-            hint = (
-                "For a file with no header, give data.columns, or the label's number to `xfm init`."
-            )
-        else:
-            hint = suggest(columns[0].source, header.names)
-        raise UserError(f"{path} has no header that names {columns[0].source!r}. {hint}")
-    return header
-
-
-def _without_header(
-    lines: list[Dialect], path: str, data: DataConfig, columns: Sequence[Column]
-) -> Dialect:
-    layouts = [tuple(data.columns or ())]
-    if all(column.source != data.label for column in columns):  # rows to score need no label
-        layouts.append(tuple(name for name in layouts[0] if name != data.label))
-    fits = Counter(
-        (line.separator, names)
-        for line in lines
-        for names in layouts
-        if len(names) == len(line.names)
-    )
-    if not fits:
-        widest = max(len(line.names) for line in lines)
-        raise UserError(f"data.columns names {len(layouts[0])} columns, but {path} has {widest}")
-    separator, names = fits.most_common(1)[0][0]
-    return Dialect(separator, data.quoted, names, 0)
+UNIT_SEPARATOR = "\x1f"
 
 
 def parse(piece: Piece, path: str, dialect: Dialect, columns: Sequence[Column]) -> Block:
+    if len(dialect.separator) > 1:
+        piece = _with_one_byte_for(dialect.separator, piece)
+        dialect = replace(dialect, separator=UNIT_SEPARATOR, quoted=False)
     indices, width = locate(columns, dialect.names, path), len(dialect.names)
     # A line of separators is a spreadsheet's empty row, unless it can be a row of missing values.
     only_fields = len(indices) == width > 1 and not any(
@@ -105,23 +31,63 @@ def parse(piece: Piece, path: str, dialect: Dialect, columns: Sequence[Column]) 
     blank = piece.blank & ~(only_fields & (piece.widths == width))
     counted = ~blank & (piece.lines > dialect.header_line) & ~_repeated_headers(piece, dialect)
     not_utf8 = piece.not_utf8()
-    good = counted & (piece.widths == width) & ~not_utf8
+    # No cell holds a tab, so there a stray quote leaves no doubt where the cells end.
+    in_doubt = piece.unclosed & ((dialect.separator != "\t") | (piece.spans > 1))
+    good = counted & (piece.widths == width) & ~not_utf8 & ~in_doubt
 
     def fault(record: int) -> str:
         if not_utf8[record]:
             return NOT_UTF8
-        if piece.widths[record] == BROKEN_QUOTE:
+        if in_doubt[record]:
             return "a quoted cell is not closed (if quotes are plain text, set data.quoted: false)"
         return f"{piece.widths[record]} cells, where {width} were expected"
 
-    rejects = {
-        int(piece.lines[record]): fault(int(record)) for record in np.flatnonzero(counted & ~good)
-    }
-    cells = _cut(
-        piece.text_of(good), dialect, sorted(set(indices.values())), piece.irregular[good].any()
-    )
+    bad, long = np.flatnonzero(counted & ~good).tolist(), piece.spans > 1
+    rejects = {int(piece.lines[record]): fault(record) for record in bad}
+    spans = dict(zip(piece.lines[long].tolist(), piece.spans[long].tolist(), strict=True))
+    labels = [indices[c.source] for c in columns if c.name == "_label" and c.source in indices]
+    lost = [_cell_near(piece.record(record), at, dialect) for at in labels for record in bad]
+    wanted, irregular = sorted(set(indices.values())), bool(piece.irregular[good].any())
+    cells = _cut(_well_quoted(piece, good), dialect, wanted, irregular)
     table = pa.table({source: cells[str(index)] for source, index in indices.items()})
-    return Block(table, piece.lines[good], rejects)
+    return Block(table, piece.lines[good], rejects, spans, lost)
+
+
+def _with_one_byte_for(separator: str, piece: Piece) -> Piece:
+    records = piece.records()
+    if separator == SPACES:
+        records = pc.replace_substring_regex(records, r"^ +| +([\r\n]*)$", r"\1")
+    records = pc.replace_substring_regex(records, pattern_of(separator), UNIT_SEPARATOR)
+    _, bounds, data = records.buffers()
+    return replace(
+        piece,
+        data=np.append(np.frombuffer(data, np.uint8), np.uint8(0)),
+        bounds=np.frombuffer(bounds, np.int64, len(records) + 1),
+        widths=1 + pc.count_substring(records, UNIT_SEPARATOR).to_numpy(),
+        blank=np.asarray(pc.match_substring_regex(records, rf"^[\s{UNIT_SEPARATOR}]*$")),
+    )
+
+
+def _cell_near(record: bytes, index: int, dialect: Dialect) -> str:
+    """A guess at a cell of a broken record, by counting from the nearer end."""
+    cells, width = record.decode(errors="replace").split(dialect.separator), len(dialect.names)
+    at = index if 2 * index < width else index - width + len(cells)
+    return cells[at].strip('" \r\n') if 0 <= at < len(cells) else ""
+
+
+def _well_quoted(piece: Piece, kept: np.ndarray) -> pa.Array:
+    """Those records, with their quotes as RFC 4180 has them."""
+    records = piece.text_of(kept)
+    for odd, steps in (
+        (piece.escaped, [(r'\\(["\\])', r"\1\1"), (r"\\\\", r"\\")]),
+        (piece.unclosed, [('"', '""'), (r'([^\t\r\n]*"[^\t\r\n]*)', r'"\1"')]),
+    ):
+        if odd[kept].any():
+            mended = records.filter(odd[kept])
+            for pattern, replacement in steps:
+                mended = pc.replace_substring_regex(mended, pattern, replacement)
+            records = pc.replace_with_mask(records, odd[kept], mended)
+    return records
 
 
 def _cut(records: pa.Array, dialect: Dialect, wanted: list[int], irregular: bool) -> pa.Table:

@@ -43,16 +43,16 @@ class Entries(NamedTuple):
         cells[entry_keys, self.rows] = ranks[self.indices]
         repeated = np.bincount(entry_keys, minlength=count + 1) > (cells > 0).sum(axis=1)
         return [
-            self.joined(values, entry_keys == key)
+            self.joined(values, entry_keys == key, absent[key])
             if repeated[key]
             else coded(pa.concat_arrays([pa.array([absent[key]]), values.take(texts)]), cells[key])
             for key, texts in enumerate(np.split(order, bounds[1:])[:count])
         ]
 
-    def joined(self, values: pa.Array, chosen: np.ndarray) -> pa.Array:
+    def joined(self, values: pa.Array, chosen: np.ndarray, absent: str = "") -> pa.Array:
         """For each row the values of its `chosen` entries, with spaces between."""
         offsets = np.searchsorted(self.rows[chosen], np.arange(self.row_count + 1, dtype=np.int32))
         lists = pa.ListArray.from_arrays(
             offsets.astype(np.int32), values.take(self.indices[chosen])
         )
-        return pc.binary_join(lists, " ")
+        return pc.if_else(np.diff(offsets) > 0, pc.binary_join(lists, " "), absent)

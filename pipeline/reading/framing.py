@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,9 +15,21 @@ from pipeline.runtime.libraries import compiled
 PIECE_BYTES = 1 << 24
 STRIDE = 32
 NONE = 0xFF  # as a separator or a quote: UTF-8 never has this byte
-BROKEN_QUOTE = -1  # as a width
-LF, CR, SPACE = 10, 13, 32
+LF, CR, SPACE, BACKSLASH, COMMA, SEMICOLON = b"\n\r \\,;"
+BLANK, IRREGULAR, UNCLOSED, ESCAPED = 1, 2, 4, 8
+MORE_DATA = -2  # as a position: it depends on what comes next
 NOT_UTF8 = "the bytes are not UTF-8 text"
+
+
+class Marks(NamedTuple):
+    """The bytes that divide and enclose cells, and how many cells a row has."""
+
+    separator: int = NONE
+    quote: int = NONE
+    width: int = 0
+
+
+LINES = Marks()
 
 
 @dataclass
@@ -26,9 +39,12 @@ class Piece:
     data: np.ndarray  # bytes
     bounds: np.ndarray  # record i is data[bounds[i] : bounds[i + 1]]
     lines: np.ndarray  # the line on which each record starts
+    spans: np.ndarray  # and how many lines it has
     widths: np.ndarray  # cells in each record
     blank: np.ndarray  # nothing but separators and spaces
     irregular: np.ndarray  # a quote in the middle of a cell, or a bare CR for a line end
+    unclosed: np.ndarray  # a cell starts with a quote that does not enclose it
+    escaped: np.ndarray  # a quoted cell has a backslash before each inner quote, as Spark writes
 
     def record(self, index: int) -> bytes:
         return self.data[self.bounds[index] : self.bounds[index + 1]].tobytes()
@@ -58,8 +74,7 @@ def pieces(
     stream: files.Stream,
     path: str,
     line: int = 1,
-    separator: int = NONE,
-    quote: int = NONE,
+    marks: Marks = LINES,
     size: int | None = None,
 ) -> Iterator[Piece]:
     """Cut a stream, whose first line has the number `line`, at the ends of records."""
@@ -69,8 +84,8 @@ def pieces(
         room[: len(rest)] = rest
         filled = len(rest) + stream.readinto(room[len(rest) :])
         data, final = room[:filled], filled < len(room)
-        ends, breaks, widths, *flags = _scan(data, separator, quote, final, limits.RECORD_BYTES).T
-        bounds, lines = np.append(0, ends), line + np.append(0, breaks)
+        ends, spans, widths, flags = _scan(data, (*marks, limits.RECORD_BYTES), final).T
+        bounds, lines = np.append(0, ends), line + np.append(0, spans.cumsum())
         rest, line = data[bounds[-1] :], int(lines[-1])
         # An open quote is given up after one limit, so a rest of two limits is one long record.
         too_long = np.diff(bounds, append=len(data) - limits.RECORD_BYTES) > limits.RECORD_BYTES
@@ -78,55 +93,73 @@ def pieces(
             where = f"{path}, line {lines[too_long.argmax()]}"
             raise UserError(f"{where} is longer than the limit of {limits.RECORD_BYTES:,} bytes")
         if len(ends):
-            yield Piece(room, bounds, lines[:-1], widths, *np.array(flags, bool))
+            kinds = (flags & kind > 0 for kind in (BLANK, IRREGULAR, UNCLOSED, ESCAPED))
+            yield Piece(room, bounds, lines[:-1], spans, widths, *kinds)
+
+
+Rules = tuple[int, int, int, int]  # `Marks`, and the most bytes in a cell
 
 
 @compiled
-def _scan(data: np.ndarray, separator: int, quote: int, final: bool, limit: int) -> np.ndarray:
-    """For each whole record: its end, the line breaks up to there, its width and its two flags.
-
-    A quote counts only at the start of a cell. One that is not properly closed spoils its own
-    line and no other.
-    """
-    records = np.empty((1024, 5), np.int64)
-    count = start = breaks = 0
+def _scan(data: np.ndarray, rules: Rules, final: bool) -> np.ndarray:
+    """For each whole record: its end, its lines, its cells and its flags."""
+    records = np.empty((1024, 4), np.int64)
+    count = start = 0
     while start < len(data):
-        at, width, content, quoting, inner = start, 1, 0, quote, 0
-        careful_until, stray = start, False
-        while at < len(data):
-            if careful_until <= at <= len(data) - STRIDE:
-                separators, text, special = _count(data, at, separator, quote)
-                if not special:
-                    at, width, content = at + STRIDE, width + separators, content + text
-                    continue
-                careful_until = at + STRIDE
-            byte = data[np.uint64(at)]
-            if byte == LF or byte == CR:  # noqa: SIM109
-                break
-            if byte == quoting != NONE and (at == start or data[at - 1] == separator):
-                close, crossed = _closing_quote(data, at, separator, limit)
-                if close >= len(data) - 1 and not final:
-                    return records[:count]
-                if 0 <= close < len(data):
-                    at, inner = close, inner + crossed
-                else:
-                    quoting = -1
-            elif byte == quote:
-                stray = True
-            width += byte == separator
-            content += (byte > SPACE) & (byte != separator)
-            at += 1
-        if at >= len(data) - 1 and not final:
+        record = _record(data, start, rules, False, final)
+        fits = record[2] == rules[2] and not record[3] & UNCLOSED
+        if rules[1] != NONE and record[0] != MORE_DATA and (record[1] > 1 or not fits):
+            other = _record(data, start, rules, True, final)
+            better = other[2] == rules[2] and (other[1] < record[1] or not fits)
+            if other[0] == MORE_DATA or (better and other[3] & (ESCAPED | UNCLOSED) == ESCAPED):
+                record = other
+        if record[0] == MORE_DATA:
             break
-        start = min(at + 1 + _is_crlf(data, at), len(data))
-        breaks += 1 + inner
         if count == len(records):
             records = np.concatenate((records, records))
-        width = width if quoting == quote else BROKEN_QUOTE
-        irregular = stray or data[start - 1] == CR
-        records[count] = start, breaks, width, int(content == 0), int(irregular)
+        records[count], start = record, record[0]
         count += 1
     return records[:count]
+
+
+@compiled
+def _record(
+    data: np.ndarray, start: int, rules: Rules, escapes: bool, final: bool
+) -> tuple[int, int, int, int]:
+    """A quote counts only at the start of a cell. One that is not properly closed, or that would
+    enclose other rows, spoils its own line and no other."""
+    separator, quote, _, _ = rules
+    at, careful_until, lines, width, content, flags = start, start, 1, 1, 0, 0
+    while at < len(data):
+        if careful_until <= at <= len(data) - STRIDE:
+            separators, text, special = _count(data, at, separator, quote)
+            if not special:
+                at, width, content = at + STRIDE, width + separators, content + text
+                continue
+            careful_until = at + STRIDE
+        byte = data[np.uint64(at)]
+        if byte == LF or byte == CR:  # noqa: SIM109
+            break
+        if byte == quote != NONE:
+            if flags & UNCLOSED or (at > start and data[at - 1] != separator):
+                flags |= IRREGULAR
+            else:
+                close, crossed, escaped = _closing_quote(data, at, rules, escapes, final)
+                if close >= 0 and crossed:
+                    close = _unless_rows(data, at, close, width, rules, final)
+                if close == MORE_DATA:
+                    return MORE_DATA, 0, 0, 0
+                if close < 0:
+                    flags |= UNCLOSED
+                else:
+                    at, lines, flags = close, lines + crossed, flags | escaped
+        width += byte == separator
+        content += (byte > SPACE) & (byte != separator)
+        at += 1
+    if at >= len(data) - 1 and not final:
+        return MORE_DATA, 0, 0, 0
+    end = min(at + 1 + _is_crlf(data, at), len(data))
+    return end, lines, width, flags | BLANK * (content == 0) | IRREGULAR * (data[end - 1] == CR)
 
 
 @compiled
@@ -145,20 +178,56 @@ def _count(data: np.ndarray, start: int, separator: int, quote: int) -> tuple[in
 
 
 @compiled
-def _closing_quote(data: np.ndarray, start: int, separator: int, limit: int) -> tuple[int, int]:
-    """Where the cell opened at `start` closes (-1: not properly), and the line breaks in it."""
-    at, breaks = start + 1, 0
-    while at < len(data):
+def _closing_quote(
+    data: np.ndarray, start: int, rules: Rules, escapes: bool, final: bool
+) -> tuple[int, int, int]:
+    """Where the cell opened at `start` closes (-1: not properly), its line breaks and its flag."""
+    separator, quote, _, limit = rules
+    at, breaks, flag = start + 1, 0, 0
+    while at < len(data) - (not final):
         if at - start > limit:
-            return -1, 0
-        if data[at] == data[start]:
-            after = data[at + 1] if at + 1 < len(data) else LF
-            if after != data[start]:
-                return (at if after in (separator, LF, CR) else -1), breaks
+            return -1, 0, 0
+        after = data[at + 1] if at + 1 < len(data) else LF
+        if escapes and data[at] == BACKSLASH and after in (quote, BACKSLASH):
+            at, flag = at + 1, ESCAPED
+        elif data[at] == quote:
+            if after != quote:
+                return (at if after in (separator, LF, CR) else -1), breaks, flag
             at += 1
         breaks += data[at] == LF or (data[at] == CR and not _is_crlf(data, at))
         at += 1
-    return len(data), 0
+    return -1 if final else MORE_DATA, 0, 0
+
+
+@compiled
+def _unless_rows(
+    data: np.ndarray, start: int, close: int, cells: int, rules: Rules, final: bool
+) -> int:
+    """`close`, or -1 if the cell's lines are rows by themselves: all of a few, or most of many.
+
+    Prose can have just as many commas as a row, but puts a space after them. A line that starts
+    with a separator is in doubt too, and counts as a row only among many.
+    """
+    separator, _, width, _ = rules
+    at, lines, rows, spaced, first_spaced, length = start, 0, 0, 0, 0, 0
+    doubtful = False
+    while at <= close or length:
+        if at >= len(data) and not final:
+            return MORE_DATA
+        if at >= len(data) or data[at] in (LF, CR):
+            first_spaced = first_spaced if lines else spaced
+            prose = separator in (COMMA, SEMICOLON) and spaced == width - 1 and not first_spaced
+            lines, rows = lines + (length > 0), rows + (length > 0 and cells == width and not prose)
+            cells, spaced, length = 1, 0, 0
+        else:
+            doubtful |= data[at] == separator and not length
+            cells, length = cells + (data[at] == separator), length + 1
+            spaced += data[at] == SPACE and data[at - 1] == separator
+        at += 1
+    are_rows = (
+        2 * rows > lines if lines > 3 else rows == lines and not (doubtful and separator == COMMA)
+    )
+    return -1 if are_rows else close
 
 
 @compiled

@@ -1,31 +1,37 @@
 """Working out the fields from the data."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from pipeline.config import limits
+from pipeline.config import DataConfig, limits
 from pipeline.errors import UserError
 from pipeline.features.kind import FieldKind
 from pipeline.features.multi import Multi
 from pipeline.features.numeric import Numeric
-from pipeline.reading.sources import Chunk, pieces_of
+from pipeline.reading.block import Column
+from pipeline.reading.formats import format_of
+from pipeline.reading.sources import pieces_of, whole_file
 from pipeline.reading.sparse_text import Words
 from pipeline.runtime.threads import ahead
 
 DENSE_INDICES = 256
 
 
-def sparse_fields(paths: Sequence[str], file_format: str) -> dict[str, FieldKind]:
+def sparse_fields(paths: Sequence[str], data: DataConfig) -> dict[str, FieldKind]:
     """A field for each libffm field or libsvm index; one bag for libsvm with many indices."""
     bag = Multi(type="multi", separator=" ", weighted=True, pooling="sum")
     keys: set[int] = set()
-    for path in paths:
-        pieces = pieces_of(Chunk(path, file_format))
-        for numbers in ahead(lambda piece: Words(piece, file_format).numbers_in_use(), pieces):
+    file_format = format_of(paths[0], data.format)
+    for chunk in filter(
+        None, (whole_file(p, data, [Column("_label", "label", "label")]) for p in paths)
+    ):
+        taken_apart = partial(Words, file_format=file_format, labelled=chunk.labelled)
+        for numbers in map(Words.numbers_in_use, ahead(taken_apart, pieces_of(chunk))):
             keys.update(numbers)
             if file_format == "libsvm" and len(keys) > DENSE_INDICES:
                 return {"features": bag}
             if len(keys) > limits.FIELDS:
-                raise UserError(f"{path} has more than the limit of {limits.FIELDS} fields")
+                raise UserError(f"{chunk.path} has more than the limit of {limits.FIELDS} fields")
     if not keys:
         raise UserError(f"{paths[0]} has no rows in the {file_format} format")
     field = bag if file_format == "libffm" else Numeric(type="numeric")

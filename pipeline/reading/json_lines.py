@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.errors import UserError, suggest
-from pipeline.reading.block import Block, Column, fold, same_name
+from pipeline.reading.block import WRAPPERS, Block, Column, fold, inner_name, same_name
 from pipeline.reading.coded import coded, distinct_of
 from pipeline.reading.framing import NOT_UTF8, Piece
 from pipeline.runtime.libraries import duckdb
@@ -47,6 +47,45 @@ class Objects:
         others = self.values([key for key in keys if key not in struct])
         return dict(zip(struct, cells, strict=True)) | others
 
+    def find(self, sources: Sequence[str]) -> dict[str, pa.Array]:
+        """`values` by a key in any letter case, or by a path such as `device.model`."""
+        names = self.names
+        keys = {source: [names[at] for at in same_name(source, names)] for source in sources}
+        paths = [source for source in sources if not keys[source]]
+        outer = [key for key in names if any(fold(p).startswith(f"{fold(key)}.") for p in paths)]
+        cells = self.values(list({*chain(*keys.values()), *outer}))
+        found = {s: pc.coalesce(*map(cells.get, keys[s])) for s in sources if keys[s]}
+        for key in outer:
+            values, indices = distinct_of(cells[key])
+            inner = inner_paths(key, values)
+            for source, at in ((s, at) for s in paths for at in same_name(s, list(inner))[:1]):
+                path = list(inner.values())[at]
+                found[source] = _query(values, "to_json(json_extract(line, $1))", path).take(
+                    indices
+                )
+        return found
+
+
+def inner_paths(key: str, values: pa.Array) -> dict[str, str]:
+    """The JSONPath of each thing that is nested in a key's values, by its dotted name."""
+
+    def leaves(name: str, path: str, structure: Any) -> Iterator[tuple[str, str]]:
+        if isinstance(structure, dict):
+            for inner, below in structure.items():
+                named = inner_name(name, inner, len(structure))
+                yield from leaves(named, f"{path}.{json.dumps(inner, ensure_ascii=False)}", below)
+        elif isinstance(structure, list) and isinstance(structure[0], dict):
+            yield from leaves(name, f"{path}[*]", structure[0])
+        else:
+            yield name, path
+
+    objects = values.filter(pc.starts_with(values, "{"))
+    if not len(nested := objects if len(objects) else values.filter(pc.starts_with(values, "["))):
+        return {key: "$"}
+    return dict(
+        leaves(key, "$", json.loads(_query(nested, "json_group_structure(line::JSON)")[0].as_py()))
+    )
+
 
 def _query(lines: pa.Array, expression: str, *parameters: object) -> pa.Array:
     with duckdb.connect(config={"threads": 1}) as database:
@@ -55,16 +94,17 @@ def _query(lines: pa.Array, expression: str, *parameters: object) -> pa.Array:
         return result.to_arrow_table()[0].combine_chunks()
 
 
-def check_keys(piece: Piece, path: str, columns: Sequence[Column]) -> None:
-    """A key may be absent. But rows with none of ours, or with a renamed one, would be misread."""
+def check_keys(piece: Piece, path: str, columns: Sequence[Column]) -> list[str]:
+    """The sources that it has. Rows with none of ours, or with a renamed one, would be misread."""
     objects = Objects(piece)
     rows, keys, rejects = len(objects.lines), objects.names, list(objects.rejects.values())
     if rejects and not rows:
         raise UserError(f"{path} needs one JSON object on each line: {rejects[0]}")
-    sources = {fold(column.source) for column in columns}
-    absent = [c.source for c in columns if not (c.optional or same_name(c.source, keys))]
-    unused = [key for key in keys if fold(key) not in sources]
-    if rows and len(unused) == len(keys):
+    found = objects.find([column.source for column in columns])
+    absent = [c.source for c in columns if not (c.optional or c.source in found)]
+    used = {fold(source) for source in found} | {fold(source).split(".")[0] for source in found}
+    unused = [key for key in keys if fold(key) not in used]
+    if rows and absent and not found:
         raise UserError(
             f"{path} has none of the keys needed, such as {absent[0]!r}. {suggest(absent[0], keys)}"
         )
@@ -74,17 +114,17 @@ def check_keys(piece: Piece, path: str, columns: Sequence[Column]) -> None:
                 f"{path} has the key {similar!r} and no {source!r}. If it was renamed, set the "
                 f"field's `column`; if not, give the first row a {source!r} of null"
             )
+    return list(found)
 
 
 def parse(piece: Piece, columns: Sequence[Column]) -> Block:
     """A key that is absent is a missing value."""
     objects = Objects(piece)
-    names, block, arrays = objects.names, Block(None, objects.lines, objects.rejects), {}
-    spellings = [[names[at] for at in same_name(column.source, names)] for column in columns]
-    cells = objects.values(list({key for keys in spellings for key in keys}))
-    for column, keys in zip(columns, spellings, strict=True):
-        given = [cells[key] for key in keys] or [pa.nulls(len(block.lines), pa.string())]
-        values, indices = distinct_of(pc.coalesce(*given))
+    block, arrays = Block(None, objects.lines, objects.rejects), {}
+    cells = objects.find([column.source for column in columns])
+    for column in columns:
+        absent = pa.nulls(len(block.lines), pa.string())
+        values, indices = distinct_of(cells.get(column.source, absent))
         texts = _texts(values.fill_null("null"), column)
         reason = f"{column.source}: a list or an object, and not one value"
         block.reject(np.asarray(texts.is_null())[indices], lambda _: reason)  # noqa: B023
@@ -102,6 +142,8 @@ def _texts(values: pa.Array, column: Column) -> pa.Array:
 
 
 def _text(cell: Any, column: Column | None) -> str | None:
+    while isinstance(cell, dict) and len(cell) == 1 and next(iter(cell)) in WRAPPERS:
+        [cell] = cell.values()
     if isinstance(cell, list) and column and column.kind == "list":
         items: list[Any] = [_text(item, None) for item in cell]
         return None if None in items else column.separator.join(items)

@@ -3,8 +3,7 @@
 import codecs
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -13,19 +12,23 @@ import pyarrow.parquet as pq
 
 from pipeline.config import DataConfig, limits
 from pipeline.errors import UserError
-from pipeline.reading import cells, delimited, framing, json_lines, sparse_text
-from pipeline.reading.block import Block, Column, locate
-from pipeline.runtime import files
+from pipeline.reading import (
+    cells,
+    delimited,
+    framing,
+    json_arrays,
+    json_lines,
+    parquet,
+    sparse_text,
+)
+from pipeline.reading.block import OWN_WEIGHT, Block, Column, locate, same_name
+from pipeline.reading.coded import coded
+from pipeline.reading.dialects import Dialect, find_dialect
+from pipeline.reading.formats import check_is_text, format_of, reading, start_of
+from pipeline.reading.side_files import SideFiles
+from pipeline.runtime import files, listing
 
-PARQUET_ROWS = 1 << 17
-COMPRESSED = re.compile(r"\.(gz|bz2|zst|lz4)$")
-EXTENSIONS = {
-    **dict.fromkeys(["csv", "tsv", "tab"], "csv"),
-    **dict.fromkeys(["parquet", "pq"], "parquet"),
-    **dict.fromkeys(["jsonl", "ndjson", "json"], "jsonl"),
-    **dict.fromkeys(["libsvm", "svm"], "libsvm"),
-    **dict.fromkeys(["libffm", "ffm"], "libffm"),
-}
+SPARSE = ("libsvm", "libffm")
 
 
 @dataclass(frozen=True)
@@ -34,49 +37,80 @@ class Chunk:
 
     path: str
     format: str
-    dialect: delimited.Dialect | None = None
+    dialect: Dialect | None = None
     start: int = 0
     length: int | None = None
     line: int = 1
-
-
-def format_by_extension(path: str) -> str | None:
-    return EXTENSIONS.get(COMPRESSED.sub("", path).rpartition(".")[2].lower())
-
-
-def format_of(path: str, given: str | None) -> str:
-    """With no format given and an extension such as .txt, the first lines decide."""
-    if named := given or format_by_extension(path):
-        return named
-    with _reading(path):
-        lines = start_of(path).splitlines()[:50]
-    for name, entry in sparse_text.ENTRY.items():
-        if any(re.match(rf"\S+\s+(qid:\S+\s+)?{entry}(\s|$)".encode(), line) for line in lines):
-            return name
-    return "csv"
+    labelled: bool = True  # of libsvm: a line's first word is its label
+    row_depth: int | None = None  # of JSON that is not one object a line
+    constants: dict[str, str] = field(default_factory=dict)  # columns that its folders give
+    beside: dict[str, str] = field(default_factory=dict)  # sources, and their side files' columns
 
 
 def whole_file(path: str, data: DataConfig, columns: Sequence[Column]) -> Chunk | None:
     """The file as one chunk, after checking that it has the columns. None if it is empty."""
-    chunk = Chunk(path, format_of(path, data.format))
-    with _reading(path):
-        if chunk.format == "parquet":
-            locate(columns, pq.read_schema(files.open_file(path)).names, path)
-            return chunk
-        start = start_of(path)
-    if not start.strip():
+    chunk, sources = Chunk(path, format_of(path, data.format)), [c.source for c in columns]
+    folders = listing.partition_values(path) | {OWN_WEIGHT: "1"}
+    sides = {} if chunk.format == "parquet" else listing.side_files(path)
+    aliases = {"weight": OWN_WEIGHT} if chunk.format in SPARSE else {}
+    beside = {s: aliases.get(s, s) for s in sources if aliases.get(s, s) in sides}
+    constants = {s: [*folders.values()][at] for s in sources for at in same_name(s, [*folders])}
+    columns = [replace(c, optional=True) if c.source in beside | constants else c for c in columns]
+    with reading(path):
+        if not (opened := _opened(chunk, data, columns)):
+            return None
+    chunk, inside = opened
+    beside, constants = ({s: d[s] for s in d if s not in inside} for d in (beside, constants))
+    if chunk.format in SPARSE:
+        constants.pop(OWN_WEIGHT, None)
+    return replace(chunk, beside=beside, constants=constants)
+
+
+def _opened(
+    chunk: Chunk, data: DataConfig, columns: Sequence[Column]
+) -> tuple[Chunk, Sequence[str]] | None:
+    """The chunk with what its start shows, and the sources that the file itself has."""
+    path = chunk.path
+    if not files.info(path).size and files.exists(path):  # as Hive leaves for an empty partition
         return None
-    if start.startswith((b"\x1f\x8b", b"PK\3\4", b"PAR1")):
-        raise UserError(f"{path} is not text: it is gzip, zip, Excel or Parquet under another name")
-    if b"\0" in start[:4]:
-        raise UserError(f"{path} is not UTF-8 text; it may be UTF-16. Save it as UTF-8")
+    if chunk.format == "parquet":
+        leaves = parquet.leaves_of(path, [column.source for column in columns])
+        return chunk, list(locate(columns, [leaf.name for leaf in leaves], path))
+    if not (start := start_of(path)).strip():
+        return None
+    check_is_text(start, path)
+    if chunk.format == "csv":
+        dialect = find_dialect(start, path, data, columns)
+        return replace(chunk, dialect=dialect), list(locate(columns, dialect.names, path))
     if chunk.format == "jsonl":
-        json_lines.check_keys(next(pieces_of(chunk, limits.RECORD_BYTES)), path, columns)
-    if chunk.format != "csv":
-        return chunk
-    dialect = delimited.find_dialect(start, path, data, columns)
-    locate(columns, dialect.names, path)
-    return replace(chunk, dialect=dialect)
+        chunk = replace(chunk, row_depth=json_arrays.row_depth(start))
+        return chunk, json_lines.check_keys(
+            next(pieces_of(chunk, limits.RECORD_BYTES)), path, columns
+        )
+    weighted = data.weight == "weight"
+    labelled = chunk.format == "libffm" or sparse_text.has_labels(start, path, columns, weighted)
+    return replace(chunk, labelled=labelled), []
+
+
+def has_weights(paths: Sequence[str], data: DataConfig) -> bool:
+    """Whether labelled files bring weights of their own, in side files or as `label:weight`."""
+    if any(OWN_WEIGHT in listing.side_files(path) for path in paths):
+        return True
+    sparse = (path for path in paths if format_of(paths[0], data.format) in SPARSE)
+    lines = (words for path in sparse for words in sparse_text.first_words(start_of(path)))
+    return any(re.fullmatch(sparse_text.WEIGHTED_LABEL, words[0]) for words in lines)
+
+
+def absent_keys(chunk: Chunk, columns: Sequence[Column]) -> tuple[list[str], int]:
+    """The sources that no row of a JSON file has, and how many rows were looked at."""
+    absent = [c.source for c in columns if not (c.optional or c.source in chunk.constants)]
+    rows = 0
+    for piece in pieces_of(chunk, limits.RECORD_BYTES) if chunk.format == "jsonl" else ():
+        objects = json_lines.Objects(piece)
+        found, rows = objects.find(absent), rows + len(objects.lines)
+        if not (absent := [source for source in absent if source not in found]):
+            break
+    return absent if rows else [], rows
 
 
 def split_file(
@@ -85,13 +119,13 @@ def split_file(
     """Chunks in the file's order. Text stays whole, unless it is `scan`ned for where to cut."""
     if (whole := whole_file(path, data, columns)) is None:
         return
-    with _reading(path):
+    with reading(path):
         if whole.format == "parquet":
             metadata, line = pq.read_metadata(files.open_file(path)), 1
             for group in range(metadata.num_row_groups):
                 yield replace(whole, start=group, line=line)
                 line += metadata.row_group(group).num_rows
-        elif scan and not COMPRESSED.search(path):
+        elif scan and not (files.compression_of(path) or whole.beside) and whole.row_depth is None:
             start = _mark_length(path)
             for piece in pieces_of(whole):
                 length, line = int(piece.bounds[-1]), int(piece.lines[0])
@@ -105,16 +139,29 @@ def block_readers(
     chunk: Chunk, data: DataConfig, columns: Sequence[Column]
 ) -> Iterator[Callable[[], Block]]:
     """For each block of bounded size, a function that parses it and that any thread can call."""
+    outside = chunk.constants | chunk.beside
+    inside = [replace(c, optional=True) if c.source in outside else c for c in columns]
 
-    def read(raw: Block | framing.Piece) -> Block:
-        with _reading(chunk.path):
-            block = raw if isinstance(raw, Block) else _parse(raw, chunk, columns)
-            return cells.typed(block, columns, data)
+    def read(raw: Block | framing.Piece, more: dict[str, pa.Array]) -> Block:
+        with reading(chunk.path):
+            block = raw if isinstance(raw, Block) else _parse(raw, chunk, inside)
+            first = np.zeros(len(block.lines), np.int8)
+            arrays = dict(zip(block.table.column_names, block.table.columns, strict=True))
+            arrays |= {name: coded(pa.array([v]), first) for name, v in chunk.constants.items()}
+            return cells.typed(replace(block, table=pa.table(arrays | more)), columns, data)
 
-    with _reading(chunk.path):
-        is_parquet = chunk.format == "parquet"
-        for raw in _parquet_blocks(chunk, columns) if is_parquet else pieces_of(chunk):
-            yield partial(read, raw)
+    with reading(chunk.path):
+        if chunk.format == "parquet":
+            for block in parquet.blocks(chunk.path, chunk.start, chunk.line, inside):
+                yield partial(read, block, {})
+        elif chunk.beside:  # a row's number is known only once the blocks before it are parsed
+            sides = SideFiles(chunk.path)
+            for block in (_parse(piece, chunk, inside) for piece in pieces_of(chunk)):
+                given = sides.columns_for(block)
+                yield partial(read, block, {s: given[name] for s, name in chunk.beside.items()})
+            sides.check(whole=True)
+        else:
+            yield from (partial(read, piece, {}) for piece in pieces_of(chunk))
 
 
 def read_files(
@@ -127,54 +174,31 @@ def read_files(
 
 
 def pieces_of(chunk: Chunk, size: int | None = None) -> Iterator[framing.Piece]:
-    separator, quote = chunk.dialect.marks if chunk.dialect else (framing.NONE, framing.NONE)
+    marks = chunk.dialect.marks if chunk.dialect else framing.LINES
     if chunk.length is None:
         with files.open_stream(chunk.path) as stream:
             stream.read(_mark_length(chunk.path))
-            yield from framing.pieces(stream, chunk.path, chunk.line, separator, quote, size)
+            if chunk.row_depth is not None:
+                stream = json_arrays.AsLines(stream, chunk.path, chunk.row_depth)
+            yield from framing.pieces(stream, chunk.path, chunk.line, marks, size)
     else:
         with files.open_file(chunk.path) as file:
             stream = file.get_stream(chunk.start, chunk.length)
-            yield from framing.pieces(
-                stream, chunk.path, chunk.line, separator, quote, chunk.length + 1
-            )
+            yield from framing.pieces(stream, chunk.path, chunk.line, marks, chunk.length + 1)
 
 
 def _parse(piece: framing.Piece, chunk: Chunk, columns: Sequence[Column]) -> Block:
     if chunk.dialect:
         return delimited.parse(piece, chunk.path, chunk.dialect, columns)
-    if chunk.format == "jsonl":
-        return json_lines.parse(piece, columns)
-    return sparse_text.parse(piece, chunk.path, chunk.format, columns)
-
-
-def _parquet_blocks(chunk: Chunk, columns: Sequence[Column]) -> Iterator[Block]:
-    with files.open_file(chunk.path) as source:
-        schema, line = pq.read_schema(source), chunk.line
-        names = schema.names
-        texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
-        file = pq.ParquetFile(source, read_dictionary=texts)
-        stored = {name: names[index] for name, index in locate(columns, names, chunk.path).items()}
-        wanted = sorted(set(stored.values()))
-        for batch in file.iter_batches(PARQUET_ROWS, [chunk.start], wanted, use_threads=False):
-            table = pa.table({name: batch[column] for name, column in stored.items()})
-            yield Block(table, line + np.arange(len(batch)))
-            line += len(batch)
-
-
-def start_of(path: str) -> bytes:
-    with files.open_stream(path) as stream:
-        return bytes(stream.read(limits.RECORD_BYTES)).removeprefix(codecs.BOM_UTF8)
+    if chunk.format != "jsonl":
+        return sparse_text.parse(piece, chunk.path, chunk.format, chunk.labelled, columns)
+    block = json_lines.parse(piece, columns)
+    if chunk.row_depth is not None and len(block) > len(block.lines):  # it may have taken in others
+        first = np.setdiff1d(list(block.rejects), block.lines)[0]
+        raise UserError(f"{chunk.path}, element {first}: {block.rejects[first]}")
+    return block
 
 
 def _mark_length(path: str) -> int:
     with files.open_stream(path) as stream:
         return 3 if stream.read(3) == codecs.BOM_UTF8 else 0
-
-
-@contextmanager
-def _reading(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, pa.ArrowInvalid) as error:
-        raise UserError(f"cannot read {path}: {error}") from None

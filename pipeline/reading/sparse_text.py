@@ -1,7 +1,7 @@
 """libsvm (`label qid:N index:value ...`) and libffm (`label field:index:value ...`).
 
 Their columns are `label`, `qid`, and `fN` for libsvm's index N or libffm's field N. In libsvm
-`features` is the whole list of `index:value`.
+`features` is the whole list of `index:value`. A first word `label:weight` gives `weight`.
 """
 
 import re
@@ -12,22 +12,58 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.errors import UserError
-from pipeline.reading.block import Block, Column
+from pipeline.reading.block import OWN_WEIGHT, Block, Column
 from pipeline.reading.cells import DECIMAL
+from pipeline.reading.coded import distinct_of
 from pipeline.reading.entries import Entries
 from pipeline.reading.framing import NOT_UTF8, Piece
 
 ENTRY = {"libsvm": rf"\d{{1,18}}:{DECIMAL}", "libffm": rf"\d{{1,4}}:[^\s:]+:{DECIMAL}"}
 SHAPE = {"libsvm": "index:value", "libffm": "field:index:value"}
 LABEL, QUERY, MALFORMED = -1, -2, -3  # keys of the words that have no number for one
+WEIGHTED_LABEL = rf"{DECIMAL}:{DECIMAL}"
+
+
+def first_words(start: bytes) -> list[list[str]]:
+    """Of the whole lines at a file's start."""
+    lines = start.decode(errors="replace").splitlines()[:2000]
+    return [words for line in lines if (words := line.partition("#")[0].split())]
+
+
+def has_labels(start: bytes, path: str, columns: Sequence[Column], weighted: bool) -> bool:
+    """Whether libsvm lines start with a label, since `1:2` may be `label:weight` or `index:value`.
+
+    `weighted` says that the training rows had weights.
+    """
+    lines = [[word.partition(":")[0] for word in words] for words in first_words(start)]
+    firsts = {keys[0] for keys in lines} - {"qid"}
+    if not firsts or any(":" not in words[0] for words in first_words(start)):
+        return bool(firsts)
+    if any(not keys[0].isdecimal() or {keys[0], "qid"} & set(keys[1:]) for keys in lines):
+        return True
+    sources = {column.source for column in columns}
+    if "label" in sources:
+        falling = (len(k) > 1 and k[1].isdecimal() and int(k[0]) > int(k[1]) for k in lines)
+        return firsts == {"0", "1"} or any(falling)
+    no_feature = "features" not in sources and not {f"f{key}" for key in firsts} <= sources
+    if (firsts <= {"0", "1"} and (len(firsts) == 2 or no_feature)) or (
+        weighted and len(firsts) > 1
+    ):
+        raise UserError(
+            f"{path} starts with {first_words(start)[0][0]}, which may be `label:weight` or "
+            "`index:value`. Start each line with a plain label: any number will do"
+        )
+    return False
 
 
 class Words:
     """A piece's lines, taken apart. Each distinct word has a key and a value."""
 
-    def __init__(self, piece: Piece, file_format: str) -> None:
+    def __init__(self, piece: Piece, file_format: str, labelled: bool) -> None:
         not_utf8 = piece.not_utf8()
-        self.entries = entries = Entries.of(piece, ~not_utf8)
+        self.entries = Entries.of(piece, ~not_utf8)
+        self.weights = self._take_weights() if labelled else None
+        entries = self.entries
         halves = pc.split_pattern(entries.texts, ":", max_splits=1)
         starts = halves.offsets.to_numpy()
         heads, self.values = halves.values.take(starts[:-1]), halves.values.take(starts[1:] - 1)
@@ -48,6 +84,22 @@ class Words:
         self.good = np.zeros(len(piece.lines), bool)
         self.good[entries.rows], self.good[malformed] = True, False
 
+    def _take_weights(self) -> pa.Array | None:
+        """Each line's, or null. The entries are left with plain labels."""
+        texts, indices, rows, count = self.entries
+        firsts = np.flatnonzero(np.diff(rows, prepend=-1))
+        words, picks = distinct_of(texts.take(indices[firsts]))
+        weighted = np.asarray(pc.match_substring_regex(words, f"^{WEIGHTED_LABEL}$"))
+        if not weighted.any():
+            return None
+        halves = pc.extract_regex(pc.if_else(weighted, words, None), "(?P<label>.*):(?P<weight>.*)")
+        labels, weights = halves.flatten()
+        indices, by_row = indices.copy(), np.full(count, -1)
+        indices[firsts], by_row[rows[firsts]] = len(texts) + picks, picks
+        texts = pa.concat_arrays([texts, pc.coalesce(labels, words)])
+        self.entries = Entries(texts, indices, rows, count)
+        return weights.take(pa.array(by_row, mask=by_row < 0))
+
     def numbers_in_use(self) -> list[int]:
         """The indices or fields that the good lines have."""
         used = np.zeros(len(self.keys), bool)
@@ -55,8 +107,10 @@ class Words:
         return np.unique(self.keys[used & (self.keys >= 0)]).tolist()
 
 
-def parse(piece: Piece, path: str, file_format: str, columns: Sequence[Column]) -> Block:
-    words = Words(piece, file_format)
+def parse(
+    piece: Piece, path: str, file_format: str, labelled: bool, columns: Sequence[Column]
+) -> Block:
+    words = Words(piece, file_format, labelled)
     keys = {"label": LABEL, "qid": QUERY} | {
         c.source: int(c.source[1:])
         for c in columns
@@ -67,12 +121,21 @@ def parse(piece: Piece, path: str, file_format: str, columns: Sequence[Column]) 
     indices = pc.index_in(words.keys, pa.array(keys.values(), pa.int64())).fill_null(len(keys))
     cells = words.entries.columns(indices.to_numpy(), words.values, absent)
     arrays = dict(zip(keys, cells, strict=True))
+    weights = pa.nulls(len(piece.lines), pa.string()) if words.weights is None else words.weights
     for column in columns:
         if column.source == "features" and file_format == "libsvm":
             entries = words.entries
             arrays["features"] = entries.joined(entries.texts, (words.keys >= 0)[entries.indices])
+        elif column.source in ("weight", OWN_WEIGHT):
+            arrays[column.source] = weights.fill_null("1")
         elif column.source not in arrays and not column.optional:
             raise UserError(
                 f"{path} has no column {column.source!r}: {file_format} has label, qid, f0, f1, ..."
             )
-    return Block(pa.table(arrays), piece.lines, words.rejects).only(words.good)
+    block = Block(pa.table(arrays), piece.lines, words.rejects)
+    if words.rejects:
+        block.lost_labels = arrays["label"].filter(~block.good).to_pylist()
+    if {"_label", "_weight"} & {column.name for column in columns} == {"_label"}:
+        reason = "it has a weight, and the first lines have none. Write `data.weight: weight`"
+        block.reject(np.asarray(weights.is_valid()), lambda _: reason)
+    return block.only(words.good)

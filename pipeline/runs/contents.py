@@ -12,7 +12,7 @@ import xxhash
 from pipeline.errors import UserError
 from pipeline.runs.layout import Workdir
 from pipeline.runs.ledger import InputFile, Settings, file_patterns
-from pipeline.runtime import files
+from pipeline.runtime import files, listing
 from pipeline.runtime.threads import ahead
 
 READ_BYTES = 1 << 20
@@ -25,7 +25,7 @@ def input_paths(settings: Settings, missing_ok: bool = False) -> list[tuple[str,
     inputs = [
         (split, path)
         for split, patterns in file_patterns(settings).items()
-        for path in files.expand(patterns, missing_ok)
+        for path in listing.expand(patterns, missing_ok)
     ]
     training = {path for split, path in inputs if split == "train"}
     for split, path in inputs:
@@ -55,10 +55,22 @@ def identify(inputs: list[tuple[str, str]], workdir: Workdir) -> list[InputFile]
             files.write_json(workdir.contents, known | seen)
     return [
         located(split, path, workdir).model_copy(
-            update={"content": seen[path][1], "size": seen[path][2]}
+            update={
+                "content": seen[path][1],
+                "size": seen[path][2],
+                "surroundings": _surroundings(path),
+            }
         )
         for split, path in inputs
     ]
+
+
+def _surroundings(path: str) -> str | None:
+    sides = {
+        k: xxhash.xxh3_64_hexdigest(files.mapped(v)) for k, v in listing.side_files(path).items()
+    }
+    partitions = listing.partition_values(path)
+    return files.digest(sides, partitions) if sides or partitions else None
 
 
 def located(split: str, path: str, workdir: Workdir) -> InputFile:

@@ -24,7 +24,7 @@ from pipeline.runs.ledger import (
     file_patterns,
     model_settings,
 )
-from pipeline.runtime import files
+from pipeline.runtime import files, listing
 
 OLD_DEFAULTS = {"epochs": 20, "patience": 2, "average": 0.0, "linear_l2": 0.0}
 
@@ -129,11 +129,11 @@ def with_inputs(folder: RunFolder, entries: Iterable[Entry]) -> Iterator[Entry]:
     """
     for entry in list(entries):
         patterns, inputs, copied = file_patterns(entry.asked), [], _has_new_times(folder, entry)
-        if not files.expand(patterns["train"], missing_ok=True):  # from another directory?
+        if not listing.expand(patterns["train"], missing_ok=True):  # from another directory?
             patterns["train"] = [file.path for file in entry.inputs]
         for split, given in patterns.items():
             named = set(map(files.absolute, given))
-            for path in files.expand(given, missing_ok=True):
+            for path in listing.expand(given, missing_ok=True):
                 if _time(path) <= entry.started and not copied:
                     [file] = contents.identify([(split, path)], folder.workdir)
                     with io.BufferedReader(files.open_stream(path)) as lines:

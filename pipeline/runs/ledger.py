@@ -32,6 +32,7 @@ class InputFile(BaseModel):
     from_workdir: str | None = None  # the path, in a form that survives moving the project
     content: str | None = None  # a digest of the decompressed bytes
     size: int = 0  # of those bytes
+    surroundings: str | None = None  # a digest of its side files and its folders' columns
     learned_lines: int = 0  # lines at its start that an earlier training has learned
     last_line: int | None = None  # the next three are known once it has been parsed
     rows: int | None = None

@@ -7,18 +7,18 @@ import os
 import posixpath
 import re
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
 import pyarrow as pa
 from pyarrow import fs
-from wcmatch import glob
 
 from pipeline.errors import UserError
 
 LOCAL = fs.LocalFileSystem()
+CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}
 Stream = Any
 
 
@@ -61,40 +61,19 @@ def children(folder: str, recursive: bool = False) -> list[str]:
     return sorted(posixpath.relpath(entry.path, inner) for entry in kept)
 
 
-def expand(patterns: Sequence[str], missing_ok: bool = False) -> list[str]:
-    """The files that paths, globs and folders stand for, each once."""
-    paths: list[str] = []
-    for pattern in patterns:
-        matches = [file for match in _matches(pattern) for file in _data_files(match)]
-        if not matches and not missing_ok:
-            raise UserError(f"no file matches {pattern}")
-        paths += map(absolute, matches)
-    return list(dict.fromkeys(paths))
-
-
-def _matches(pattern: str) -> list[str]:
-    if exists(pattern):
-        return [pattern]
-    if is_local(pattern):
-        return sorted(glob.glob(pattern, flags=glob.GLOBSTAR))
-    folder = posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
-    inside = pattern.removeprefix(f"{folder}/")
-    names = glob.globfilter(children(folder, recursive=True), inside, flags=glob.GLOBSTAR)
-    return [f"{folder}/{name}" for name in names]
-
-
-def _data_files(path: str) -> list[str]:
-    if info(path).is_file:
-        return [path]
-    # Spark and Hadoop leave files such as _SUCCESS beside the data.
-    names = children(path, recursive=True)
-    return [f"{path.rstrip('/')}/{name}" for name in names if not re.search(r"(^|/)[._]", name)]
+def compression_of(path: str) -> str | None:
+    """By the extension. BigQuery's gzipped exports have none."""
+    name = posixpath.basename(path)
+    if "." in name:
+        return CODECS.get(name.rpartition(".")[2])
+    with open_file(path) as file:
+        return "gzip" if file.read(2) == b"\x1f\x8b" else None
 
 
 def open_stream(path: str) -> Stream:
-    """Read from the start, decompressing as the extension says."""
+    """Read from the start, decompressing."""
     system, inner = _resolve(path)
-    return system.open_input_stream(inner)
+    return system.open_input_stream(inner, compression_of(path))
 
 
 def open_file(path: str) -> Stream:

@@ -17,13 +17,15 @@ from pipeline.features.schema import columns_of
 from pipeline.reading import Block, Chunk, Column, block_readers, cells, split_file
 from pipeline.reading.block import locate
 from pipeline.reading.coded import distinct_of, plain, plain_table
-from pipeline.reading.sources import format_by_extension
+from pipeline.reading.formats import format_by_extension
+from pipeline.reading.sources import absent_keys
 from pipeline.runs.run import Run
-from pipeline.runtime import files
+from pipeline.runtime import listing
+from pipeline.runtime.console import say
 from pipeline.runtime.threads import ahead
 from pipeline.serving.exports import Export
 
-EXPLAIN_ROWS = 16
+EXPLAIN_ROWS, MANY_ROWS = 16, 1000
 
 
 @cache
@@ -37,7 +39,11 @@ class Scorer:
     """Small enough to send to a worker, which loads the export when first used."""
 
     def __init__(self, config: Config, version: int | None = None) -> None:
-        export = Export.of(Run.of(config), version)
+        run = Run.of(config)
+        export, summary = Export.of(run, version), run.entry(run.version(version).entry).data
+        self.usual = {
+            n for n, f in (summary.fields if summary else {}).items() if f.present_share > 0.5
+        }
         self.folder, self.about = export.folder, export.about
         self.data, self.key = config.data, config.data.key
         self.fields = export.schema.with_columns(config.fields)
@@ -46,11 +52,24 @@ class Scorer:
             self.columns.append(Column("_key", self.key, "text", optional=True))
 
     def chunks(self, pattern: str, scan: bool = False) -> Iterator[Chunk]:
-        for path in files.expand([pattern]):
+        for path in listing.expand([pattern]):
             data: DataConfig = self.data
             if format_by_extension(path):  # new rows need not come in the training logs' format
                 data = data.model_copy(update={"format": None})
             yield from split_file(path, data, self.columns, scan)
+
+    def check_keys(self, pattern: str) -> None:
+        """JSON has no header, so a field that a file has lost would pass for missing values."""
+        for chunk in (chunk for chunk in self.chunks(pattern) if chunk.format == "jsonl"):
+            absent, rows = absent_keys(chunk, self.columns)
+            for column in (column for column in self.columns if column.source in absent):
+                problem = f"no row of {chunk.path} has the key {column.source!r}"
+                if rows >= MANY_ROWS and column.name in self.usual:
+                    raise UserError(
+                        f"{problem}, which most training rows had. If that is right, give the "
+                        "first row a null for it"
+                    )
+                say("predict", f"{problem}, so it is scored as missing")
 
     def read(self, chunk: Chunk) -> Iterator[Block]:
         return filter(len, (read() for read in block_readers(chunk, self.data, self.columns)))

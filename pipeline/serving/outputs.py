@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 from pipeline.errors import UserError
 from pipeline.reading import Chunk
 from pipeline.reading.cells import DECIMAL
-from pipeline.reading.sources import format_by_extension
-from pipeline.runtime import files
+from pipeline.reading.formats import format_by_extension
+from pipeline.runtime import files, listing
 from pipeline.runtime.console import console, show
 from pipeline.serving.batch import Scorer
 
@@ -25,12 +25,13 @@ def predict_file(
     """Returns how many rows there were, and how many could not be read."""
     if format_by_extension(output) not in ("csv", "parquet", None):
         raise UserError(f"cannot write {output}: scores go to .csv, .tsv or .parquet")
-    data, inputs = scorer.data, files.expand([source])
+    data, inputs = scorer.data, listing.expand([source])
     for pattern in (*data.train, *(data.validation or ()), *(data.test or ())):
         with suppress(UserError):
-            inputs += files.expand([pattern])
+            inputs += listing.expand([pattern])
     if files.absolute(output) in inputs:
         raise UserError(f"{output} is an input. Choose another output")
+    scorer.check_keys(source)
     tables = (
         _scored_by_beam(scorer, source, output, beam_args)
         if beam_args

@@ -13,7 +13,7 @@ from pipeline.features.schema import Schema, columns_of
 from pipeline.model.model import Model
 from pipeline.reading import read_files
 from pipeline.reading.coded import plain_table
-from pipeline.runtime import files
+from pipeline.runtime import listing
 from pipeline.serving.exports import Export
 from pipeline.serving.requests import Inputs, made_up_rows, read_warmup, requests_for
 
@@ -29,7 +29,7 @@ def sample_rows(config: Config, schema: Schema) -> Inputs:
         cells[-1] = schema.settings[name].missing
     with suppress(UserError, StopIteration):
         block = next(
-            read_files(files.expand(config.data.train), config.data, columns_of(schema.settings))
+            read_files(listing.expand(config.data.train), config.data, columns_of(schema.settings))
         )
         table = plain_table(block.table.slice(0, SAMPLE_ROWS).filter(block.good[:SAMPLE_ROWS]))
         parts.insert(0, {name: table[name].to_numpy() for name in table.column_names})

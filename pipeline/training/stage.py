@@ -116,13 +116,20 @@ def _after_best_epoch(
         if wanted:
             restore()
     if wanted:
-        # An average takes several epochs to forget that the rows were missing.
-        epochs = min((best + 1) // 2, 8) if learner.average and best > 3 else 0
+        epochs = _harmless_epochs(progress, config.train.watched) if learner.average else 0
         learner.learn_validation(best + 1, epochs)
         if ending:
             gibbs.sample(learner, ["train", "validation"])
         ending["validation_rows_learned"] = records.rows("validation")
     return ending
+
+
+def _harmless_epochs(progress: Progress, key: str) -> int:
+    """An average takes several epochs to forget that rows were missing, but a tower overfits in a
+    few. The epochs after the best have shown how soon."""
+    best, *later = (entry["validation"][key] for entry in progress.history[progress.best :])
+    worse = (n for n, value in enumerate(later) if metrics.gain(key, best, value) > 0.005 * best)
+    return min((progress.best + 1) // 2, 8, next(worse, 8)) if progress.best > 3 else 0
 
 
 def learn_held_out(trained: Trained, config: Config, held_out: HeldOut) -> Trained:

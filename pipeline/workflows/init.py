@@ -4,175 +4,238 @@ import json
 import math
 import re
 from pathlib import PurePath
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 import yaml
 
-from pipeline.config import limits
+from pipeline.config import DataConfig, limits
 from pipeline.config.root import field_name_for
-from pipeline.errors import UserError
-from pipeline.reading.cells import DECIMAL, as_numbers
-from pipeline.reading.coded import distinct_of
-from pipeline.reading.sample import sample_file
-from pipeline.runtime import files
+from pipeline.errors import UserError, suggest
+from pipeline.reading.block import same_name
+from pipeline.reading.cells import as_labels, as_numbers, plain_spelling
+from pipeline.reading.sample import Sample, sample_files
+from pipeline.reading.sources import SPARSE
+from pipeline.workflows.guessing import Cells, Guess, Settings
 
-ID_NAME = re.compile(r"(?i:(^|[^a-z])(id|user|item|zip|code|key|uid|sku)s?$)|[a-z]I[dD]$")
-TIME_NAME = re.compile(r"(?i)time|date|(^|_)(ts|at)$")
-AMOUNT_NAME = re.compile(
-    r"(?i)(^|[^a-z])(age|amount|count|distance|duration|length|price|size|time|year)s?$"
-)
-FEW_INTEGERS = 32
-LEAK_ROWS = 20  # in each group of rows whose labels are compared
-
-
-def draft_config(pattern: str, label: str) -> str:
-    path = files.expand([pattern])[0]
-    table, label, data = sample_file(path, label)
-    labels, unreadable = as_numbers(table[label].combine_chunks())
-    if unreadable.mean() > 0.5:
-        raise UserError(
-            f"{label} holds text such as {table[label][int(unreadable.argmax())].as_py()!r}. "
-            "A label is a number, or true/false"
-        )
-    binary = np.isin(labels[~np.isnan(labels)], (-1, 0, 1)).mean() > 0.99
-    name = field_name_for(PurePath(path).name.partition(".")[0])
-    lines = [
-        f"# Drafted from {len(table):,} rows. Check the types, and add `side: item` to item fields."
-    ]
-    lines += [f"workdir: runs/{name}", "data:", f"  train: {_quoted(pattern)}"]
-    lines += [f"  {key}: {_quoted(value)}" for key, value in (data | {"label": label}).items()]
-    objective = "logistic" if binary else "squared"
-    if data.get("format") in ("libsvm", "libffm"):
-        if any(table["qid"].to_pylist()):
-            lines, objective = [*lines, "  group: qid"], "lambda"
-        lines.append("# The fields come from the file.")
-    else:
-        lines += _field_lines(table.drop_columns(label), labels, data.get("decimal", "."))
-    lines += [
-        "model:",
-        "  interaction: fm  # `xfm compare` tries others",
-        "train:",
-        f"  objective: {objective}",
-    ]
-    return "\n".join(lines) + "\n"
+QUERY_NAME = re.compile(r"(?i)^(qid|query|(query|search|srch)[ _]?id)$")
+USER_NAME = re.compile(r"(?i)user|uid|customer|member|visitor|account|session")
+ITEM_NAME = re.compile(r"(?i)item|iid|product|movie|film|song|track|artist|book|article|sku|video")
+LABEL_NAME = re.compile(r"(?i)^(y|target|class|rating|score|outcome|.*(click|label|convert).*)$")
+NO_EVENT = re.compile(r"(?i)birth|dob|sign|regist|join|release|publish|expir|since")
+YES = re.compile(r"^(t|y|pos|good|click|convert|buy|bought|purchase|like|success|won|>)")
+NO = re.compile(r"^(f|n|un|dis|bad|<)")
 
 
-def _field_lines(table: pa.Table, labels: np.ndarray, decimal: str) -> list[str]:
-    if table.num_columns > limits.FIELDS:
-        raise UserError(
-            f"there are {table.num_columns:,} columns; the limit is {limits.FIELDS:,} fields"
-        )
-    roles: dict[str, str] = {}
-    lines, names = [], set()
-    for column in table.column_names:
-        text = table[column].combine_chunks()
-        settings, note = _guess(column, text, decimal)
-        if isinstance(settings, dict) and _gives_away(labels, text, decimal):
-            settings, note = None, "it gives the label away, so it is probably not known in time"
-        if isinstance(settings, dict):
-            name = field_name_for(column)
-            while name.lower() in names:
-                name += "_"
-            names.add(name.lower())
-            settings = ({} if name == column else {"column": column}) | settings
-            written = ", ".join(f"{key}: {_quoted(value)}" for key, value in settings.items())
-            lines.append(f"  {_quoted(name)}: {{{written}}}  # {note}")
+def draft_config(
+    pattern: str, label: str | None = None, objective: str | None = None, implicit: bool = False
+) -> str:
+    """YAML. With no `label`, the column of that name, or else a log of users and their items."""
+    draft = Draft(sample_files(pattern, label), objective, implicit)
+    stem = re.sub(r"[*?\[].*", "", pattern).rstrip("/")
+    name = field_name_for(PurePath(stem).name.partition(".")[0] or "model")
+    return draft.yaml({"workdir": f"runs/{name}"}, {"train": pattern})
+
+
+class Draft:
+    """The settings that suit a sample, each with its reason."""
+
+    def __init__(self, sample: Sample, objective: str | None, implicit: bool) -> None:
+        self.sample, self.data, self.notes = sample, dict(sample.settings), dict[str, str]()
+        table, decimal = sample.table, self.data.get("decimal", ".")
+        self.cells = {n: Cells(n, table[n].combine_chunks(), decimal) for n in table.column_names}
+        for at in () if implicit else same_name("label", table.column_names):
+            self.data.setdefault("label", table.column_names[at])
+        label = self.cells.pop(self.data["label"]) if "label" in self.data else None
+        self.guesses = {n: cells.guess(n in sample.lists) for n, cells in self.cells.items()}
+        self.objective = self._read_labels(label, objective) if label else "pairwise"
+        if implicit or not label:
+            self._choose_user_and_item(implicit)
         else:
-            lines.append(f"  # {_quoted(column)} is left out: {note}")
-            if settings:
-                roles.setdefault(settings, _quoted(column))
-    if not names:
-        raise UserError(
-            "no column can be a field: each is constant, unique or gives the label away"
+            self._choose_query()
+        self.objective = objective or self.objective
+        self._choose_roles()
+        self._choose_split()
+
+    def _read_labels(self, label: Cells, objective: str | None) -> str:
+        """Returns the objective."""
+        spelt = plain_spelling(label.present).to_pandas()
+        counts, numbers = spelt.value_counts(), label.numbers
+        if len(counts) < 2 and self.sample.whole:
+            raise UserError(
+                f"{label.name} is the same in every row. For positives alone, add --implicit"
+            )
+        classes = counts.index[:2].tolist()
+        two = len(classes) == 2 and counts[2:].sum() <= 0.01 * counts.iloc[1]
+        plain = any(np.isin(numbers, pair).all() for pair in ((0, 1), (-1, 1)))
+        plain = (plain and label.numeric) or (two and set(classes) in ({"0", "1"}, {"-1", "1"}))
+        if two and not plain and objective != "squared":
+            values = as_numbers(plain_spelling(label.present), label.decimal)[0]
+
+            def likelihood(text: str) -> tuple[float, ...]:
+                number = np.nan_to_num(values[(spelt == text).argmax()])
+                return number, bool(YES.match(text)) - bool(NO.match(text)), -counts[text]
+
+            first = (
+                label.present[(spelt == c).argmax()].as_py()
+                for c in sorted(classes, key=likelihood)
+            )
+            self.data["negative"], self.data["positive"] = first
+            self.notes["positive"] = "scores are the probability of this"
+        elif len(label.words) > len(label.present) / 2:
+            raise UserError(
+                f"{label.name} holds text such as {label.words[0].as_py()!r}, in {len(counts):,} "
+                "spellings. A label is a number, or one of two classes"
+            )
+        elif not objective and label.is_id(named="columns" not in self.data):
+            raise UserError(
+                f"{label.name} looks like an id, which cannot be predicted as a number. For a "
+                "log of users and their items, leave out --label. If it is an amount, add "
+                "--objective squared"
+            )
+        self.labels = as_labels(label.text, DataConfig(train=["-"], **self.data))
+        for name, guess in self.guesses.items():
+            if guess.settings and self.cells[name].gives_away(self.labels):
+                self.guesses[name] = Guess(
+                    "it gives the label away, so it is probably not known in time"
+                )
+        return "logistic" if plain or "positive" in self.data else "squared"
+
+    def _choose_user_and_item(self, asked: bool) -> None:
+        names = [name for name, guess in self.guesses.items() if guess.role != "time"]
+        names = [
+            n
+            for n in names
+            if self.guesses[n].settings or USER_NAME.search(n) or ITEM_NAME.search(n)
+        ]
+        if len(names) < 2 or not (
+            asked or (len(names) == 2 and not any(map(LABEL_NAME.match, names)))
+        ):
+            likely = [name for name in self.cells if LABEL_NAME.match(name)] or list(self.cells)
+            raise UserError(
+                f"name the column to predict with --label. {suggest('label', likely)} For a log of "
+                "users and the items that they chose, add --implicit"
+            )
+        user = min(
+            names, key=lambda name: (not USER_NAME.search(name), bool(ITEM_NAME.search(name)))
         )
-    head = [f"  key: {roles['key']}"] if "key" in roles else []
-    if "time" in roles:
-        head.append(f"  # time: {roles['time']}  # uncomment to test on the latest rows")
-    return [*head, "fields:", *lines]
+        item = min((name for name in names if name != user), key=lambda n: not ITEM_NAME.search(n))
+        self.data |= {"implicit": True, "group": user, "item": item}
+        self.notes["implicit"], self.objective = "every row is a positive", "pairwise"
+        users, items = (self.cells[name].text.to_numpy(False) for name in (user, item))
+        for name in names:
+            if name not in (user, item) and not _follows(self.cells[name], users):
+                self.guesses[name] = Guess("it is not known when items are recommended")
+                if (
+                    _follows(self.cells[name], items)
+                    and (guess := self.cells[name].guess(name in self.sample.lists)).settings
+                ):
+                    self.guesses[name] = Guess(guess.note, guess.settings | {"side": "item"})
+        for name, side in ((user, {}), (item, {"side": "item"})):
+            self.guesses[name] = Guess(
+                f"{len(self.cells[name].distinct):,} values", {"type": "categorical"} | side
+            )
+
+    def _choose_query(self) -> None:
+        """A query needs rows with different labels."""
+        for name in filter(QUERY_NAME.match, self.cells):
+            queries = self.cells[name].text.to_numpy(False)
+            pairs = set(zip(queries, np.nan_to_num(self.labels), strict=True))
+            if len(pairs) > 1.05 * len(self.cells[name].text.unique()) > 1.05:
+                self.data["group"], self.guesses[name] = name, Guess("it is the query")
+                self.objective = (
+                    "lambda" if np.nanmax(self.labels) <= limits.MAX_GRADE else "pairwise"
+                )
+                return
+
+    def _choose_roles(self) -> None:
+        def having(role: str) -> list[str]:
+            return [name for name, guess in self.guesses.items() if guess.role == role]
+
+        if keys := having("key"):
+            self.data["key"] = keys[0]
+        if words := {
+            w for g in self.guesses.values() if g.settings for w in g.data.get("missing", ())
+        }:
+            self.data["missing"] = sorted(words)
+        events = [name for name in having("time") if not NO_EVENT.search(name)]
+        complete = [
+            name for name in events if len(self.cells[name].present) == len(self.sample.table)
+        ]
+        time = max(complete, key=lambda name: len(self.cells[name].distinct), default=None)
+        whole_queries = "group" in self.data and "implicit" not in self.data
+        if time and not whole_queries and _can_be_split(self.cells[time]):
+            self.data |= {"time": time} | self.guesses[time].data
+            self.notes["time"] = "the latest rows are held out, as later ones will be served"
+
+    def _choose_split(self) -> None:
+        by_query = "group" in self.data and "implicit" not in self.data
+        units = len(self.cells[self.data["group"]].distinct) if by_query else self.sample.rows
+        if units < 50:
+            share = 0.25 if units >= 20 else 0
+            self.data["split"] = {"validation": share, "test": share}
+            self.notes["split"] = f"there are only {units} {'queries' if by_query else 'rows'}"
+
+    def fields(self) -> dict[str, tuple[Settings, str]]:
+        """Each one's settings and note, by its name."""
+        fields: dict[str, tuple[Settings, str]] = {}
+        for column, guess in self.guesses.items():
+            if guess.settings:
+                name = field_name_for(column)
+                while name.lower() in map(str.lower, fields):
+                    name += "_"
+                fields[name] = (
+                    ({} if name == column else {"column": column}) | guess.settings,
+                    guess.note,
+                )
+        if not fields:
+            raise UserError(
+                "no column can be a field: each is constant, unique or gives the label away"
+            )
+        return fields
+
+    def yaml(self, top: Settings, data: Settings) -> str:
+        sample = self.sample
+        read = f"{sample.rows:,} rows" if sample.whole else "a sample of the rows"
+        bad = f", of which {len(sample.rejects):,} cannot be read" if sample.rejects else ""
+        lines = [
+            f"# Drafted from {read}{bad}. Check the types, and add `side: item` to item fields."
+        ]
+        lines += [*(f"{key}: {_quoted(value)}" for key, value in top.items()), "data:"]
+        for key, value in (data | self.data).items():
+            lines.append(
+                f"  {key}: {_quoted(value)}"
+                + (f"  # {self.notes[key]}" if key in self.notes else "")
+            )
+        if self.data.get("format") in SPARSE:
+            lines.append("# The fields come from the file.")
+        else:
+            lines.append("fields:")
+            for name, (settings, note) in self.fields().items():
+                lines.append(f"  {_quoted(name)}: {_quoted(settings)}  # {note}")
+            left_out = {
+                name: guess.note for name, guess in self.guesses.items() if not guess.settings
+            }
+            lines += [f"  # {_quoted(name)} is left out: {why}" for name, why in left_out.items()]
+        lines += ["model:", "  interaction: fm  # `xfm compare` tries others"]
+        return "\n".join([*lines, "train:", f"  objective: {_quoted(self.objective)}", ""])
 
 
-def _guess(name: str, text: pa.Array, decimal: str) -> tuple[dict[str, Any] | str | None, str]:
-    """A field's settings, or else the column's role if it has one; and why."""
-    text = pc.utf8_trim_whitespace(text)
-    present = text.filter(pc.not_equal(text, ""))
-    distinct, missing = len(present.unique()), 1 - len(present) / len(text)
-    note = f"{distinct:,} values" + (f", {missing:.0%} missing" if missing >= 0.005 else "")
-    if len(text.unique()) == 1:
-        return None, "it is the same in every row"
-    numbers, unreadable = as_numbers(present, decimal)
-    numbers = numbers[np.isfinite(numbers)]
-    numeric = len(numbers) > 0 and unreadable.mean() <= 0.005
-    dated = _share(present, r"^(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})(\b|T)") > 0.99
-    if distinct > FEW_INTEGERS and (
-        dated or (numeric and TIME_NAME.search(name) and numbers.min() > 1e8)
-    ):
-        return "time", "it is a time"
-    if numeric and (numbers != numbers.round()).any():
-        return {"type": "numeric"}, note
-    if _share(present, r"^\[.*\]$") > 0.9:
-        return None, "it holds printed lists; save them as Parquet lists, or join them with |"
-    if multi := _multi(present, distinct):
-        return multi, note
-    if distinct == len(text) or distinct > max(0.98 * len(text), 1000):
-        return "key", "it is different in every row"
-    if not numeric or distinct <= FEW_INTEGERS or ID_NAME.search(name) or _share(present, r"^0\d"):
-        return {"type": "categorical"}, note
-    if AMOUNT_NAME.search(name) or _looks_like_counts(numbers):
-        return {"type": "numeric"}, f"{note}; make it categorical if these are ids"
-    return {"type": "categorical"}, f"{note}; make it numeric if these are amounts"
+def _follows(cells: Cells, owners: np.ndarray) -> bool:
+    """Whether each owner always has the same cell."""
+    return len(set(zip(owners, cells.text.to_pylist(), strict=True))) == len(set(owners))
 
 
-def _gives_away(labels: np.ndarray, text: pa.Array, decimal: str) -> bool:
-    """Whether the column's common values, or its rank as a number, explain nearly all the label."""
-    known = np.isfinite(labels)
-    labels, text = labels[known], text.filter(known)
-    if len(labels) < 10 * LEAK_ROWS:
-        return False
-    values = distinct_of(text)[1] + 1
-    values[np.bincount(values)[values] < LEAK_ROWS] = 0
-    numbers = as_numbers(text, decimal)[0]
-    edges = np.sort(numbers)[::LEAK_ROWS]
-    for groups in (values, np.searchsorted(edges, numbers)):
-        means = np.bincount(groups, labels) / np.maximum(np.bincount(groups), 1)
-        if np.var(labels - means[groups]) < 0.02 * np.var(labels):
-            return True
-    return False
-
-
-def _multi(present: pa.Array, distinct: int) -> dict[str, Any] | None:
-    """Lists reuse few values in many combinations; names that hold a comma do not."""
-    for separator in "|;, ":
-        if _share(present, re.escape(separator)) < 0.1:
-            continue
-        tokens = pc.utf8_trim_whitespace(pc.split_pattern(present, separator).flatten())
-        settings = {"type": "multi", "separator": separator}
-        if _share(tokens, f"^[^:]+:{DECIMAL}$") > 0.9:
-            return settings | {"weighted": True}
-        if separator == "|" or len(tokens.unique()) < distinct / 2:
-            return settings
-    return None
-
-
-def _looks_like_counts(numbers: np.ndarray) -> bool:
-    """Amounts have a long upper tail, and neighbouring amounts are about equally common."""
-    _, counts = np.unique(numbers, return_counts=True)
-    both, gaps = counts[1:] + counts[:-1], np.diff(counts)
-    rough = (both >= 20).sum() >= 5 and np.median((gaps**2 / both)[both >= 20]) > 3
-    low, middle, high = np.quantile(numbers, [0.001, 0.5, 0.999])
-    return bool(not rough and high - middle > 2 * (middle - low))
-
-
-def _share(text: pa.Array, pattern: str) -> float:
-    return float(pc.mean(pc.match_substring_regex(text, pattern)).as_py() or 0)
+def _can_be_split(time: Cells) -> bool:
+    """Equal times stay together, so no one time may take a large part of the rows."""
+    return bool(time.present.to_pandas().value_counts(normalize=True).iloc[0] <= 0.15)
 
 
 def _quoted(value: object) -> str:
     """YAML for a value, on one line whatever it holds."""
     if isinstance(value, list):
         return f"[{', '.join(map(_quoted, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_quoted(k)}: {_quoted(v)}' for k, v in value.items())}}}"
     if not isinstance(value, str):
         return json.dumps(value)
     if re.fullmatch(r"(?!(?i:null|true|false)$)[A-Za-z][\w./-]*", value, re.ASCII):
