@@ -14,7 +14,8 @@ from tensorflow.core.protobuf.config_pb2 import CallableOptions
 from benchmarks.click_log import NAMES, click_config, log_file
 from benchmarks.harness import FOLDER, Lines, main, trained_of, xfm
 from pipeline import api
-from pipeline.features.encoder import encode
+from pipeline.features.encoder import Encoder
+from pipeline.features.schema import Schema
 from pipeline.model.model import Model
 from pipeline.runs.run import Run
 from pipeline.serving.exports import Export
@@ -54,7 +55,7 @@ def _table_per_field(model: Model, folder: str) -> Export:
     ]
 
     def score(raw: dict[str, Any]) -> dict[str, Any]:
-        ids = [encode([field.model_copy(update={"offset": 0})], raw)[0] for field in fields]
+        ids = [Encoder(Schema.of([field]))(raw)["ids"] for field in fields]
         found = (tf.concat(list(map(tf.gather, tables, ids)), 1) for tables in root.tables)
         return {"score": model.link(head(*found))}
 

@@ -85,6 +85,8 @@ def update(config: Config, data: str | Sequence[str], force: bool = False) -> di
         today = next_day(planner.run, planner.config, [data] if isinstance(data, str) else data)
         stages = Stages(planner, partial(planner.update, today, force), force)
         if stages.plan.is_served:
+            if stages.has_new_tables:
+                stages.export()
             pointer.refresh(stages.run)
             return stages.entry.metrics or {}
         return stages.all()
@@ -201,7 +203,7 @@ def explain(config: Config, rows: pd.DataFrame, version: int | None = None) -> p
         version: the export to use; by default the served one.
 
     Returns:
-        Columns row, score, logit, term and share. A row's shares add up to its logit.
+        Columns row, score, logit, term, share and values. A row's shares add up to its logit.
 
     Example:
         explain(config, rows.head(1))[["term", "share"]]
@@ -230,7 +232,7 @@ def tune(config: Config, trials: int, keep_model: bool = False) -> Config:
 
     Args:
         trials: how many in all, those of earlier calls included.
-        keep_model: whether plain FM stays so. Any other model always does.
+        keep_model: whether to keep the fields and plain FM. Any other model is always kept.
 
     Returns:
         The best config.

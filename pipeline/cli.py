@@ -91,11 +91,14 @@ def init(
     implicit: Annotated[
         bool, typer.Option("--implicit", help="Every row is a user choosing an item.")
     ] = False,
+    tables: Annotated[
+        list[str] | None, typer.Option("--table", metavar="FILE", help="A side table. Repeatable.")
+    ] = None,
 ) -> None:
     """Print a config inferred from the data."""
     from pipeline.workflows.init import draft_config
 
-    sys.stdout.buffer.write(draft_config(data, label, objective, implicit).encode())
+    sys.stdout.buffer.write(draft_config(data, label, objective, implicit, tables or ()).encode())
 
 
 @with_config
@@ -244,7 +247,7 @@ def tune(
     config: Config,
     trials: Annotated[int, typer.Option(min=1, help="In all, resumed ones included.")] = 30,
     keep_model: Annotated[
-        bool, typer.Option("--keep-model", help="Try no other model than FM.")
+        bool, typer.Option("--keep-model", help="Try no other model, and no crosses.")
     ] = False,
 ) -> None:
     """Search the model's settings on the validation rows, and write the best config."""

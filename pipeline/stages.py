@@ -28,7 +28,7 @@ class Stages:
         with self.cluster.chief_first():
             planner.own_run()
             self.plan = plan = choose()
-        self.run, self.config, self.entry = plan.run, plan.config, plan.entry
+        self.run, self.config, self.entry, self.force = plan.run, plan.config, plan.entry, force
         self.update = Update(planner, plan, force) if plan.parent and plan.entry.parent else None
 
     def all(self, restart: bool = False) -> dict[str, Any]:
@@ -116,7 +116,20 @@ class Stages:
                 raise UserError(
                     f"the export is withheld: {reason}. The model stays in {plan.trained.folder}"
                 )
-        return export_model(run, self.config, self.entry, plan.trained, plan.records)
+        return export_model(
+            run, self.config, self.entry, plan.trained, plan.records, self.force or restart
+        )
+
+    @property
+    def has_new_tables(self) -> bool:
+        """Whether the side tables differ from the served ones, and were not rolled back."""
+        tables, versions = export_settings(self.config).get("tables"), self.run.versions
+        tried = (
+            v
+            for v in versions.versions
+            if v.number == versions.served or (v.withdrawn and not self.force)
+        )
+        return bool(tables) and all(version.export.get("tables") != tables for version in tried)
 
     def _check_replacing(self) -> None:
         if self.run.has_updates:

@@ -70,6 +70,8 @@ def keys_of(section, prefix=""):
         if name == "fields":
             for kind in map(registry.field_kind, registry.FIELD_KINDS):
                 yield from keys_of(kind, "fields.NAME.")
+        elif inner and name == "tables":
+            yield from keys_of(inner[0], f"{prefix}{name}.NAME.")
         elif inner:
             yield from keys_of(inner[0], f"{prefix}{name}.")
         else:

@@ -6,9 +6,9 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pipeline.features.encoder import encode
+from pipeline.features.encoder import Encoder
 from pipeline.features.fingerprints import MISSING, fingerprint
-from pipeline.features.schema import Field
+from pipeline.features.schema import Field, Schema
 
 
 def field(kind, rows=1_000_003, slots=1, offset=0, name="f", boundaries=(), **settings):
@@ -19,8 +19,8 @@ def field(kind, rows=1_000_003, slots=1, offset=0, name="f", boundaries=(), **se
 
 
 def run(own, cells):
-    ids, values = encode([own], {own.name: tf.constant(cells)})
-    return ids.numpy(), None if values is None else values.numpy()
+    rows = Encoder(Schema(fields=[own]))({own.name: tf.constant(cells)})
+    return rows["ids"].numpy(), rows["values"].numpy() if "values" in rows else None
 
 
 def hashes(*texts):
@@ -75,7 +75,7 @@ def test_ids_stay_in_their_fields_own_rows(texts, rows):
         field("categorical", rows, name="a"),
         field("categorical", rows, offset=rows, name="b"),
     ]
-    ids = encode(fields, dict.fromkeys("ab", tf.constant(texts)))[0].numpy()
+    ids = Encoder(Schema(fields=fields))(dict.fromkeys("ab", tf.constant(texts)))["ids"].numpy()
     assert ((ids[:, 0] >= 0) & (ids[:, 0] < rows)).all()
     assert (ids[:, 1] == ids[:, 0] + rows).all()
 

@@ -48,6 +48,7 @@ def test_init_infers_types_and_leaves_out_useless_columns(ads, tmp_path, extensi
         "topics": "multi",
         "price": "numeric",
         "views": "numeric",
+        "when_hour": "time",
     }
     assert (config.data.key, config.data.label, config.fields["odd_name"].column) == (
         "request",
@@ -108,7 +109,7 @@ TIMES = pd.Timestamp("2021-03-01") + pd.to_timedelta(
         (TIMES.strftime("%Y%m%d"), "%Y%m%d"),
         (TIMES.strftime("%d/%m/%Y %H:%M"), "%d/%m/%Y %H:%M"),
         (TIMES.strftime("%m/%d/%y"), "%m/%d/%y"),
-        (TIMES.strftime("%b %d, %Y"), None),
+        (TIMES.strftime("%b %d, %Y"), "%b %d, %Y"),
     ],
     ids=range(7),
 )
@@ -117,6 +118,7 @@ def test_a_time_is_known_by_its_values(ads, tmp_path, cells, form):
     log = ads[["click", "user"]].assign(when=cells, shop=ids)
     config = drafted_from(log, tmp_path, "0", header=False)
     assert (config.data.time, config.data.time_format) == ("c2", form)
+    assert config.fields["c2_weekday"].format == form
     assert config.fields["c3"].type == "categorical"
 
 

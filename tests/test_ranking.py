@@ -103,7 +103,7 @@ def test_negatives_are_never_the_users_own(implicit, kind):
         SampledPairs, change(implicit, train__sampler={"kind": kind}), len(rows["label"])
     )
     batch = sampler.batch(rows, np.arange(sampler.size), (0,))
-    positives, negatives = np.split(batch.ids, 2)  # slots: film, user, tags
+    positives, negatives = np.split(batch.rows["ids"], 2)  # slots: film, user, tags
     assert (batch.targets["pair_weight"] > 0).all()
     assert (negatives[:, 1] == positives[:, 1]).all()
     assert not set(map(tuple, negatives)) & set(map(tuple, positives))

@@ -22,6 +22,7 @@ def _as_texts(given: Any) -> Any:
 
 
 Spellings = Annotated[list[str], BeforeValidator(_as_texts), Field(min_length=1)]
+Separator = Annotated[str, Field(pattern=r'^[^\r\n"\x80-\x{10FFFF}]+$')]
 Format = Literal["csv", "parquet", "jsonl", "libsvm", "libffm"]
 
 # Format 1 spells out these keys for every field, whatever its kind.
@@ -61,13 +62,22 @@ class SplitConfig(Section):
         return self
 
 
+class TableConfig(Section):
+    path: Files
+    key: str
+    in_request: bool = False
+    format: Format | None = None
+    columns: list[str] | None = None
+    separator: Separator | None = None
+
+
 class DataConfig(Section):
     train: Files
     validation: Files | None = None
     test: Files | None = None
     format: Format | None = None
     columns: list[str] | None = None
-    separator: Annotated[str, Field(pattern=r'^[^\r\n"\x80-\x{10FFFF}]+$')] | None = None
+    separator: Separator | None = None
     quoted: bool = True
     decimal: Literal[".", ","] = "."
     missing: Spellings | None = None
@@ -75,7 +85,8 @@ class DataConfig(Section):
     positive: Spellings | None = None
     negative: Spellings | None = None
     label_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
-    key: str | None = None
+    tables: dict[Annotated[str, Field(pattern=r"^\w+$")], TableConfig] = {}
+    key: str | list[str] | None = None
     group: str | None = None
     weight: str | None = None
     time: str | None = None
@@ -87,6 +98,15 @@ class DataConfig(Section):
     max_bad_share: Rate = 0.01
     frozen_schema: Location | None = None
     layout: Literal["packed", "standard"] = "packed"
+
+    @property
+    def joined_keys(self) -> dict[str, str]:
+        """The key column of each table that an export holds."""
+        return {name: table.key for name, table in self.tables.items() if not table.in_request}
+
+    def for_table(self, name: str) -> Self:
+        own = self.tables[name].model_dump(include={"format", "columns", "separator"})
+        return self.model_copy(update=own | {"label": None})
 
     @property
     def split_by(self) -> str:

@@ -9,7 +9,8 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from pipeline.config.root import Config, Source, field_name_for
+from pipeline.config.inputs import field_name_for
+from pipeline.config.root import Config, Source
 from pipeline.errors import UserError, suggest
 
 
@@ -109,7 +110,7 @@ def _describe(problem: Any) -> str:
         message = f"{given!r} is not a choice. {suggest(given, choices)}"
     elif problem["type"] == "model_type":
         message = f"expected keys and values, as in {{key: value}}, but got {given!r}"
-    elif problem["type"] == "string_pattern_mismatch":
+    elif problem["type"] == "string_pattern_mismatch" and key.endswith("separator"):
         message = f"expected ASCII characters other than a quote, but got {given!r}"
     else:
         message = f"{problem['msg'].replace('Input should be', 'expected')}, but got {given!r:.80}"

@@ -53,6 +53,9 @@ FIELD_KINDS = {
     "categorical": "pipeline.features.categorical:Categorical",
     "numeric": "pipeline.features.numeric:Numeric",
     "multi": "pipeline.features.multi:Multi",
+    "time": "pipeline.features.time:Time",
+    "cross": "pipeline.features.cross:Cross",
+    "vector": "pipeline.features.vector:Vector",
 }
 OBJECTIVES = {
     "logistic": "pipeline.training.objectives.logistic:Logistic",

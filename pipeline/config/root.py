@@ -1,7 +1,6 @@
 """The whole config, and the rules that span its sections."""
 
 import dataclasses
-import keyword
 import re
 from typing import Annotated, Any, Self
 
@@ -9,6 +8,7 @@ from pydantic import BeforeValidator, PrivateAttr, model_validator
 
 from pipeline.config import limits, registry
 from pipeline.config.data import DataConfig, as_field_kind
+from pipeline.config.inputs import FIELD_NAME, Inputs, field_name_for
 from pipeline.config.section import Location, Section, require
 from pipeline.config.training import (
     ExportConfig,
@@ -20,14 +20,6 @@ from pipeline.config.training import (
 
 AnyField = Annotated[Any, BeforeValidator(as_field_kind)]
 RESERVED_NAMES = ("records", "records.d")
-# TensorFlow passes a signature's inputs as keyword arguments.
-FIELD_NAME = re.compile(rf"(?!(self|{'|'.join(keyword.kwlist)})$)[A-Za-z][A-Za-z0-9_]*")
-
-
-def field_name_for(column: str) -> str:
-    """A name that a SavedModel accepts for an input."""
-    name = re.sub(r"[^A-Za-z0-9_]+", "_", column).strip("_")
-    return name if FIELD_NAME.fullmatch(name) else f"f_{name}".rstrip("_")
 
 
 def _without_nulls(given: object) -> object:
@@ -79,7 +71,11 @@ class Config(Section):
     @property
     def group_is_field(self) -> bool:
         """Then the groups are users, who come back, and not queries, which do not."""
-        columns = {(field.column or name).casefold() for name, field in self.fields.items()}
+        columns = {
+            (field.column or name).casefold()
+            for name, field in self.fields.items()
+            if not field.table
+        }
         return (self.data.group or "").casefold() in columns
 
     @property
@@ -105,8 +101,35 @@ class Config(Section):
                 f"`{field_name_for(name)}: {{column: {name!r}, type: {field.type}}}`",
             )
             require(
-                (field.column or name).lower() != (self.data.label or "").lower(),
+                field.table or (field.column or name).lower() != (self.data.label or "").lower(),
                 f"fields: {name!r} is the label, so the model would be given the answer",
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_sources(self) -> Self:
+        """Also completes the fields: what comes from an item's input is on the item side."""
+        fields, tables = self.fields, self.data.tables
+        for name, field in fields.items():
+            require(
+                field.table in (None, *tables),
+                f"fields.{name}.table: {field.table!r} is not in data.tables",
+            )
+            fields[name] = field.within(name, self)
+        for name in tables.keys() - {field.table for field in fields.values()}:
+            raise ValueError(f"data.tables.{name}: no field has `table: {name}`")
+        sources = Inputs(fields, {name: table.key for name, table in tables.items()}).of
+        Inputs(fields, self.data.joined_keys)
+        of_items = {sources[name] for name in sources if fields[name].side == "item"}
+        for name, field in fields.items():
+            if of_items & {sources.get(each) for each in (name, *field.parts)}:
+                fields[name] = field.model_copy(update={"side": "item"})
+        for name, field in fields.items():
+            sides = {field.side, *(fields[part].side for part in field.parts)}
+            require(
+                len(sides) == 1 or not self.data.item,
+                f"fields.{name} crosses context and item, so the score is no dot product. That "
+                "rules out data.item, and with it `retrieve` and implicit data. Remove one",
             )
         return self
 

@@ -91,7 +91,7 @@ def _catalogue_scorer(model: Model, feedback: Feedback) -> Callable[[Rows], np.n
     catalogue, split = feedback.catalogue, model.split
     if split.is_dot_product:
         model.update_head()
-        items = split.item_vectors(model.gather(catalogue.rows))
+        items = split.item_vectors(model.gather(catalogue.rows, "item"))
         return lambda rows: (
             split.context_vectors(split.sides(model.gather(rows))[0]) @ np.transpose(items)
         ).numpy()
@@ -101,7 +101,7 @@ def _catalogue_scorer(model: Model, feedback: Feedback) -> Callable[[Rows], np.n
         contexts = (take(rows, slice(row, row + 1)) for row in range(len(rows["ids"])))
         return np.stack(
             [
-                model.logits(catalogue.paired_with(context, every_item, split.item_slots))
+                model.logits(catalogue.paired_with(context, every_item, model.item_columns))
                 for context in contexts
             ]
         )

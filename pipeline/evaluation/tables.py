@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import tensorflow as tf
 
 from fm_layers.head import Gathered
 from pipeline.config import Config
 from pipeline.evaluation.metrics import Scored, measure
-from pipeline.features.encoder import encode
-from pipeline.features.records import Records, Rows, mean_label, take
+from pipeline.features.records import Records, Rows, mean_label, shuffled, take
 from pipeline.model.explanation import contributions
 from pipeline.model.model import Model
 
@@ -54,15 +54,9 @@ def fields_table(report: dict[str, Any]) -> pd.DataFrame:
 
 def field_importance(model: Model, rows: Rows) -> pd.Series:
     """How far the logit moves, on average, when a field is shuffled among the rows."""
-    base, order = model.logits(rows), np.random.default_rng(0).permutation(len(rows["ids"]))
-    moved = {}
-    for index, field in enumerate(model.schema.fields):
-        in_field = np.equal(model.head.fields, index)
-        mixed: Rows = {
-            name: np.where(in_field, rows[name][order], rows[name])
-            for name in ("ids", "values")
-            if name in rows
-        }
+    base, moved = model.logits(rows), {}
+    for field in model.schema.fields:
+        mixed = shuffled(rows, model.schema.columns([field]))
         moved[field.name] = float(np.abs(model.logits(mixed) - base).mean())
     return pd.Series(moved).sort_values(ascending=False)
 
@@ -96,9 +90,9 @@ def slices_table(
     for field, column in zip(fields, ids.T, strict=True):
         texts = ["", *described[field.name]["values"]]
         names: dict[int, list[str]] = {}
-        for text, row in zip(
-            texts, encode([field], {field.name: tf.constant(texts)})[0].numpy()[:, 0], strict=True
-        ):
+        kind = field.settings
+        own, _ = kind.look_up_distinct(field, kind.prepare_distinct(pa.array(texts)))
+        for text, row in zip(texts, np.asarray(own)[0] + field.offset, strict=True):
             names.setdefault(row, []).append(text or "(missing)")
         counts = pd.Series(column).value_counts()
         for row in counts[counts >= MIN_SLICE_ROWS].index[:SLICES_PER_FIELD]:

@@ -8,7 +8,7 @@ from scipy.stats import rankdata
 from pipeline.config import Config
 from pipeline.evaluation.metrics import Scored, measure
 from pipeline.evaluation.scoring import as_scored, score_split
-from pipeline.features.records import SPLITS, Records, Rows, concatenate, mean_label
+from pipeline.features.records import SPLITS, Records, Rows, concatenate, mean_label, shuffled
 from pipeline.model.model import Model
 from pipeline.runs.ledger import DataSummary, FieldSummary, Trial
 
@@ -25,13 +25,17 @@ def summarise(records: Records, config: Config) -> DataSummary:
     means = np.array([mean_label(split) for split in splits])
     sums = weights * means
     weights[0] *= means[0] + (1 - means[0]) / keep if keep < 1 else 1
+    kinds = records.schema.settings
     return DataSummary(
         rows=sum(split["rows"] for split in splits) + report["rows"]["sampled_out"],
         binary=all(split["binary"] for split in splits),
         label_mean=sums.sum() / weights.sum(),
         label_deviation=splits[0]["label_deviation"],
         fields={
-            name: FieldSummary(present_share=1 - field["missing_share"], distinct=field["distinct"])
+            name: FieldSummary(
+                present_share=1 - field["missing_share"],
+                distinct=0 if kinds[name].derived else field["distinct"],
+            )
             for name, field in report["fields"].items()
         },
     )
@@ -69,11 +73,7 @@ def _sample(records: Records, splits: Sequence[str], config: Config) -> Rows:
 
 def _against_other_rows_items(model: Model, rows: Rows) -> Scored:
     """Implicit data has no negatives, so each row is also given the item of a random other."""
-    count, slots = len(rows["label"]), model.split.item_slots
-    order, swapped = np.random.default_rng(0).permutation(count), {}
-    for name in rows.keys() & {"ids", "values"}:
-        swapped[name] = rows[name].copy()
-        swapped[name][:, slots] = rows[name][order][:, slots]
+    count, swapped = len(rows["label"]), shuffled(rows, model.item_columns)
     outputs = np.concatenate([model.logits(rows), model.logits(swapped)])
     return Scored(outputs, np.repeat([1.0, 0.0], count), np.tile(rows["weight"], 2))
 
@@ -97,7 +97,7 @@ def _known_shares(model: Model, rows: Rows) -> dict[str, float]:
     shares = {}
     for index, field in enumerate(model.schema.fields):
         ids = rows["ids"][:, np.equal(model.head.fields, index)] - field.offset
-        if len(ids := ids[ids > 0]) >= MIN_VALUES:
+        if len(ids := ids[ids > 0]) >= MIN_VALUES and not field.settings.derived:
             live = model.table.live[field.span]
             shares[field.name] = field.settings.known_share(field, ids, live)
     return {name: share for name, share in shares.items() if share is not None}

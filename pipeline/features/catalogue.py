@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.features.records import Rows, concatenate, take
+from pipeline.features.records import FEATURES, Rows, concatenate, features_of, take
 from pipeline.runtime import files
 
 
@@ -15,7 +15,7 @@ class Catalogue:
     names: list[str]  # the cells of `data.item`
     keys: np.ndarray  # their fingerprints, sorted
     counts: np.ndarray  # training rows
-    rows: Rows  # ids and perhaps values of the item slots
+    rows: Rows  # the features of the item side
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -25,12 +25,11 @@ class Catalogue:
         indices = np.searchsorted(self.keys, keys).clip(max=len(self) - 1)
         return np.where(self.keys[indices] == keys, indices, -1)
 
-    def paired_with(self, contexts: Rows, items: np.ndarray, item_slots: np.ndarray) -> Rows:
-        """Each row of `contexts` with each of its `items`, `(rows, count)`, in the item slots."""
-        names = {"ids", "values"} & set(contexts)
-        rows = {name: contexts[name].repeat(items.shape[1], axis=0) for name in names}
+    def paired_with(self, contexts: Rows, items: np.ndarray, columns: Rows) -> Rows:
+        """Each row of `contexts` with each of its `items`, `(rows, count)`, in those `columns`."""
+        rows = features_of(contexts, np.arange(len(items)).repeat(items.shape[1]))
         for name, part in self.rows.items():
-            rows[name][:, item_slots] = part[items.ravel()]
+            rows[name][:, columns[name]] = part[items.ravel()]
         return rows
 
     def added_to(self, older: "Catalogue") -> "Catalogue":
@@ -56,7 +55,7 @@ class Catalogue:
         table = pq.read_table(files.open_file(f"{folder}/catalogue.parquet"))
         rows = {
             name: np.array(table[name].combine_chunks().flatten()).reshape(len(table), -1)
-            for name in ("ids", "values")
+            for name in FEATURES
             if name in table.column_names
         }
         return cls(

@@ -1,40 +1,106 @@
-"""Raw value to (id, value), in TensorFlow ops. Each field's kind does its own part."""
+"""A request's raw values to a row's features, in TensorFlow ops. Each kind does its part."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
+from typing import Any
 
 import tensorflow as tf
 
-from pipeline.features.schema import Field
+from pipeline.config.inputs import Inputs
+from pipeline.features.cross import Cross
+from pipeline.features.fingerprints import fingerprint
+from pipeline.features.schema import Field, Schema
+from pipeline.features.vector import standardised
+
+Tensors = dict[str, tf.Tensor]
+# From a key's fingerprints to the rows' `FIELD/ids`, `/values`, `/vectors` and `/prepared`.
+Join = Callable[[tf.Tensor], Tensors]
 
 
-def encode(
-    fields: Sequence[Field], raw: Mapping[str, tf.Tensor], shape: tf.Tensor | None = None
-) -> tuple[tf.Tensor, tf.Tensor | None]:
-    """One vector per field -> ids and values, `(batch, slots)`. No values means all are 1.
+class Encoder:
+    """`keys` has the key column of each of the side `tables`."""
 
-    With `shape`, each field is instead a matrix of that shape, read row by row.
-    """
-    parts = []
-    for _, neighbours in groupby(fields, lambda field: field.family):
-        family = list(neighbours)
-        kind, cells = family[0].settings, _stack([raw[field.name] for field in family], shape)
-        parts.append(kind.look_up(family, kind.prepare(cells)))
-    offsets = [field.offset for field in fields for _ in range(field.slots)]
-    ids = tf.transpose(tf.concat([tf.cast(ids, tf.int32) for ids, _ in parts], 0)) + offsets
-    if all(values is None for _, values in parts):
-        return ids, None
-    filled = [tf.ones_like(ids, tf.float32) if values is None else values for ids, values in parts]
-    return ids, tf.transpose(tf.concat(filled, 0))
+    def __init__(
+        self, schema: Schema, keys: Mapping[str, str] = {}, tables: Mapping[str, Join] = {}
+    ) -> None:
+        self.schema, self.tables, self.inputs = schema, tables, Inputs(schema.settings, keys)
+        self.by_name = {field.name: field for field in schema.fields}
+
+    def __call__(
+        self, raw: Mapping[str, tf.Tensor], side: str | None = None, shape: tf.Tensor | None = None
+    ) -> Tensors:
+        """One vector per input -> `ids`, and perhaps `values` and `vectors`, of one side or both.
+
+        With `shape`, each item input is instead a matrix of that shape, read row by row.
+        """
+        fields, request = (
+            self.schema.side(side) if side else self.schema.fields,
+            _Request(self, raw, shape),
+        )
+        parts, vectors = [], []
+        for _, neighbours in groupby(
+            fields, lambda f: f.name if f.settings.table in self.tables else f.family
+        ):
+            family = list(neighbours)
+            field, kind = family[0], family[0].settings
+            if kind.table in self.tables:
+                row = request.joined(field)
+                ids, values = (row.get(f"{field.name}/{name}") for name in ("ids", "values"))
+                parts.append(
+                    (tf.transpose(ids), values if values is None else tf.transpose(values))
+                )
+                vectors += [row[f"{field.name}/vectors"]] if field.length else []
+            else:
+                parts.append(kind.look_up(family, prepared := request.prepared(family)))
+                vectors += [standardised(field, prepared[0])] if field.length else []
+        offsets = [field.offset for field in fields for _ in range(field.slots)]
+        rows = {
+            "ids": tf.transpose(tf.concat([tf.cast(ids, tf.int32) for ids, _ in parts], 0))
+            + offsets
+        }
+        if any(values is not None for _, values in parts):
+            filled = [
+                tf.ones_like(i, tf.float32) if values is None else values for i, values in parts
+            ]
+            rows["values"] = tf.transpose(tf.concat(filled, 0))
+        return rows | ({"vectors": tf.concat(vectors, 1)} if vectors else {})
 
 
-def _stack(inputs: list[tf.Tensor], shape: tf.Tensor | None) -> tf.Tensor:
-    """`(fields, batch)`. A server does not check the shapes that it feeds, so the graph does."""
-    rank = 1 if shape is None else 2
-    cells = tf.raw_ops.EnsureShape(input=tf.stack(inputs), shape=[len(inputs), *[None] * rank])
-    if shape is None:
-        return cells
-    message = "item fields must be shaped [B, N] and context fields [B]"
-    check = tf.raw_ops.Assert(condition=tf.reduce_all(tf.shape(cells)[1:] == shape), data=[message])
-    with tf.control_dependencies([check]):
-        return tf.reshape(cells, [len(inputs), -1])
+class _Request:
+    def __init__(
+        self, encoder: Encoder, raw: Mapping[str, tf.Tensor], shape: tf.Tensor | None
+    ) -> None:
+        self.encoder, self.raw, self.shape = encoder, raw, shape
+        self._joined: dict[str, Tensors] = {}
+
+    def joined(self, field: Field) -> Tensors:
+        if (table := str(field.settings.table)) not in self._joined:
+            self._joined[table] = self.encoder.tables[table](fingerprint(self.cells([field])))
+        return self._joined[table]
+
+    def prepared(self, family: Sequence[Field]) -> Any:
+        field, kind = family[0], family[0].settings
+        if kind.table in self.encoder.tables:
+            return self.joined(field)[f"{field.name}/prepared"][None]
+        if not isinstance(kind, Cross):
+            return kind.prepare(self.cells(family))
+        parts = {}
+        for part in map(self.encoder.by_name.__getitem__, kind.of):
+            parts[part.name] = self.prepared([part])
+            if self.shape is not None and part.settings.side == "context":
+                parts[part.name] = tf.repeat(parts[part.name], self.shape[1], 1)
+        return kind.combine(parts, field.crossed_boundaries)
+
+    def cells(self, family: Sequence[Field]) -> tf.Tensor:
+        """`(fields, batch)`. A server does not check the shapes it feeds, so the graph does."""
+        inputs = self.encoder.inputs
+        names = [inputs.of[field.name] for field in family]
+        kind, cells = inputs.kinds[names[0]], tf.stack([self.raw[name] for name in names])
+        flat, cell = self.shape is None or kind.side == "context", kind.input_shape
+        cells = tf.raw_ops.EnsureShape(input=cells, shape=[len(names), *[None] * (2 - flat), *cell])
+        if flat:
+            return cells
+        message = "item fields must be shaped [B, N] and context fields [B]"
+        fits = tf.reduce_all(tf.shape(cells)[1:3] == self.shape)
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=fits, data=[message])]):
+            return tf.reshape(cells, [len(names), -1, *cell])

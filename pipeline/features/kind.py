@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,13 +12,16 @@ from pipeline.config.section import Section
 from pipeline.features.fingerprints import MISSING, as_tensor, fingerprint
 from pipeline.features.profiles import FieldProfile
 from pipeline.reading import Column
+from pipeline.reading.block import Kind
 from pipeline.runtime.libraries import tf
 
 if TYPE_CHECKING:
+    from pipeline.config import Config
     from pipeline.features.schema import Field
 
 # Ids within the field, and values (None if all are 1), each `(slots, batch)`.
 Encoded = tuple[Any, Any]
+NUMBERS = ("number", "vector")
 
 
 class Admission(NamedTuple):
@@ -42,10 +45,12 @@ class FieldKind(Section):
                 return tf.where(prepared == MISSING, 0, 1 + prepared % 2), None
     """
 
-    reads: ClassVar[Literal["text", "number", "list"]] = "text"
+    reads: ClassVar[Kind] = "text"
+    derived: ClassVar = False  # from other values, so that it changes with them or with the day
 
     type: str
     column: str | None = None
+    table: str | None = None
     side: Literal["context", "item"] = "context"
 
     @property
@@ -67,6 +72,23 @@ class FieldKind(Section):
     def admission(self) -> Admission | None:
         """With this, the keys of its profile are counted, and those admitted own a table row."""
         return None
+
+    @property
+    def parts(self) -> list[str]:
+        """The fields that it is made of, if it reads no column."""
+        return []
+
+    def within(self, name: str, config: Config) -> Self:
+        """With what it takes from the rest of the config. Raises ValueError on a misfit."""
+        return self
+
+    def completed(self, name: str, first_cells: Callable[[], pa.Array]) -> Self:
+        """With any setting that reading needs, and that is found from the start of the data."""
+        return self
+
+    def input_name(self, name: str) -> str:
+        """In an export."""
+        return name
 
     def column_to_read(self, name: str) -> Column:
         return Column(name, self.column or name, self.reads)
@@ -106,11 +128,24 @@ class FieldKind(Section):
 
     @property
     def input_dtype(self) -> tf.DType:
-        return tf.float32 if self.reads == "number" else tf.string
+        return tf.float32 if self.reads in NUMBERS else tf.string
+
+    @property
+    def input_shape(self) -> list[int]:
+        """Of one cell."""
+        return []
+
+    def as_input(self, cells: pa.Array) -> tf.Tensor:
+        """Cells that have been read from a file, as a request holds them."""
+        return as_tensor(cells)
+
+    def shown(self, cell: Any) -> str:
+        """Such a cell, in an explanation."""
+        return cell[:40] if isinstance(cell, str) else f"{cell:.10g}"
 
     @property
     def missing(self) -> float | str:
-        return float("nan") if self.reads == "number" else ""
+        return float("nan") if self.reads in NUMBERS else ""
 
     def made_up(self, count: int) -> np.ndarray:
         """Cells for example requests."""
@@ -120,7 +155,8 @@ class FieldKind(Section):
 
     def feature_spec(self) -> Any:
         """How a `tf.train.Example` holds it."""
-        return tf.io.FixedLenFeature([], self.input_dtype, self.missing)
+        default = np.full(self.input_shape, self.missing).tolist()
+        return tf.io.FixedLenFeature(self.input_shape, self.input_dtype, default)
 
     def from_example(self, parsed: Any) -> tf.Tensor:
         return parsed

@@ -19,8 +19,8 @@ from pipeline.features.kind import Encoded
 from pipeline.features.profiles import UNIT_MAGNITUDE, FieldProfile, magnitudes
 from pipeline.features.schema import Field
 from pipeline.reading import Column
-from pipeline.reading.cells import DECIMAL
 from pipeline.reading.coded import distinct_of
+from pipeline.reading.spelling import DECIMAL
 from pipeline.runtime.libraries import tf
 
 MAX_WEIGHT, MAX_SLOTS = 1e6, 256

@@ -23,7 +23,7 @@ class FieldProfile:
     rows: int
     missing: int
     lengths: np.ndarray  # of lists: how many rows have each number of values
-    magnitudes: np.ndarray  # of their weights
+    magnitudes: np.ndarray  # of their weights; for vectors, the sums that give their moments
 
     @classmethod
     def of(
@@ -72,5 +72,5 @@ def merge(parts: Sequence[FieldProfile]) -> FieldProfile:
     keys, counts = tally(keys, np.concatenate([part.counts for part in parts]), parts[0].limit)
     rows, missing = sum(part.rows for part in parts), sum(part.missing for part in parts)
     lengths = reduce(polyadd, (part.lengths for part in parts))  # adds arrays of unequal lengths
-    weights = reduce(polyadd, (part.magnitudes for part in parts))
+    weights = np.sum([part.magnitudes for part in parts], axis=0)
     return FieldProfile(keys, counts, parts[0].limit, rows, missing, lengths, weights)

@@ -20,14 +20,30 @@ from pipeline.runtime.libraries import tf
 VERSION = 2
 SPLITS = ("train", "validation", "test")
 
-# `ids` and `values` are (rows, slots), the others (rows,). Only `ids` and `label` are always there.
+# `ids` and `values` are (rows, slots), `vectors` (rows, their lengths) and the others (rows,).
+# Only `ids` and `label` are always there.
 Rows = dict[str, np.ndarray]
 DTYPES = {"ids": "<i4", "group": "<i8", "item": "<i8"}
-DTYPES |= dict.fromkeys(["values", "label", "weight"], "<f4")
+DTYPES |= dict.fromkeys(["values", "vectors", "label", "weight"], "<f4")
+FEATURES = ("ids", "values", "vectors")
 
 
 def take(rows: Rows, which: np.ndarray | slice) -> Rows:
     return {name: column[which] for name, column in rows.items()}
+
+
+def features_of(rows: Rows, picks: np.ndarray) -> Rows:
+    """Those rows, with only what a model scores."""
+    return {name: rows[name].take(picks, 0) for name in FEATURES if name in rows}
+
+
+def shuffled(rows: Rows, columns: Rows) -> Rows:
+    """The rows' features, with those `columns` taken from other rows at random."""
+    order = np.random.default_rng(0).permutation(len(rows["ids"]))
+    mixed = features_of(rows, np.arange(len(order)))
+    for name, part in mixed.items():
+        part[:, columns[name]] = part[:, columns[name]][order]
+    return mixed
 
 
 def concatenate(parts: Sequence[Rows]) -> Rows:
@@ -41,7 +57,7 @@ def mean_label(split: dict) -> float:
 
 def block_rows(schema: Schema) -> int:
     """Rows in a block, the unit in which training reads and shuffles: about 256 KB of ids."""
-    return int(np.clip(2 ** (16 - (len(schema.slot_fields) - 1).bit_length()), 16, 1024))
+    return int(np.clip(2 ** (16 - (schema.width - 1).bit_length()), 16, 1024))
 
 
 def serialize(block: Rows, schema: Schema, layout: str) -> bytes:
@@ -175,7 +191,7 @@ def _unpack(record: bytes, count: int) -> Rows:
     features = tf.train.Example.FromString(record).features.feature
     return {
         name: np.frombuffer(feature.bytes_list.value[0], DTYPES[name]).reshape(
-            (count, -1) if name in ("ids", "values") else count
+            (count, -1) if name in FEATURES else count
         )
         for name, feature in features.items()
     }
@@ -189,6 +205,7 @@ def _named_features(schema: Schema) -> Iterator[tuple[str, str, slice]]:
         yield field.name, "ids", slots
         if field.has_values:
             yield f"{field.name}/values", "values", slots
+    yield "vectors/all", "vectors", slice(0, schema.vector_length)
     for name in ("label", "weight", "group", "item"):
         yield f"_{name}", name, slice(0, 1)
 
@@ -220,6 +237,7 @@ def _parse_rows(records: list[bytes], schema: Schema) -> Rows:
             rows[column] = parsed[name].numpy()[:, 0]
             continue
         if column not in rows:
-            rows[column] = np.ones((len(records), len(schema.slot_fields)), DTYPES[column])
+            width = schema.vector_length if column == "vectors" else len(schema.slot_fields)
+            rows[column] = np.ones((len(records), width), DTYPES[column])
         rows[column][:, slots] = parsed[name]
     return rows

@@ -38,6 +38,14 @@ class Field(BaseModel):
     boundaries: list[float] = []
     knots: list[float] = []
     scaling: dict[str, float] | None = None
+    crossed_boundaries: dict[str, list[float]] = {}  # a cross's, for its parts that are numbers
+    means: list[float] = []  # of a vector's numbers
+    spreads: list[float] = []
+
+    @property
+    def length(self) -> int:
+        """Of a vector, and otherwise 0."""
+        return len(self.means)
 
     @property
     def has_unknown_row(self) -> bool:
@@ -129,6 +137,27 @@ class Schema(BaseModel):
             for name, kind in self.settings.items()
         }
 
+    def columns(self, fields: Sequence[Field]) -> dict[str, np.ndarray]:
+        """Where these fields are in a row's `ids`, `values` and `vectors`."""
+        names = {field.name for field in fields}
+        chosen = [field.name in names for field in self.fields]
+        slots = np.flatnonzero(np.repeat(chosen, [field.slots for field in self.fields]))
+        numbers = np.flatnonzero(np.repeat(chosen, [field.length for field in self.fields]))
+        return {"ids": slots, "values": slots, "vectors": numbers}
+
+    @property
+    def crossed_boundaries(self) -> dict[str, list[float]]:
+        return {part: edges for f in self.fields for part, edges in f.crossed_boundaries.items()}
+
+    @property
+    def vector_length(self) -> int:
+        return sum(field.length for field in self.fields)
+
+    @property
+    def width(self) -> int:
+        """About how many numbers a row has."""
+        return len(self.slot_fields) + self.vector_length
+
     def side(self, side: str) -> list[Field]:
         return [field for field in self.fields if field.settings.side == side]
 
@@ -137,9 +166,10 @@ class Schema(BaseModel):
         for field in stored["fields"]:
             if self.version == 1:  # the digest of this text is part of a training's id
                 field["settings"] = FORMAT_1_KEYS | field["settings"]
-                for key in ("max_ids", "interpolate"):
+                for key in ("max_ids", "interpolate", "table"):
                     field["settings"].pop(key, None)
-                del field["key_set"], field["knots"]
+                for key in ("key_set", "knots", "crossed_boundaries", "means", "spreads"):
+                    del field[key]
         if with_keys and self.key_sets and self.key_sets[0].path != keys.beside(path):
             files.mirror(self.key_sets[0].path, keys.beside(path))
         files.write_json(path, stored)
@@ -179,4 +209,4 @@ class Schema(BaseModel):
 
 def columns_of(fields: Mapping[str, FieldKind]) -> list[Column]:
     """What must be read from a file to encode these fields."""
-    return [kind.column_to_read(name) for name, kind in fields.items()]
+    return [kind.column_to_read(name) for name, kind in fields.items() if not kind.parts]

@@ -13,7 +13,9 @@ import fm_layers
 from fm_layers.head import Gathered
 from fm_layers.splitting import Split
 from pipeline.config import registry
-from pipeline.features.records import Rows
+from pipeline.errors import UserError
+from pipeline.features import vector
+from pipeline.features.records import Rows, features_of
 from pipeline.features.schema import Schema
 from pipeline.model.architecture import Architecture, weight_names
 from pipeline.model.table import Table
@@ -102,8 +104,14 @@ class Model:
             ids[unlearned] = self.schema.unknown_ids(ids[unlearned])
         return self.table.values_of(ids)
 
-    def gather(self, rows: Rows) -> Gathered:
-        return Gathered(*self.values_of(rows["ids"]), rows.get("values"))
+    def gather(self, rows: Rows, side: str | None = None) -> Gathered:
+        """Whole rows, or those of one side."""
+        fields = self.schema.side(side) if side else self.schema.fields
+        return Gathered(*vector.gather(rows, fields, self.values_of))
+
+    @cached_property
+    def item_columns(self) -> Rows:
+        return self.schema.columns(self.schema.side("item"))
 
     def logits(self, rows: Rows) -> np.ndarray:
         count, size = len(rows["ids"]), self.batch_limit
@@ -111,10 +119,7 @@ class Model:
         for start in range(0, count, size):
             # The last batch is filled up, so that XLA compiles for one shape.
             picks = np.arange(start, start + size).clip(max=count - 1)
-            batch: Rows = {
-                name: rows[name].take(picks, 0) for name in ("ids", "values") if name in rows
-            }
-            outputs = self._forward(dense, *self.gather(batch))
+            outputs = self._forward(dense, *self.gather(features_of(rows, picks)))
             logits[start : start + size] = outputs.numpy()[: count - start]
         return logits
 
@@ -133,6 +138,10 @@ class Model:
 
     def to_keras(self) -> fm_layers.DeepXFM:
         """The same model with its tables inside, for `predict`, `fit` and `save`."""
+        if self.schema.vector_length:
+            raise UserError(
+                "a model with a vector field has no form that takes only ids and values"
+            )
         spec = self.architecture
         with seeded(0):
             layout = len(self.table), self.head.fields, spec.dim

@@ -41,10 +41,22 @@ class Job:
             Column("_weight", data.weight or "", "weight"),
             Column("_group", data.group or "", "text"),
             Column("_item", data.item or "", "text"),
-            Column("_time", (data.split_by == "time" and data.time) or "", "time"),
+            Column(
+                "_time",
+                (data.split_by == "time" and data.time) or "",
+                "time",
+                form=data.time_format,
+            ),
             Column("_split", data.split.column or "", "text"),
         ]
-        return [column for column in others if column.source] + columns_of(self.fields)
+        others += [Column(f"_key/{name}", table.key, "text") for name, table in data.tables.items()]
+        return [column for column in others if column.source] + columns_of(self.fields_of(None))
+
+    def fields_of(self, table: str | None) -> dict[str, FieldKind]:
+        """Those that are read from a side table, or with None, from the log."""
+        return {
+            n: kind for n, kind in self.fields.items() if kind.table == table and not kind.parts
+        }
 
     @property
     def columns_to_read(self) -> list[Column]:

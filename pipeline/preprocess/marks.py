@@ -15,6 +15,7 @@ import pyarrow as pa
 from pipeline.features.profiles import tally
 from pipeline.preprocess import spill
 from pipeline.preprocess.randomness import MARKING, scramble
+from pipeline.reading.vectors import as_matrix
 from pipeline.runs.ledger import Marks
 
 MARKS = 32
@@ -49,6 +50,8 @@ def mark_block(table: pa.Table) -> BlockMarks:
 
 def _bits(values: pa.Array) -> np.ndarray:
     """An integer for each fingerprint, number or list."""
+    if pa.types.is_fixed_size_list(values.type):
+        values = pa.array(as_matrix(values)[:, 0])
     if pa.types.is_large_list(values.type):
         sums = np.append(0, np.cumsum(values.flatten().field(0)))
         return np.diff(sums[values.offsets.to_numpy() - values.offsets[0].as_py()])

@@ -1,6 +1,6 @@
 """Parsing a chunk once, into a spill file of fingerprints and numbers."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 
 from pipeline.errors import UserError
 from pipeline.features.fingerprints import MISSING, as_tensor, fingerprint
-from pipeline.preprocess import rejects, spill
+from pipeline.preprocess import rejects, side_tables, spill
+from pipeline.preprocess.encoding import prepare_fields
 from pipeline.preprocess.job import Job
 from pipeline.preprocess.marks import BlockMarks, mark_block
 from pipeline.reading import Block, Chunk, block_readers
@@ -36,9 +37,13 @@ class Part:
     last_line: int
     marks: BlockMarks
     weighings: np.ndarray | None  # some distinct (label, weight); None unless all weights are whole
+    unmatched: dict[str, int]  # rows whose key each side table lacks
 
 
-def parse_chunk(numbered: tuple[int, Chunk], job: Job) -> Iterator[tuple[Part, Names]]:
+def parse_chunk(
+    numbered: tuple[int, Chunk], job: Job, tables: object = None
+) -> Iterator[tuple[Part, Names]]:
+    """`tables` is there only to make the runner prepare those first."""
     file, chunk = numbered
     readers = block_readers(chunk, job.data, job.columns_to_read)
     # With fewer files than cores, each file has to keep several busy.
@@ -60,13 +65,17 @@ def _spill(block: Block, file: int, job: Job) -> tuple[Part, Names] | None:
     if job.data.implicit and job.data.label:
         table = table.filter(pc.greater(plain(table["_label"]), 0))
     prepared, names = _prepare(table, job)
-    path = f"{job.scratch}/{name}.arrow"
-    spill.write(path, prepared)
+    path, unmatched, joined = f"{job.scratch}/{name}.arrow", {}, prepared
+    for side in job.data.tables:
+        joined, unmatched[side] = side_tables.join(
+            joined, side, side_tables.read(job.staging, side)
+        )
+    spill.write(path, joined)
     grouped = not job.data.group or bool((prepared["_group"].to_numpy() != MISSING).any())
     counts = len(table), account, grouped
     last_line = max([*block.lines[-1:].tolist(), *block.rejects])
     return Part(
-        file, line, path, *counts, last_line, mark_block(prepared), _weighings(prepared)
+        file, line, path, *counts, last_line, mark_block(prepared), _weighings(prepared), unmatched
     ), names
 
 
@@ -78,44 +87,27 @@ def _weighings(table: pa.Table) -> np.ndarray | None:
 
 
 def _prepare(table: pa.Table, job: Job) -> tuple[pa.Table, Names]:
-    """Run the encoder's first half on each column's distinct values. Fields stay coded."""
-    arrays = {"_label": np.ones(len(table), np.float32)}
-    names: Names = {}
-    distinct = {column.name: distinct_of(table[column.name]) for column in job.columns}
-    prepared = _prepare_distinct({name: cells for name, (cells, _) in distinct.items()}, job)
-    for column in job.columns:
-        (cells, indices), values = distinct[column.name], prepared[column.name]
+    """The fields stay coded, and the other columns do not."""
+    fields = job.fields_of(None)
+    arrays: dict[str, pa.Array] = {"_label": np.ones(len(table), np.float32)} | prepare_fields(
+        table, fields
+    )
+    names: Names = {name: None for name, kind in fields.items() if kind.reads == "text"}
+    for name in names:
+        if len(cells := distinct_of(table[name])[0]) <= FEW_VALUES:
+            names[name] = dict(
+                zip(arrays[name].dictionary.to_pylist(), cells.to_pylist(), strict=True)
+            )
+    for column in (column for column in job.columns if column.name not in fields):
+        values, indices = distinct_of(table[column.name])
         if column.kind == "text":
-            names[column.name] = None
-            if len(values) <= FEW_VALUES:
-                names[column.name] = dict(zip(values.to_pylist(), cells.to_pylist(), strict=True))
-        narrow = indices.astype(np.min_scalar_type(len(values)))
-        is_field = column.name in job.fields
-        arrays[column.name] = coded(values, narrow) if is_field else values.take(indices)
+            values = pa.array(fingerprint(as_tensor(values)).numpy())
+        values = values if column.kind in ("text", "time") else values.cast("float32")
+        is_key = column.name.startswith("_key/")
+        arrays[column.name] = coded(values, indices) if is_key else values.take(indices)
     if job.data.item:
         arrays["_item/text"] = plain(table["_item"])
     return pa.table(arrays), names
-
-
-def _prepare_distinct(cells: dict[str, pa.Array], job: Job) -> dict[str, pa.Array]:
-    """A family's cells go in one call, since each call holds up the other threads."""
-    families: dict[Hashable, list[str]] = {}
-    for name, kind in job.fields.items():
-        families.setdefault(kind.family or name, []).append(name)
-    prepared = {}
-    for family in families.values():
-        joined = pa.concat_arrays([cells[name] for name in family])
-        rest = job.fields[family[0]].prepare_distinct(joined)
-        for name in family:
-            prepared[name], rest = rest[: len(cells[name])], rest[len(cells[name]) :]
-    for column in (column for column in job.columns if column.name not in job.fields):
-        values = cells[column.name]
-        if column.kind == "text":
-            values = pa.array(fingerprint(as_tensor(values)).numpy())
-        prepared[column.name] = (
-            values if column.kind in ("text", "time") else values.cast("float32")
-        )
-    return prepared
 
 
 def merge_names(many: list[Names]) -> Names:

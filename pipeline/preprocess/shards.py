@@ -5,15 +5,18 @@ depend on the format, on how the rows are spread over files, or on the runner.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
 from pipeline.errors import UserError
+from pipeline.features.cross import Boundaries
 from pipeline.features.fingerprints import MISSING
+from pipeline.features.kind import FieldKind
 from pipeline.features.records import SPLITS
 from pipeline.preprocess import rejects, spill
+from pipeline.preprocess.encoding import with_crosses
 from pipeline.preprocess.job import Job
 from pipeline.preprocess.parse import Part
 from pipeline.preprocess.randomness import NAMING, SAMPLING, SPLITTING, THINNING, scramble
@@ -33,9 +36,8 @@ class Shard:
     number: int
     total: int  # good rows in all of the source's files
     spans: list[tuple[str, int, int]]  # spill file, start, stop
-    dividing: Job | None = (
-        None  # if a row's copies go to the splits one by one, by this job's shares
-    )
+    dividing: Job | None = None  # if a row's copies are split one by one, by this job's shares
+    crossing: tuple[dict[str, FieldKind], Boundaries] | None = None
 
 
 def plan_shards(parts: list[Part], job: Job) -> Iterator[Shard]:
@@ -88,7 +90,12 @@ def load(shard: Shard) -> Iterator[pa.Table]:
             keys = np.where(keys == MISSING, scramble(numbers, NAMING), keys)
             table = table.set_column(table.column_names.index(name), name, [keys])
         table = table.append_column("_row", [numbers])
+        table = with_crosses(table, *shard.crossing) if shard.crossing else table
         yield _divided(table, shard.dividing) if shard.dividing else table
+
+
+def to_be_crossed(shard: Shard, job: Job, boundaries: Boundaries) -> Shard:
+    return replace(shard, crossing=(job.fields, boundaries))
 
 
 def _divided(table: pa.Table, job: Job) -> pa.Table:

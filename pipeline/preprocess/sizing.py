@@ -2,6 +2,7 @@
 
 from pipeline.config import limits
 from pipeline.errors import UserError
+from pipeline.features.cross import boundaries_of
 from pipeline.features.keys import FIRST_OWNED
 from pipeline.features.schema import Field, Schema
 from pipeline.preprocess.admission import Decided, write_keys
@@ -38,4 +39,8 @@ def make_schema(profile: Profile, job: Job, decided: list[Decided]) -> Schema:
 def _new_fields(profile: Profile, job: Job) -> list[Field]:
     kinds = job.fields.items()
     fields = [Field(name=name, settings=kind, **kind.size(profile[name])) for name, kind in kinds]
+    boundaries = boundaries_of(job.fields, profile)
+    for at, field in enumerate(fields):
+        own = {part: boundaries[part] for part in field.settings.parts if part in boundaries}
+        fields[at] = field.model_copy(update={"crossed_boundaries": own})
     return sorted(fields, key=lambda field: (field.settings.order, bool(field.knots), field.name))

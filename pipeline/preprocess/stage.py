@@ -3,9 +3,12 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
-from pipeline.config import Config
+import pyarrow as pa
+
+from pipeline.config import Config, DataConfig
 from pipeline.errors import UserError
 from pipeline.features.kind import FieldKind
 from pipeline.features.records import SPLITS, Records
@@ -15,11 +18,11 @@ from pipeline.reading import format_of
 from pipeline.reading.block import OWN_WEIGHT
 from pipeline.reading.formats import format_by_extension
 from pipeline.reading.inference import sparse_fields
-from pipeline.reading.sources import has_weights, whole_file
+from pipeline.reading.sources import first_cells, has_weights, whole_file
 from pipeline.runs import contents, first_release
 from pipeline.runs.layout import RECORDS_MARKER, Workdir
 from pipeline.runs.ledger import InputFile, asked_for, data_settings, file_patterns, now
-from pipeline.runtime import files
+from pipeline.runtime import files, listing
 from pipeline.runtime.console import say
 
 
@@ -44,6 +47,10 @@ class Order:
             data_settings(asked_for(self.config)), schema, self.learn_all, self.grow
         )
 
+    @cached_property
+    def tables(self) -> str | None:
+        return contents.of_tables(self.config)
+
     def key(self, binary: bool) -> str:
         inputs = [
             (
@@ -55,7 +62,7 @@ class Order:
             )
             for file in self.inputs
         ]
-        return files.digest(self.settings, inputs, binary)
+        return files.digest(self.settings, inputs, binary, self.tables)
 
 
 def find_records(order: Order) -> list[Records]:
@@ -105,6 +112,7 @@ def make_records(order: Order, beam_args: Sequence[str] = ()) -> Records:
     files.remove_partial(workdir.path)
     source: dict[str, Any] = {"key": key, "settings": order.settings, "binary": order.binary}
     source |= {"patterns": file_patterns(asked_for(config)), "run": config.name, "made": now()}
+    source["tables"] = order.tables
     staging = files.aside(workdir.latest_records)
     try:
         files.write_json(f"{staging}/source.json", source)
@@ -135,6 +143,13 @@ def write_records(order: Order, folder: str, beam_args: Sequence[str] = ()) -> R
 def make_job(order: Order, staging: str) -> Job:
     config, frozen, inputs = order.config, order.frozen, order.inputs
     fields = config.fields or (frozen.settings if frozen else _fields_from_files(config, inputs))
+    known = frozen.settings if frozen else {}
+    fields = {
+        name: known[name].model_copy(update=kind.model_dump(exclude_none=True))
+        if name in known and kind.reads == known[name].reads == "vector"
+        else kind.completed(name, partial(_first_cells, name, kind, config.data, inputs))
+        for name, kind in fields.items()
+    }
     growing = bool(order.grow and frozen and frozen.key_sets)
     if frozen and (differences := frozen.differences(fields, growing)):
         raise UserError("the fields do not match the frozen schema:\n  " + "\n  ".join(differences))
@@ -147,6 +162,12 @@ def make_job(order: Order, staging: str) -> Job:
     for file in (inputs[0], inputs[-1]):  # the commonest mistakes, before any work
         whole_file(file.path, data, job.columns)
     return job
+
+
+def _first_cells(name: str, kind: FieldKind, data: DataConfig, inputs: list[InputFile]) -> pa.Array:
+    paths = listing.expand(data.tables[kind.table].path) if kind.table else [f.path for f in inputs]
+    column = replace(kind.column_to_read(name), optional=False)
+    return first_cells(paths, data.for_table(kind.table) if kind.table else data, column)
 
 
 def _fields_from_files(config: Config, inputs: list[InputFile]) -> dict[str, FieldKind]:
@@ -174,6 +195,10 @@ def _announce(records: Records, seconds: float) -> None:
         say("preprocess", f"{rows['sampled_out']:,} negative rows left out")
     if rows["rejected"]:
         say("preprocess", f"{rows['rejected']:,} bad rows, listed in {records.folder}/rejected")
+    for name, table in records.report.get("tables", {}).items():
+        lacking = f"lacks the key of {table['unmatched_share']:.1%} of the log's rows"
+        bad = f", and has {table['rejected']:,} bad rows" if table["rejected"] else ""
+        say("preprocess", f"the table {name} has {table['rows']:,} rows, {lacking}{bad}")
     for name, field in records.report["fields"].items():
         if share := field["truncated_share"]:
             cut = f"{share:.2%} of the lists are cut to {field['slots']} values"

@@ -26,6 +26,7 @@ def write_summary(
     profile: Profile,
     parts: list[Part],
     names: Names,
+    tables: dict[str, Any] | None = None,
 ) -> None:
     _check_keys_exist(profile, job)
     written = sorted(written, key=lambda file: file.name)
@@ -37,7 +38,7 @@ def write_summary(
     read = sum(part.account.rows for part in parts)
     kept = sum(split["rows"] for split in splits.values())
     unknown = np.bincount(schema.slot_fields, sum(file.unknown for file in by_split["train"]))
-    report = {
+    report: dict[str, Any] = {
         "rows": {
             "read": read,
             "written": kept,
@@ -54,6 +55,12 @@ def write_summary(
         "table_rows": schema.table_rows,
         "slots": len(schema.slot_fields),
     }
+    for name, table in (tables or {}).items():
+        share = sum(part.unmatched[name] for part in parts) / sum(part.rows for part in parts)
+        if share == 1 and not job.frozen:
+            key = job.data.tables[name].key
+            raise UserError(f"data.tables.{name} has none of the log's values of {key!r}")
+        report.setdefault("tables", {})[name] = table | {"unmatched_share": share}
     schema.save(f"{job.staging}/schema.json")
     schema_digest = files.digest(files.read_json(f"{job.staging}/schema.json"))
     manifest = {
@@ -91,7 +98,7 @@ def _check_keys_exist(profile: Profile, job: Job) -> None:
     if job.frozen or format_of(job.inputs[0].path, job.data.format) != "jsonl":
         return
     for name, field in profile.items():
-        if field.missing == field.rows:
+        if field.missing == field.rows and not job.fields[name].table:
             raise UserError(f"no training row has a value for {job.fields[name].column or name!r}")
 
 

@@ -1,11 +1,25 @@
 """The named steps of the pipeline. `Preprocess` is all of them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import apache_beam as beam
 from apache_beam.pvalue import AsList, AsSingleton, PBegin, PCollection
 
-from pipeline.preprocess import admission, items, parse, profile, shards, sizing, summary, write
+from pipeline.features import cross
+from pipeline.preprocess import (
+    admission,
+    items,
+    parse,
+    profile,
+    shards,
+    side_tables,
+    sizing,
+    summary,
+    write,
+)
 from pipeline.preprocess.job import Job
 from pipeline.reading import Chunk, split_file
 
@@ -38,8 +52,21 @@ class ParseFiles(Step):
             | beam.Create(range(len(self.job.inputs)))
             | "Split" >> beam.FlatMap(_numbered_chunks, self.job)
             | beam.Reshuffle()
-            | "Parse" >> beam.FlatMap(parse.parse_chunk, self.job)
+            | "Parse" >> beam.FlatMap(parse.parse_chunk, self.job, **self.shared)
         )
+
+
+class PrepareTables(Step):
+    """Nothing -> the side tables' part of the report. Their files are now written."""
+
+    def expand(self, begin: PBegin) -> PCollection:
+        job = self.job
+        prepared = begin | beam.Create(list(job.data.tables)) | beam.Map(_prepared_table, job)
+        return prepared | beam.combiners.ToDict()
+
+
+def _prepared_table(name: str, job: Job) -> tuple[str, dict[str, Any]]:
+    return name, side_tables.prepare(name, job.data, job.fields, job.staging)
 
 
 class NumberRows(Step):
@@ -58,6 +85,24 @@ class FindCutoffs(Step):
             return numbered.pipeline | beam.Create([None])
         samples = numbered | beam.FlatMap(shards.sample_times, self.job) | beam.combiners.ToList()
         return samples | beam.Map(shards.time_cutoffs, self.job)
+
+
+class AddCrosses(Step):
+    """`Shard`s, with `cutoffs` -> `Shard`s whose rows have the crosses, when they are loaded."""
+
+    def expand(self, numbered: PCollection) -> PCollection:
+        job, numbers = self.job, cross.crossed_numbers(self.job.fields)
+        if job.frozen or not numbers:
+            known = job.frozen.crossed_boundaries if job.frozen else {}
+            return numbered | beam.Map(shards.to_be_crossed, job, known)
+        boundaries = (
+            numbered
+            | beam.Map(profile.profile_shard, replace(job, fields=dict(numbers)), **self.shared)
+            | beam.Keys()
+            | beam.CombineGlobally(profile.merge_profiles)
+            | beam.Map(partial(cross.boundaries_of, job.fields))
+        )
+        return numbered | beam.Map(shards.to_be_crossed, job, AsSingleton(boundaries))
 
 
 class AdmitKeys(Step):
@@ -108,11 +153,14 @@ class Preprocess(Step):
 
     def expand(self, begin: PBegin) -> PCollection:
         job = self.job
-        parsed = begin | ParseFiles(job)
+        tables = {"tables": begin | PrepareTables(job)} if job.data.tables else {}
+        parsed = begin | ParseFiles(job, **tables)
         parts = parsed | beam.Keys()
         names = parsed | beam.Values() | beam.CombineGlobally(parse.merge_names).without_defaults()
         numbered = parts | NumberRows(job)
         cutoffs = numbered | FindCutoffs(job)
+        if any(kind.parts for kind in job.fields.values()):
+            numbered |= AddCrosses(job, cutoffs=cutoffs)
         profiled = numbered | beam.Map(profile.profile_shard, job, AsSingleton(cutoffs))
         summed = (
             profiled
@@ -124,6 +172,12 @@ class Preprocess(Step):
         if job.data.item:
             _ = numbered | WriteCatalogue(job, cutoffs=cutoffs, schema=schema)
         written = numbered | WriteRecords(job, cutoffs=cutoffs, schema=schema)
-        summaries = AsSingleton(schema), AsSingleton(summed), AsList(parts), AsSingleton(names)
+        summaries = (
+            AsSingleton(schema),
+            AsSingleton(summed),
+            AsList(parts),
+            AsSingleton(names),
+            *map(AsSingleton, tables.values()),
+        )
         gathered = written | _together()
         return gathered | "Summarise" >> beam.Map(summary.write_summary, job, decided, *summaries)

@@ -26,7 +26,7 @@ PartitionKey = tuple[str, int]
 def write_shard(
     shard: shards.Shard, job: Job, schema: Schema, cutoffs: shards.Cutoffs | None
 ) -> list[Written]:
-    step = CELLS_AT_ONCE // len(schema.slot_fields)
+    step = CELLS_AT_ONCE // schema.width
     opened: dict[int, RecordFile] = {}
     with ExitStack() as stack:
         for span in shards.load(shard):
@@ -68,7 +68,7 @@ def write_partition(
     list_starts, size = np.flatnonzero(indices % GROUP_ROWS == 0), records.block_rows(schema)
     _, first_lists = np.unique(list_starts // size, return_index=True)
     bounds = np.append(list_starts[first_lists], len(table))
-    step = CELLS_AT_ONCE // (len(schema.slot_fields) * size)
+    step = max(CELLS_AT_ONCE // (schema.width * size), 1)
     with ExitStack() as stack:
         file = RecordFile(split, partition, job, schema, stack)
         for first in range(0, len(bounds) - 1, step):

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from pipeline.errors import UserError, suggest
 
+Kind = Literal["text", "list", "number", "vector", "label", "binary", "weight", "time"]
 OWN_WEIGHT = ".weight"  # the source of weights from a side file or `label:weight`; otherwise 1
 WRAPPERS = ("list", "bag", "array", "element", "item", "array_element")  # lakes' names for a list
 
@@ -19,9 +20,10 @@ class Column:
 
     name: str
     source: str
-    kind: Literal["text", "list", "number", "label", "binary", "weight", "time"]
+    kind: Kind
     separator: str = "|"
     optional: bool = False
+    form: str | int | None = None  # a time's format, or a vector's length
 
 
 @dataclass

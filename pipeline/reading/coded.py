@@ -16,6 +16,8 @@ def distinct_of(cells: Cells) -> tuple[pa.Array, np.ndarray]:
     """Values, no more of them than cells, and each cell's index. A value may be spare or repeat."""
     if isinstance(cells, pa.ChunkedArray):
         cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
+    if pa.types.is_nested(cells.type):  # these cannot be hashed, and rarely repeat
+        return cells, np.arange(len(cells))
     if not pa.types.is_dictionary(cells.type):
         cells = pc.dictionary_encode(cells, null_encoding="encode")
     values = cells.dictionary

@@ -136,6 +136,8 @@ def parse(piece: Piece, columns: Sequence[Column]) -> Block:
 def _texts(values: pa.Array, column: Column) -> pa.Array:
     """JSON values as a CSV file would spell them, or null. Few need more than their quotes off."""
     texts = pc.if_else(pc.is_in(values, pa.array(["null", "NaN"])), "", pc.ascii_trim(values, '"'))
+    if column.kind == "vector":  # the text of a list of numbers is read as it is
+        values = pc.if_else(pc.starts_with(values, "["), "", values)
     complicated = pc.match_substring_regex(values, r"^[\[{]|\\")
     decoded = [_text(DECODER.decode(each), column) for each in values.filter(complicated).tolist()]
     return pc.replace_with_mask(texts, complicated, pa.array(decoded, pa.string()))
@@ -144,7 +146,7 @@ def _texts(values: pa.Array, column: Column) -> pa.Array:
 def _text(cell: Any, column: Column | None) -> str | None:
     while isinstance(cell, dict) and len(cell) == 1 and next(iter(cell)) in WRAPPERS:
         [cell] = cell.values()
-    if isinstance(cell, list) and column and column.kind == "list":
+    if isinstance(cell, list) and column and column.kind in ("list", "vector"):
         items: list[Any] = [_text(item, None) for item in cell]
         return None if None in items else column.separator.join(items)
     if isinstance(cell, list | dict):

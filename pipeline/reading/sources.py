@@ -22,7 +22,7 @@ from pipeline.reading import (
     sparse_text,
 )
 from pipeline.reading.block import OWN_WEIGHT, Block, Column, locate, same_name
-from pipeline.reading.coded import coded
+from pipeline.reading.coded import coded, plain
 from pipeline.reading.dialects import Dialect, find_dialect
 from pipeline.reading.formats import check_is_text, format_of, reading, start_of
 from pipeline.reading.side_files import SideFiles
@@ -99,6 +99,21 @@ def has_weights(paths: Sequence[str], data: DataConfig) -> bool:
     sparse = (path for path in paths if format_of(paths[0], data.format) in SPARSE)
     lines = (words for path in sparse for words in sparse_text.first_words(start_of(path)))
     return any(re.fullmatch(sparse_text.WEIGHTED_LABEL, words[0]) for words in lines)
+
+
+def first_cells(paths: Sequence[str], data: DataConfig, column: Column) -> pa.Array:
+    """Of the first thousand rows, as they are stored."""
+    for chunk in (chunk for path in paths for chunk in split_file(path, data, [column])):
+        if column.source in chunk.constants:
+            return pa.array([chunk.constants[column.source]])
+        with reading(chunk.path):
+            if chunk.format == "parquet":
+                blocks = parquet.blocks(chunk.path, chunk.start, chunk.line, [column])
+            else:
+                blocks = (_parse(p, chunk, [column]) for p in pieces_of(chunk, limits.RECORD_BYTES))
+            for block in blocks:
+                return plain(block.table[column.source][:1000].combine_chunks())
+    return pa.array([], pa.string())
 
 
 def absent_keys(chunk: Chunk, columns: Sequence[Column]) -> tuple[list[str], int]:

@@ -9,6 +9,7 @@ from contextlib import suppress
 import pyarrow as pa
 import xxhash
 
+from pipeline.config import Config
 from pipeline.errors import UserError
 from pipeline.runs.layout import Workdir
 from pipeline.runs.ledger import InputFile, Settings, file_patterns
@@ -63,6 +64,14 @@ def identify(inputs: list[tuple[str, str]], workdir: Workdir) -> list[InputFile]
         )
         for split, path in inputs
     ]
+
+
+def of_tables(config: Config) -> str | None:
+    """A digest of what the side tables hold. None if there are none on this machine."""
+    tables = config.data.tables.items()
+    paths = [(name, path) for name, table in tables for path in listing.expand(table.path, True)]
+    found = identify(paths, Workdir.of(config)) if paths else []
+    return files.digest([(f.split, f.content, f.surroundings) for f in found]) if found else None
 
 
 def _surroundings(path: str) -> str | None:

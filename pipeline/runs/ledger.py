@@ -134,6 +134,8 @@ def data_settings(settings: Settings) -> tuple[Settings, Settings]:
     """How rows are read, split and encoded, wherever their files are."""
     ignored = ("train", "validation", "test", "key", "frozen_schema")
     data = {key: value for key, value in settings["data"].items() if key not in ignored}
+    if tables := data.get("tables"):
+        data["tables"] = {name: table | {"path": None} for name, table in tables.items()}
     return data, settings.get("fields", {})
 
 

@@ -19,6 +19,15 @@ def say(stage: str, message: str) -> None:
     console.print(Text.assemble((f"{stage:<11}", "bold cyan"), message), soft_wrap=True)
 
 
+@contextmanager
+def quiet(silent: bool = True) -> Iterator[None]:
+    before, console.quiet = console.quiet, console.quiet or silent
+    try:
+        yield
+    finally:
+        console.quiet = before
+
+
 def show(frame: "pd.DataFrame") -> None:
     table = Table(box=None, header_style="bold")
     for name, column in frame.items():

@@ -1,6 +1,7 @@
 """Scoring raw files and DataFrames with an export."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -11,8 +12,9 @@ import pyarrow.compute as pc
 import tensorflow as tf
 
 from pipeline.config import Config, DataConfig
+from pipeline.config.inputs import Inputs
 from pipeline.errors import UserError
-from pipeline.features.fingerprints import as_tensor
+from pipeline.features.kind import FieldKind
 from pipeline.features.schema import columns_of
 from pipeline.reading import Block, Chunk, Column, block_readers, cells, split_file
 from pipeline.reading.block import locate
@@ -45,11 +47,16 @@ class Scorer:
             n for n, f in (summary.fields if summary else {}).items() if f.present_share > 0.5
         }
         self.folder, self.about = export.folder, export.about
-        self.data, self.key = config.data, config.data.key
-        self.fields = export.schema.with_columns(config.fields)
-        self.columns = columns_of(self.fields)
-        if self.key:
-            self.columns.append(Column("_key", self.key, "text", optional=True))
+        self.data, self.fields, self.inputs = config.data, export.schema.settings, export.inputs
+        # The config may have renamed a column since the export.
+        now = Inputs(export.schema.with_columns(config.fields), export.about.get("keys", {}))
+        sources = {name: now.kinds[now.of[field]].column for field, name in self.inputs.of.items()}
+        self.columns = [replace(c, source=sources[c.name]) for c in columns_of(self.inputs.kinds)]
+        keys = [self.data.key] if isinstance(self.data.key, str) else self.data.key or []
+        self.keys = [*keys, *([self.data.group] if config.train.ranks and self.data.group else [])]
+        self.columns += [
+            Column(f"_key/{key}", key, "text", optional=True) for key in dict.fromkeys(self.keys)
+        ]
 
     def chunks(self, pattern: str, scan: bool = False) -> Iterator[Chunk]:
         for path in listing.expand([pattern]):
@@ -87,7 +94,7 @@ class Scorer:
 
     def run(self, signature: str, table: pa.Table, step: int) -> dict[str, np.ndarray]:
         function = _load(self.folder, self.about["training"]).signatures[signature]
-        inputs = {name: _tensor(table[name]) for name in self.fields}
+        inputs = {name: _tensor(table[name], kind) for name, kind in self.inputs.kinds.items()}
         results = [
             function(**{name: tensor[start : start + step] for name, tensor in inputs.items()})
             for start in range(0, len(table), step)
@@ -111,11 +118,11 @@ class Scorer:
             "score": pa.array(scores, from_pandas=True),
             "error": pa.array(errors, pa.string()),
         }
-        if self.key and "_key" in block.table.column_names:
-            result = {
-                self.key: plain(block.table["_key"]).take(pc.index_in(lines, pa.array(block.lines)))
-            } | result
-        return pa.table(result)
+        keys = [key for key in self.keys if f"_key/{key}" in block.table.column_names]
+        picks = pc.index_in(lines, pa.array(block.lines)) if keys else None
+        return pa.table(
+            {key: plain(block.table[f"_key/{key}"]).take(picks) for key in keys} | result
+        )
 
     def score_all(self, chunks: Iterable[Chunk]) -> Iterator[pa.Table]:
         """In order, with only a few blocks in memory at a time."""
@@ -140,7 +147,8 @@ class Scorer:
         adds = (parts["fields"] != 0) | parts["pairs"].any(1) | parts["pairs"].any(2)
         adds &= parts.get("unknown", 0) == 0  # format 1 has no such output
         for (name, field), adding in zip(self.fields.items(), adds.T, strict=True):
-            given = adding[table[name].to_numpy() != ""] if field.reads != "number" else adding[:0]
+            is_text = self.inputs.of.get(name) == name and field.reads in ("text", "list")
+            given = adding[table[name].to_numpy() != ""] if is_text else adding[:0]
             if len(given) >= EXPLAIN_ROWS and given.mean() < 0.5:
                 shares[name] = float(1 - given.mean())
         return shares
@@ -159,6 +167,15 @@ class Scorer:
         contributions = np.column_stack(
             [*map(parts.__getitem__, whole), parts["fields"], parts["pairs"][:, first, second]]
         )
+        cells = [[self.shown(name, row) for name in names] for row in block.table.to_pylist()]
+        shown = np.array(cells, object)
+        values = np.hstack(
+            [
+                np.full((len(shown), len(whole)), ""),
+                shown,
+                shown[:, first] + " x " + shown[:, second],
+            ]
+        )
         order = np.argsort(-np.abs(contributions), axis=1, kind="stable")
         result = pd.DataFrame(
             {
@@ -167,11 +184,21 @@ class Scorer:
                 "logit": parts["logit"].repeat(len(terms)),
                 "term": np.array(terms)[order].ravel(),
                 "share": np.take_along_axis(contributions, order, 1).ravel(),
+                "values": np.take_along_axis(values, order, 1).ravel(),
             }
         )
         return result[result["share"] != 0].reset_index(drop=True)
 
+    def shown(self, name: str, row: dict[str, Any]) -> str:
+        """A field's value, or for a side table's, the key that it was found by."""
+        kind = self.fields[name]
+        if kind.parts:
+            return f"({', '.join(f'{part}: {self.shown(part, row)}' for part in kind.parts)})"
+        source = self.inputs.of[name]
+        joined = kind.table in self.about.get("keys", {})
+        return f"that of {source} {row[source][:40]}" if joined else kind.shown(row[source])
 
-def _tensor(column: pa.ChunkedArray) -> tf.Tensor:
+
+def _tensor(column: pa.ChunkedArray, kind: FieldKind) -> tf.Tensor:
     values, indices = distinct_of(column)
-    return tf.gather(as_tensor(values), indices.astype(np.int32))
+    return tf.gather(kind.as_input(values), indices.astype(np.int32))

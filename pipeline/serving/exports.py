@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from pipeline.config.inputs import Inputs
 from pipeline.errors import UserError
 from pipeline.features.schema import Schema
 from pipeline.runs.run import Run
@@ -36,6 +37,10 @@ class Export:
     @cached_property
     def schema(self) -> Schema:
         return Schema.load(f"{self.folder}/assets.extra/schema.json")
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        return Inputs(self.schema.settings, self.about.get("keys", {}))
 
     @cached_property
     def loaded(self) -> tuple[tf.compat.v1.Session, Any]:

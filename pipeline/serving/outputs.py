@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 
 from pipeline.errors import UserError
 from pipeline.reading import Chunk
-from pipeline.reading.cells import DECIMAL
 from pipeline.reading.formats import format_by_extension
+from pipeline.reading.spelling import DECIMAL
 from pipeline.runtime import files, listing
 from pipeline.runtime.console import console, show
 from pipeline.serving.batch import Scorer
@@ -26,13 +26,14 @@ def predict_file(
     if format_by_extension(output) not in ("csv", "parquet", None):
         raise UserError(f"cannot write {output}: scores go to .csv, .tsv or .parquet")
     data, inputs = scorer.data, listing.expand([source])
-    for pattern in (*data.train, *(data.validation or ()), *(data.test or ())):
+    tables = (path for table in data.tables.values() for path in table.path)
+    for pattern in (*tables, *data.train, *(data.validation or ()), *(data.test or ())):
         with suppress(UserError):
             inputs += listing.expand([pattern])
     if files.absolute(output) in inputs:
         raise UserError(f"{output} is an input. Choose another output")
     scorer.check_keys(source)
-    tables = (
+    scored = (
         _scored_by_beam(scorer, source, output, beam_args)
         if beam_args
         else scorer.score_all(scorer.chunks(source))
@@ -41,7 +42,7 @@ def predict_file(
     examples: list[str] = []
 
     def counted() -> Iterator[pa.Table]:
-        for table in tables:
+        for table in scored:
             errors = table["error"].drop_null()
             counts[0], counts[1] = counts[0] + len(table), counts[1] + len(errors)
             examples.extend(errors[: 1 - len(examples)].to_pylist())
@@ -111,19 +112,10 @@ def show_explanations(scorer: Scorer, source: str, rows: int, top: int) -> None:
     block = scorer.first_rows(source, rows)
     explained = scorer.explain(block, block.lines.tolist()).groupby("row")
     for cells, (line, terms) in zip(block.table.to_pylist(), explained, strict=False):
-        key = f" ({cells['_key']})" if "_key" in cells else ""
+        key = "".join(f" ({cell})" for name, cell in cells.items() if name.startswith("_key/"))
         score, total = terms[["score", "logit"]].iloc[0]
         console.print(f"\nline {line}{key}: score {score:.4f}; the shares add up to {total:.4f}")
-        largest = terms[["term", "share"]].iloc[:top]
-        values = [
-            " x ".join(_shown(cells.get(name, "")) for name in term.split(" x "))
-            for term in largest["term"]
-        ]
         rest = pd.DataFrame(
             {"term": ["the rest"], "values": [""], "share": [terms["share"].iloc[top:].sum()]}
         )
-        show(pd.concat([largest.assign(values=values), rest])[["term", "values", "share"]])
-
-
-def _shown(cell: str | float) -> str:
-    return cell[:40] if isinstance(cell, str) else f"{cell:.10g}"
+        show(pd.concat([terms.iloc[:top], rest])[["term", "values", "share"]])

@@ -7,20 +7,20 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_serving.apis import prediction_log_pb2
 
+from pipeline.config.inputs import Inputs
 from pipeline.features.records import frame
-from pipeline.features.schema import Schema
 
-Inputs = dict[str, np.ndarray]
-
-
-def made_up_rows(schema: Schema, count: int) -> Inputs:
-    return {name: kind.made_up(count) for name, kind in schema.settings.items()}
+Request = dict[str, np.ndarray]
 
 
-def requests_for(rows: Inputs, schema: Schema) -> dict[str, Inputs]:
+def made_up_rows(inputs: Inputs, count: int) -> Request:
+    return {name: kind.made_up(count) for name, kind in inputs.kinds.items()}
+
+
+def requests_for(rows: Request, inputs: Inputs) -> dict[str, Request]:
     """The inputs of every signature. In `candidates`, the first row's context meets every item."""
-    context = {field.name: rows[field.name] for field in schema.side("context")}
-    items = {field.name: rows[field.name][None] for field in schema.side("item")}
+    context = {name: rows[name] for name in inputs.side("context")}
+    items = {name: rows[name][None] for name in inputs.side("item")}
     return {
         "serving_default": rows,
         "examples": {"examples": as_examples(rows)},
@@ -31,19 +31,19 @@ def requests_for(rows: Inputs, schema: Schema) -> dict[str, Inputs]:
     }
 
 
-def as_examples(rows: Inputs) -> np.ndarray:
+def as_examples(rows: Request) -> np.ndarray:
     """Serialized `tf.train.Example`s, with missing values left out."""
     examples = [tf.train.Example() for _ in next(iter(rows.values()))]
     for name, cells in rows.items():
         for example, cell in zip(examples, cells, strict=True):
             if isinstance(cell, str) and cell:
                 example.features.feature[name].bytes_list.value.append(cell.encode())
-            elif not isinstance(cell, str) and not np.isnan(cell):
-                example.features.feature[name].float_list.value.append(cell)
+            elif not isinstance(cell, str) and not np.isnan(cell).any():
+                example.features.feature[name].float_list.value.extend(np.ravel(cell))
     return np.array([example.SerializeToString(deterministic=True) for example in examples], object)
 
 
-def rest_body(signature: str, inputs: Inputs) -> dict[str, Any]:
+def rest_body(signature: str, inputs: Request) -> dict[str, Any]:
     columns = {name: cells.tolist() for name, cells in inputs.items()}
     if signature == "examples":
         columns["examples"] = [
@@ -52,7 +52,7 @@ def rest_body(signature: str, inputs: Inputs) -> dict[str, Any]:
     return {"signature_name": signature, "inputs": columns}
 
 
-def warmup_records(name: str, requests: dict[str, Inputs]) -> bytes:
+def warmup_records(name: str, requests: dict[str, Request]) -> bytes:
     records = []
     for signature, inputs in requests.items():
         log = prediction_log_pb2.PredictionLog()
@@ -64,7 +64,7 @@ def warmup_records(name: str, requests: dict[str, Inputs]) -> bytes:
     return b"".join(records)
 
 
-def read_warmup(path: str) -> list[tuple[str, Inputs]]:
+def read_warmup(path: str) -> list[tuple[str, Request]]:
     logs = map(
         prediction_log_pb2.PredictionLog.FromString, tf.compat.v1.io.tf_record_iterator(path)
     )

@@ -1,48 +1,50 @@
 """The serving graph: raw values in, scores out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from fm_layers.head import Gathered
-from pipeline.config.training import ExportConfig
+from pipeline.config import Config
 from pipeline.errors import UserError
+from pipeline.features import vector
 from pipeline.features.catalogue import Catalogue
-from pipeline.features.encoder import encode
+from pipeline.features.encoder import Encoder, Tensors
 from pipeline.features.keys import UNKNOWN
-from pipeline.features.schema import Field
+from pipeline.features.kind import FieldKind
 from pipeline.model.explanation import contributions
 from pipeline.model.model import Model
 from pipeline.runtime.process import import_tfrs
+from pipeline.serving.side_tables import JoinedTable, Prepared
 from pipeline.serving.tables import ServedTables
-
-Tensors = dict[str, tf.Tensor]
 
 
 class Signatures:
-    def __init__(self, model: Model, settings: ExportConfig, catalogue: Catalogue | None) -> None:
-        self.tables = ServedTables(model, settings.precision)
-        self.model, self.head, schema = model, model.update_head(), self.tables.schema
-        self.fields, self.context, self.items = (
-            schema.fields,
-            *map(schema.side, ("context", "item")),
-        )
+    def __init__(
+        self, model: Model, config: Config, catalogue: Catalogue | None, sides: Prepared
+    ) -> None:
+        self.tables = tables = ServedTables(model, config.export.precision)
+        self.model, self.head, self.fields = model, model.update_head(), tables.schema.fields
+        self.joined = {name: JoinedTable(name, each, model, tables) for name, each in sides.items()}
+        self.encode = Encoder(tables.schema, config.data.joined_keys, self.joined)
+        self.inputs, settings = self.encode.inputs, config.export
+        self.context, self.items = map(self.inputs.side, ("context", "item"))
         self.index = None
         if catalogue is not None and model.split.is_dot_product:
             ids = self.tables.from_model_ids(catalogue.rows["ids"], model)
-            items = Gathered(*self.tables(ids), catalogue.rows.get("values"))
+            items = self._looked_up(catalogue.rows | {"ids": ids}, "item")
             self.index = import_tfrs().layers.factorized_top_k.BruteForce(
                 k=min(settings.top_k, len(catalogue))
             )
             self.index.index(model.split.item_vectors(items), tf.constant(catalogue.names))
 
     def serving_default(self, raw: Tensors) -> Tensors:
-        return {"score": self.model.link(self.head(*self._gather(self.fields, raw)))}
+        return {"score": self.model.link(self.head(*self._gather(raw)))}
 
     def examples(self, raw: Tensors) -> Tensors:
-        kinds = self.model.schema.settings
+        kinds = self.inputs.kinds
         records = tf.raw_ops.EnsureShape(input=raw["examples"], shape=[None])
         parsed = tf.io.parse_example(records, {name: kinds[name].feature_spec() for name in kinds})
         return self.serving_default(
@@ -50,15 +52,16 @@ class Signatures:
         )
 
     def candidates(self, raw: Tensors) -> Tensors:
-        context = self._gather(self.context, raw)
-        first = tf.raw_ops.EnsureShape(input=raw[self.items[0].name], shape=[None, None])
+        context = self._gather(raw, "context")
+        name, kind = next(iter(self.items.items()))
+        first = tf.raw_ops.EnsureShape(input=raw[name], shape=[None, None, *kind.input_shape])
         count = tf.shape(first)[1]
-        items = self._gather(self.items, raw, tf.stack([tf.shape(context.factors)[0], count]))
+        items = self._gather(raw, "item", tf.stack([tf.shape(context.factors)[0], count]))
         return {"score": self.model.link(self.model.split.candidates(context, items, count))}
 
     def explain(self, raw: Tensors) -> Tensors:
-        ids, values = encode(self.fields, raw)
-        parts = contributions(self.head, Gathered(*self.tables(ids), values))
+        rows = self.encode(raw)
+        ids, parts = rows["ids"], contributions(self.head, self._looked_up(rows))
         unknown = [f.offset + UNKNOWN if f.has_unknown_row else -1 for f in self.fields]
         membership = np.eye(len(self.fields), dtype=np.float32)[slots := list(self.head.fields)]
         parts["unknown"] = tf.cast(ids == np.array(unknown)[slots], tf.float32) @ membership
@@ -68,7 +71,7 @@ class Signatures:
 
     def retrieve(self, raw: Tensors) -> Tensors:
         assert self.index is not None
-        split, context = self.model.split, self._gather(self.context, raw)
+        split, context = self.model.split, self._gather(raw, "context")
         products, items = self.index(split.context_vectors(context))
         return {
             "item": items,
@@ -76,11 +79,11 @@ class Signatures:
         }
 
     def context_vector(self, raw: Tensors) -> Tensors:
-        return {"vector": self.model.split.context_vectors(self._gather(self.context, raw))}
+        return {"vector": self.model.split.context_vectors(self._gather(raw, "context"))}
 
     def save(self, folder: str) -> list[str]:
         """Write the SavedModel, and return the names of its signatures."""
-        flat = _specs(self.fields, [None])
+        flat = _specs(self.inputs.kinds, [None])
         traced = {
             "serving_default": _trace(self.serving_default, flat),
             "examples": _trace(self.examples, [tf.TensorSpec([None], tf.string, "examples")]),
@@ -96,9 +99,10 @@ class Signatures:
             traced["context_vector"] = _trace(self.context_vector, context)
         # Only plain variables are tracked: a Keras 3 layer in a tf.Module fails in a Session.
         root = tf.Module()
-        root.indexes = self.tables.indexes
+        root.indexes = [*self.tables.indexes, *(table.index for table in self.joined.values())]
         root.stored = [
             *self.tables.variables,
+            *(variable for table in self.joined.values() for variable in table.variables),
             *(variable.value for variable in self.head.weights),
             *(self.index.variables if self.index is not None else ()),
         ]
@@ -110,14 +114,19 @@ class Signatures:
         return list(traced)
 
     def _gather(
-        self, fields: Sequence[Field], raw: Tensors, shape: tf.Tensor | None = None
+        self, raw: Tensors, side: str | None = None, shape: tf.Tensor | None = None
     ) -> Gathered:
-        ids, values = encode(fields, raw, shape)
-        return Gathered(*self.tables(ids), values)
+        return self._looked_up(self.encode(raw, side, shape), side)
+
+    def _looked_up(self, rows: Tensors, side: str | None = None) -> Gathered:
+        fields = self.tables.schema.side(side) if side else self.fields
+        return Gathered(*vector.gather(rows, fields, self.tables))
 
 
-def _specs(fields: Sequence[Field], shape: list[None]) -> list[tf.TensorSpec]:
-    return [tf.TensorSpec(shape, field.settings.input_dtype, field.name) for field in fields]
+def _specs(inputs: dict[str, FieldKind], shape: list[None]) -> list[tf.TensorSpec]:
+    return [
+        tf.TensorSpec([*shape, *k.input_shape], k.input_dtype, name) for name, k in inputs.items()
+    ]
 
 
 def _trace(function: Callable[[Tensors], Tensors], specs: list[tf.TensorSpec]) -> Any:

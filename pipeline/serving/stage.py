@@ -15,7 +15,7 @@ from pipeline.features.catalogue import Catalogue
 from pipeline.features.records import Records
 from pipeline.model.checkpoints import Trained
 from pipeline.model.model import Model
-from pipeline.runs import pointer
+from pipeline.runs import contents, pointer
 from pipeline.runs.ledger import Entry, Settings
 from pipeline.runs.run import Run
 from pipeline.runtime import files
@@ -23,18 +23,20 @@ from pipeline.runtime.console import say, size
 from pipeline.serving import exports
 from pipeline.serving.exports import Export
 from pipeline.serving.requests import made_up_rows, requests_for, rest_body, warmup_records
+from pipeline.serving.side_tables import current_tables
 from pipeline.serving.signatures import Signatures
 from pipeline.serving.tables import as_served
-from pipeline.serving.verify import WARMUP, sample_rows, verify
+from pipeline.serving.verify import WARMUP, verify
 
 
 def export_settings(config: Config) -> Settings:
     """Those that change what an export holds."""
-    return config.export.model_dump(exclude={"gate"})
+    tables = {"tables": contents.of_tables(config)} if config.data.joined_keys else {}
+    return config.export.model_dump(exclude={"gate"}) | tables
 
 
 def export_model(
-    run: Run, config: Config, entry: Entry, trained: Trained, records: Records | None
+    run: Run, config: Config, entry: Entry, trained: Trained, records: Records | None, force: bool
 ) -> str:
     """Publish the next version, and return its folder. The caller holds the run folder's lock."""
     model, precision = trained.model, config.export.precision
@@ -44,14 +46,17 @@ def export_model(
         before, after = (_measured(each, key, config, records) for each in (model, served))
         say("export", f"{precision} moves validation {key} by {after - before:+.5f}")
     catalogue = Catalogue.load(trained.folder) if config.data.item else None
-    signatures = Signatures(model, config.export, catalogue)
     staging = files.aside(run.folder.exports)
     # TensorFlow writes to a local folder; for a bucket that is a temporary one.
-    with tempfile.TemporaryDirectory() as scratch:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        current_tables(config, model.schema, records, force) as sides,
+    ):
+        signatures = Signatures(model, config, catalogue, sides)
         local = staging if files.is_local(staging) else f"{scratch}/export"
         try:
             _write(signatures, local, config, trained)
-            verify(Export(local), served, sample_rows(config, model.schema))
+            verify(Export(local), served, config, sides)
             folder = run.folder.export(pointer.publish(run, entry, export_settings(config), local))
         finally:
             files.remove(local)
@@ -61,13 +66,14 @@ def export_model(
 
 def _write(signatures: Signatures, folder: str, config: Config, trained: Trained) -> None:
     schema, names = trained.model.schema, signatures.save(folder)
-    every_request = requests_for(made_up_rows(schema, 2), schema)
+    every_request = requests_for(made_up_rows(signatures.inputs, 2), signatures.inputs)
     requests = {name: every_request[name] for name in names}
     about = {
         "version": exports.VERSION,
         "signatures": names,
         "batch_rows": 4 * trained.model.batch_limit,
         "training": trained.id,
+        "keys": config.data.joined_keys,
     }
     files.write_json(f"{folder}/assets.extra/export.json", about | export_settings(config))
     files.write_bytes(f"{folder}/{WARMUP}", warmup_records(config.name, requests))
@@ -121,7 +127,7 @@ def write_item_vectors(config: Config, trained: Trained, path: str) -> None:
     model = as_served(trained.model, config.export.precision)
     catalogue = Catalogue.load(trained.folder)
     model.update_head()
-    vectors = model.split.item_vectors(model.gather(catalogue.rows)).numpy()
+    vectors = model.split.item_vectors(model.gather(catalogue.rows, "item")).numpy()
     column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
     with files.writing(path) as stream:
         pq.write_table(pa.table({"item": catalogue.names, "vector": column}), stream)

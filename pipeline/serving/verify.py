@@ -4,44 +4,54 @@ from contextlib import suppress
 from itertools import chain
 
 import numpy as np
+import pyarrow as pa
 import tensorflow as tf
 
 from pipeline.config import Config
+from pipeline.config.inputs import Inputs
 from pipeline.errors import UserError
-from pipeline.features.encoder import encode
-from pipeline.features.schema import Schema, columns_of
+from pipeline.features.fingerprints import as_tensor, fingerprint
+from pipeline.features.schema import columns_of
 from pipeline.model.model import Model
+from pipeline.preprocess import side_tables
+from pipeline.preprocess.encoding import encode_table, prepare_fields, with_crosses
 from pipeline.reading import read_files
-from pipeline.reading.coded import plain_table
+from pipeline.reading.coded import plain
+from pipeline.reading.spelling import as_numbers
+from pipeline.reading.times import as_times
 from pipeline.runtime import listing
 from pipeline.serving.exports import Export
-from pipeline.serving.requests import Inputs, made_up_rows, read_warmup, requests_for
+from pipeline.serving.requests import Request, made_up_rows, read_warmup, requests_for
+from pipeline.serving.side_tables import Prepared
 
 WARMUP = "assets.extra/tf_serving_warmup_requests"
 SAMPLE_ROWS = 64
 TOLERANCE = 1e-4
 
 
-def sample_rows(config: Config, schema: Schema) -> Inputs:
+def _sample_rows(config: Config, inputs: Inputs) -> Request:
     """The first training rows, if they are on this machine, then unseen and missing values."""
-    parts = [made_up_rows(schema, 3)]
+    parts = [made_up_rows(inputs, 3)]
     for name, cells in parts[0].items():
-        cells[-1] = schema.settings[name].missing
+        cells[-1] = inputs.kinds[name].missing
     with suppress(UserError, StopIteration):
-        block = next(
-            read_files(listing.expand(config.data.train), config.data, columns_of(schema.settings))
-        )
-        table = plain_table(block.table.slice(0, SAMPLE_ROWS).filter(block.good[:SAMPLE_ROWS]))
-        parts.insert(0, {name: table[name].to_numpy() for name in table.column_names})
-    with np.errstate(over="ignore"):
-        return {
-            name: np.concatenate([part[name] for part in parts]).astype(cells.dtype)
-            for name, cells in parts[-1].items()
-        }
+        paths = listing.expand(config.data.train)
+        block = next(read_files(paths, config.data, columns_of(inputs.kinds)))
+        table = block.table.slice(0, SAMPLE_ROWS).filter(block.good[:SAMPLE_ROWS])
+        tensors = {n: k.as_input(plain(table[n].combine_chunks())) for n, k in inputs.kinds.items()}
+        parts.insert(0, {name: _as_array(tensor) for name, tensor in tensors.items()})
+    return {name: np.concatenate([part[name] for part in parts]) for name in inputs.kinds}
 
 
-def verify(export: Export, model: Model, rows: Inputs) -> None:
+def _as_array(tensor: tf.Tensor) -> np.ndarray:
+    cells = tensor.numpy()
+    return np.array([cell.decode() for cell in cells], object) if cells.dtype == object else cells
+
+
+def verify(export: Export, model: Model, config: Config, sides: Prepared) -> None:
     """`model` holds the numbers that the export should hold."""
+    inputs = Inputs(model.schema.settings, config.data.joined_keys)
+    rows = _sample_rows(config, inputs)
     graph = export.loaded[1].graph_def
     for node in chain(graph.node, *(function.node_def for function in graph.library.function)):
         if (
@@ -51,14 +61,14 @@ def verify(export: Export, model: Model, rows: Inputs) -> None:
         ):
             raise _refusal(f"it holds a Python or XLA op ({node.op}), which TF Serving cannot run")
     try:
-        for signature, inputs in read_warmup(f"{export.folder}/{WARMUP}"):
-            export.run(signature, inputs)
-        requests = requests_for(rows, model.schema)
+        for signature, request in read_warmup(f"{export.folder}/{WARMUP}"):
+            export.run(signature, request)
+        requests, count = requests_for(rows, inputs), len(next(iter(rows.values())))
+        first = {name: rows[name][[0] * count] for name in inputs.side("context")}
         for signature in set(export.about["signatures"]) - {"retrieve", "context_vector"}:
-            inputs = requests[signature]
-            served = export.run(signature, inputs)["score"].ravel()
-            flat = {name: np.broadcast_to(c.ravel(), served.shape) for name, c in inputs.items()}
-            expected = _scores(model, rows if signature == "examples" else flat)
+            served = export.run(signature, requests[signature])["score"].ravel()
+            flat = rows | first if signature == "candidates" else rows
+            expected = _scores(model, flat, inputs, sides)[: len(served)]
             gap = np.abs(served - expected).max()
             if not gap <= TOLERANCE * max(1, np.abs(expected).max()):
                 raise _refusal(f"its {signature} scores are up to {gap:.2g} from the model's")
@@ -66,12 +76,28 @@ def verify(export: Export, model: Model, rows: Inputs) -> None:
         raise _refusal(f"a request failed: {error.message[:300]}") from None
 
 
-def _scores(model: Model, rows: Inputs) -> np.ndarray:
-    ids, values = encode(
-        model.schema.fields, {name: tf.constant(cells) for name, cells in rows.items()}
+def _scores(model: Model, rows: Request, inputs: Inputs, sides: Prepared) -> np.ndarray:
+    """By the readers and the encoder of preprocessing, and not by the export's graph."""
+    schema, arrays, keys = model.schema, {}, {}
+    for field, name in inputs.of.items():
+        kind, cells = schema.settings[field], pa.array(rows[name].tolist())
+        if kind.table in sides:
+            keys[f"_key/{kind.table}"] = fingerprint(as_tensor(cells)).numpy()
+        elif kind.reads == "time":
+            times = (cell[1:] if cell[:1] == "@" else "" for cell in rows[name])
+            dates = as_times(cells, kind.column_to_read(field).form)  # type: ignore[arg-type]
+            arrays[field] = np.fmax(as_numbers(pa.array(times))[0], dates)
+        else:
+            arrays[field] = (
+                cells.cast(pa.list_(pa.float32(), *kind.input_shape)) if kind.input_shape else cells
+            )
+    table = pa.table(
+        prepare_fields(pa.table(arrays), {f: schema.settings[f] for f in arrays}) | keys
     )
-    encoded = {"ids": ids.numpy()} | ({} if values is None else {"values": values.numpy()})
-    return np.asarray(model.link(model.logits(encoded)))
+    for name, side in sides.items():
+        table, _ = side_tables.join(table, name, side)
+    table = with_crosses(table, schema.settings, schema.crossed_boundaries)
+    return np.asarray(model.link(model.logits(encode_table(table, schema.fields))))
 
 
 def _refusal(reason: str) -> UserError:

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from fm_layers.head import Gathered, Summed
+from pipeline.features import vector
 from pipeline.model import kernels
 from pipeline.model.model import Model
 from pipeline.model.table import aligned_zeros
@@ -32,8 +33,13 @@ class BatchRunner:
         self.values[:] = 1
         self.lookup = np.zeros(2 << cells.bit_length(), np.int32)
         self.ids, self.uses = np.zeros(0, np.int32), np.zeros((0, 1), np.float32)
-        self.weights = aligned_zeros((cells, model.head.linear_width))  # of the distinct ids
-        self.factors = aligned_zeros((cells, model.head.factor_width))
+        self.places, room = (
+            list(vector.places(model.schema.fields)),
+            cells + model.schema.vector_length,
+        )
+        self.weights = aligned_zeros((room, model.head.linear_width))  # of the distinct ids
+        self.factors = aligned_zeros((room, model.head.factor_width))
+        self.vectors = np.zeros((shape[0], model.schema.vector_length), np.float32)
         shape_of_noise = NOISE_ROWS, model.head.factor_width
         self.noise = np.random.default_rng(0).standard_normal(shape_of_noise, np.float32)
         self.targets = aligned_zeros((len(objective.targets), shape[0]))
@@ -61,14 +67,22 @@ class BatchRunner:
     def forward(self) -> None:
         """Fill the head's buffers from the distinct ids."""
         for compact, by_slot in zip((self.weights, self.factors), self.for_head, strict=False):
-            kernels.gather(compact, self.indices.ravel(), by_slot.reshape(compact.shape), True)
+            kernels.gather(compact, self.indices.ravel(), _as_matrix(by_slot), True)
+            for slot, columns, _ in self.places:
+                by_slot[:, slot] += self.vectors[:, columns] @ self._maps(compact)[columns]
+
+    def _maps(self, compact: np.ndarray) -> np.ndarray:
+        """The rows of the vectors' numbers, which follow the batch's distinct ids."""
+        return compact[len(self.ids) - self.vectors.shape[1] : len(self.ids)]
 
     def backward(self, gradients: list[np.ndarray]) -> None:
         """Replace the distinct ids with their gradients."""
         for compact, by_slot in zip((self.weights, self.factors), gradients, strict=True):
             kernels.sum_by_index(
-                by_slot.reshape(compact.shape), self.indices.ravel(), compact[: len(self.ids)]
+                _as_matrix(by_slot), self.indices.ravel(), compact[: len(self.ids)]
             )
+            for slot, columns, _ in self.places:
+                self._maps(compact)[columns] = self.vectors[:, columns].T @ by_slot[:, slot]
 
     def load(self, batch: Batch | None, seed: int, step: int) -> None:
         """Take a batch and find its distinct ids. A worker that has run out passes None."""
@@ -78,11 +92,17 @@ class BatchRunner:
         self.seed[:] = seed, step << 40
         for buffer, name in zip(self.targets, self.objective.targets, strict=True):
             buffer[:] = batch.targets[name]
-        if batch.values is not None:
-            self.values[:] = batch.values
-        self.ids = kernels.find_distinct(batch.ids.ravel(), self.indices.ravel(), self.lookup)
+        if "values" in batch.rows:
+            self.values[:] = batch.rows["values"]
+        self.ids = kernels.find_distinct(
+            batch.rows["ids"].ravel(), self.indices.ravel(), self.lookup
+        )
         weights, penalties = batch.targets["weight"], self.objective.slot_penalties
         self.uses = kernels.count_uses(self.indices, self.values, weights, penalties, len(self.ids))
+        for slot, _, ids in self.places:
+            self.vectors, uses = batch.rows["vectors"], weights.sum() * penalties[slot]
+            self.ids = np.append(self.ids, ids)
+            self.uses = np.vstack([self.uses, np.full((len(ids), 1), uses, np.float32)])
 
     def fetch(self) -> None:
         """Copy what this batch needs of the model."""
@@ -147,6 +167,10 @@ class SummingRunner(BatchRunner):
         self.factors, self.spare = self.spare, self.factors
         of_ids = self.weights[: len(self.ids)], self.factors[: len(self.ids)]
         kernels.sum_slots_backward(self.indices, self.values, self.spare, (*gradients,), of_ids)
+
+
+def _as_matrix(by_slot: np.ndarray) -> np.ndarray:
+    return by_slot.reshape(by_slot.shape[0] * by_slot.shape[1], by_slot.shape[2])
 
 
 def _as_tensor(array: np.ndarray) -> tf.Tensor:

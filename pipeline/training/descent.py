@@ -119,7 +119,7 @@ class GradientLearner(Learner):
                 return None
             batch = self.objective.batch(window, plan[step], (seed, step))
             if (seed + step) % strangers.EVERY == 0:
-                self.strangers.hide(batch.ids, seed + step, by_row=not self.objective.ranks)
+                self.strangers.hide(batch.rows["ids"], seed + step, by_row=not self.objective.ranks)
             return batch
 
         return self.stepper.run(batch_at, max(self.cluster.all_gather(len(plan))), seed)

@@ -24,6 +24,7 @@ def applies(learner: Learner) -> bool:
     config, records, head = learner.config, learner.records, learner.model.head
     train = config.train
     plain = config.model.is_plain_fm and config.objective is Squared and not train.continue_from
+    plain = plain and not records.schema.vector_length
     small = records.rows("train") * len(head.fields) * max(head.dim, 16) ** 2 <= MAX_WORK
     wanted = train.gibbs_sweeps and len(train.learned_penalties or ()) == 2
     return bool(plain and small and wanted and records.rows("validation"))

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from pipeline.features import vector
 from pipeline.features.keys import UNKNOWN
 from pipeline.features.records import Rows
 from pipeline.model import kernels
@@ -56,6 +57,8 @@ class Priors:
                 mean_weight
             )
             kernels.add_counts(rows["ids"], rows.get("values"), weights, self.today)
+            for _, _, ids in vector.places(self.fields):
+                self.today[ids] += weights.sum()
 
     def note_today(self) -> None:
         """Put today's counts in the table, so that they are saved."""

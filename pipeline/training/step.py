@@ -23,7 +23,9 @@ class Stepper:
         self, updater: Updater, objective: Objective, threads: int, cluster: Cluster
     ) -> None:
         self.updater, self.cluster, model = updater, cluster, updater.model
-        summed = model.head.needs_only_sums and not objective.needs_slots
+        summed = model.head.needs_only_sums and not (
+            objective.needs_slots or model.schema.vector_length
+        )
         first = (SummingRunner if summed else BatchRunner)(model, objective, updater.priors)
         others = (
             type(first)(model, objective, updater.priors, first.gradients)

@@ -122,7 +122,7 @@ def difference(one: Scored, other: Scored, config: Config) -> tuple[float, float
 
 
 def _latency(export: Export) -> int:
-    row, times = made_up_rows(export.schema, 1), []
+    row, times = made_up_rows(export.inputs, 1), []
     for _ in range(REQUESTS):
         started = time.perf_counter()
         export.run("serving_default", row)

@@ -1,5 +1,6 @@
 """A synthetic ad log, in which who clicks depends on pairs of fields."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +15,14 @@ data:
   train: ads.csv
   label: click
   key: request
+  tables:
+    users: {path: users.csv, key: user}
 fields:
   user:   {type: categorical}
+  likes:  {type: categorical, table: users}
   site:   {type: categorical}
   device: {type: categorical}
-  hour:   {type: categorical}
+  hour:   {type: time, column: time, part: hour}
   ad:     {type: categorical, side: item}
   topics: {type: multi, separator: "|", side: item}
   price:  {type: numeric, side: item}
@@ -28,6 +32,10 @@ model:
 
 
 def ad_log(rows: int, seed: int = 0, users: int = 1000, ads: int = 300) -> pd.DataFrame:
+    return _log_and_users(rows, seed, users, ads)[0]
+
+
+def _log_and_users(rows: int, seed: int, users: int = 1000, ads: int = 300) -> list[pd.DataFrame]:
     """Users and sites favour some topics, topics suit some hours, and phones mind the price."""
     world, random = np.random.default_rng(0), np.random.default_rng([1, seed])
     sites = [f"{topic}-{kind}.example" for topic in TOPICS for kind in ("news", "blog", "shop")]
@@ -48,7 +56,7 @@ def ad_log(rows: int, seed: int = 0, users: int = 1000, ads: int = 300) -> pd.Da
     names = np.array(
         ["|".join(TOPICS[topic] for topic in dict.fromkeys(pair)) for pair in ad_topics]
     )
-    return pd.DataFrame(
+    log = pd.DataFrame(
         {
             "request": [f"r{seed}-{row}" for row in range(rows)],
             "user": np.char.add("user-", user.astype(str)),
@@ -61,14 +69,28 @@ def ad_log(rows: int, seed: int = 0, users: int = 1000, ads: int = 300) -> pd.Da
             "click": (random.random(rows) < 1 / (1 + np.exp(-logit))).astype(int),
         }
     )
+    likes = {
+        "user": [f"user-{user}" for user in range(users)],
+        "likes": np.take(TOPICS, tastes.argmax(1)),
+    }
+    return [log, pd.DataFrame(likes)]
+
+
+def _day(rows: int, number: int) -> str:
+    """As CSV, with a time for the hour."""
+    log = ad_log(rows, number)
+    seconds = (24 * number + log["hour"]) * 3600 + log.index % 3600
+    log["hour"] = pd.Timestamp("2025-03-03") + pd.to_timedelta(seconds, "s")
+    return str(log.rename(columns={"hour": "time"}).to_csv(index=False))
 
 
 def write_demo(folder: Path, rows: int = 300_000) -> Path:
     """Write the logs and the config, except those that are already there. Returns the config."""
-    config = CONFIG.replace("runs", f"{folder}/runs").replace("ads.csv", f"{folder}/ads.csv")
+    config = re.sub(r"runs|\w+\.csv", lambda name: f"{folder}/{name[0]}", CONFIG)
     contents = {
-        "ads.csv": lambda: ad_log(rows).to_csv(index=False),
-        "next-day.csv": lambda: ad_log(rows // 5, seed=1).to_csv(index=False),
+        "ads.csv": lambda: _day(rows, 0),
+        "next-day.csv": lambda: _day(rows // 5, 1),
+        "users.csv": lambda: _log_and_users(1, 0)[1].to_csv(index=False),
         "demo.yaml": lambda: config,
     }
     for name, make in contents.items():

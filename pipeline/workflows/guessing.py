@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
+from time import time
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.tseries.api import guess_datetime_format
 
-from pipeline.reading.cells import DAY_OR_MONTH_FIRST, DECIMAL, as_numbers, as_times
+from pipeline.config import limits
+from pipeline.features.clock import ISO
 from pipeline.reading.coded import distinct_of
 from pipeline.reading.sample import ITEM_BREAK
+from pipeline.reading.spelling import DECIMAL, as_numbers
+from pipeline.reading.times import DAY_OR_MONTH_FIRST, UNIT_BOUNDS, as_times, digit_format
+from pipeline.reading.vectors import as_lists, usual_length
 
 ID_NAME = re.compile(r"(?i:(^|[^a-z])(id|user|item|zip|code|key|uid|sku)s?$)|[a-z]I[dD]$")
 TIME_NAME = re.compile(r"(?i)time|date|hour|(^|_)(ts|at|dt|day)$")
 AMOUNT_NAME = re.compile(
     r"(?i)(^|[^a-z])(age|amount|count|distance|duration|length|price|size|time|year|hour)s?$"
 )
-DIGIT_TIMES = ("%Y%m%d", "%y%m%d%H", "%Y%m%d%H", "%Y%m%d%H%M", "%Y%m%d%H%M%S")
+FLOATS = rf"^[\[({{]?\s*{DECIMAL}([,;|\s{ITEM_BREAK}]+{DECIMAL})+\s*[\])}}]?$"
 FEW_INTEGERS = 32
 LEAK_ROWS = 20  # in each group of rows whose labels are compared
 LOOKED_AT = 5000  # distinct cells, where a test is slow
@@ -35,6 +40,7 @@ class Guess:
     settings: Settings | None = None  # of a field
     role: str | None = None  # key or time
     data: Settings = field(default_factory=dict)  # what it takes to read the column
+    parts: dict[str, Settings] = field(default_factory=dict)  # a time's fields
 
 
 class Cells:
@@ -75,11 +81,19 @@ class Cells:
         amount = Guess(note, {"type": "numeric"}, data={"missing": self.placeholders})
         if len(self.text.unique()) == 1:
             return Guess("it is the same in every row")
+        if (
+            _share(self.some[:100], FLOATS) > 0.9
+            and not self.numeric
+            and (
+                vector := guess_vector(pc.replace_substring(self.some[:100], ITEM_BREAK, " "))
+            ).settings
+        ):
+            return vector
         if is_list:
             unused = (each for each in "|;,^~\t" if not _share(self.distinct, re.escape(each)))
             return Guess(note, {"type": "multi", "separator": next(unused, ITEM_BREAK)})
-        if time := self._time():
-            return time
+        if moment := self._time():
+            return moment
         if self.numeric and not self.whole:
             return amount
         if _share(self.some, r"^\[.*\]$") > 0.9:
@@ -110,48 +124,53 @@ class Cells:
         if not len(self.distinct) or ID_NAME.search(self.name):
             return None
         if self.numeric:
-            return self._numbered_time()
+            form = digit_format(self.some)
+            return self._time_in(form) if form or self._is_unix_time() else None
         day_first = _share(self.some, f"^{DAY_OR_MONTH_FIRST}") > 0.99
         if not day_first and _share(self.some, r"\d{4}") < 0.99:
             return None
-        first = self.some[0].as_py()
-        forms = {guess_datetime_format(first, dayfirst=each) for each in (False, True)}
-        if not day_first:
-            complete = any(form and "%d" in form for form in forms)
-            known = complete and np.isfinite(as_times(self.some[:200], None)).mean() > 0.99
-            return Guess("it is a time", role="time") if known else None
-        short = re.sub(r"^\d+(.)\d+(.)\d\d\b", r"%d\1%m\2%y", first)
-        forms |= {short, short.replace("%d", "%_").replace("%m", "%d").replace("%_", "%m")}
-        fitting = [f for f in forms if f and "%" in f and np.isfinite(as_times(self.some, f)).all()]
-        if len(fitting) > 1:
-            return Guess(
-                "it is a time, but may have the day or the month first: see data.time_format"
-            )
-        return (
-            Guess("it is a time", role="time", data={"time_format": fitting[0]})
-            if fitting
-            else None
+        if _share(self.some, f"(?i)^{ISO}$") > 0.99:
+            return self._time_in(None)
+        forms = {
+            form
+            for cell in self.some[:20].to_pylist()
+            for order in (False, True)[: 1 + day_first]
+            if (form := guess_datetime_format(cell, dayfirst=order)) and "%d" in form
+        }
+        if short := re.fullmatch(r"\d+(.)\d+.\d\d( \d+:\d+(:\d+)?)?", self.some[0].as_py()):
+            rest = f"{short[1]}%y" + " %H:%M" * bool(short[2]) + ":%S" * bool(short[3])
+            forms = {f"%d{short[1]}%m{rest}", f"%m{short[1]}%d{rest}"}
+        fitting = sorted(
+            form for form in forms if np.isfinite(as_times(self.some, form)).mean() > 0.99
+        )
+        if day_first and len(fitting) > 1:
+            return Guess("it is a time, but may have the day or the month first")
+        return self._time_in(fitting[0]) if fitting else None
+
+    def _time_in(self, form: str | None) -> Guess:
+        """With a field for each part that varies, and that has come round several times."""
+        times = as_times(self.some, form)
+        times = times[np.isfinite(times)]
+        seconds = times / 1000 ** np.searchsorted(UNIT_BOUNDS, np.abs(times))
+        days, timed = np.ptp(seconds) / 86400, len(np.unique(seconds % 86400 // 3600)) > 2
+        wanted = {"hour": timed and days > 0.9, "weekday": days >= 13, "month": days >= 2 * 365}
+        given = {"format": form} if form else {}
+        parts = {part: {"type": "time", "part": part} | given for part in wanted if wanted[part]}
+        return Guess(
+            "it is a time", role="time", data={"time_format": form} if form else {}, parts=parts
         )
 
-    def _numbered_time(self) -> Guess | None:
-        earliest, latest = pd.Timestamp("1990").timestamp(), pd.Timestamp.now().timestamp() + 3e8
-        width = pc.min_max(pc.binary_length(self.some)).as_py()
-        for form in DIGIT_TIMES if self.whole else ():
-            if width["min"] == width["max"] == len(pd.Timestamp(0).strftime(form)):
-                times = as_times(self.some, form)
-                if times.min() > earliest - 3e9 * ("%Y" in form) and times.max() < latest:
-                    return Guess("it is a time", role="time", data={"time_format": form})
+    def _is_unix_time(self) -> bool:
         low, high, distinct = self.numbers.min(), self.numbers.max(), len(self.distinct)
-        for unit in (1, 1e3, 1e6, 1e9):
-            if earliest < low / unit and high / unit < latest:
-                # Ids are counted up from a round number, or come back in no order.
-                counted = low / unit % 1e8 < 1e6 and high - low < 1e6 * unit
-                steps = np.diff(self.numbers)
-                ordered = max((steps >= 0).mean(), (steps <= 0).mean()) > 0.9
-                fresh = distinct > 0.3 * len(self.numbers) or not (self.numbers / unit % 60).any()
-                if TIME_NAME.search(self.name) or (not counted and (ordered or fresh)):
-                    return Guess("it is a time", role="time")
-        return None
+        unit = 1000.0 ** np.searchsorted(UNIT_BOUNDS, low)
+        if not pd.Timestamp("1990").timestamp() < low / unit <= high / unit < time() + 3e8:
+            return False
+        # Ids are counted up from a round number, or come back in no order.
+        counted = low / unit % 1e8 < 1e6 and high - low < 1e6 * unit
+        steps = np.diff(self.numbers)
+        ordered = max((steps >= 0).mean(), (steps <= 0).mean()) > 0.9
+        fresh = distinct > 0.3 * len(self.numbers) or not (self.numbers / unit % 60).any()
+        return bool(TIME_NAME.search(self.name) or (not counted and (ordered or fresh)))
 
     def _multi(self) -> Settings | None:
         """Lists reuse their values, in any place. Names and codes that hold a comma do not."""
@@ -222,6 +241,16 @@ class Cells:
             if np.var(labels - means[groups]) < 0.02 * np.var(labels):
                 return True
         return False
+
+
+def guess_vector(cells: pa.Array) -> Guess:
+    """For lists of floats."""
+    (lengths, numbers), length = as_lists(cells), usual_length(cells)
+    if not length or (lengths[lengths > 0] == length).mean() < 0.9:
+        return Guess("it holds lists of numbers whose lengths differ")
+    decimals = np.isfinite(numbers).mean() > 0.9 and (numbers % 1 > 0).any()
+    is_vector = length <= limits.VECTOR_LENGTH and (decimals or pa.types.is_nested(cells.type))
+    return Guess(f"{length:,} numbers", {"type": "vector", "length": length} if is_vector else None)
 
 
 def _share(text: pa.Array, pattern: str) -> float:

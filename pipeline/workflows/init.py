@@ -3,19 +3,22 @@
 import json
 import math
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import PurePath
 
 import numpy as np
 import yaml
 
 from pipeline.config import DataConfig, limits
-from pipeline.config.root import field_name_for
+from pipeline.config.inputs import field_name_for
 from pipeline.errors import UserError, suggest
 from pipeline.reading.block import same_name
-from pipeline.reading.cells import as_labels, as_numbers, plain_spelling
+from pipeline.reading.cells import as_labels, plain_spelling
 from pipeline.reading.sample import Sample, sample_files
 from pipeline.reading.sources import SPARSE
-from pipeline.workflows.guessing import Cells, Guess, Settings
+from pipeline.reading.spelling import as_numbers
+from pipeline.workflows.guessing import Cells, Guess, Settings, guess_vector
 
 QUERY_NAME = re.compile(r"(?i)^(qid|query|(query|search|srch)[ _]?id)$")
 USER_NAME = re.compile(r"(?i)user|uid|customer|member|visitor|account|session")
@@ -27,32 +30,52 @@ NO = re.compile(r"^(f|n|un|dis|bad|<)")
 
 
 def draft_config(
-    pattern: str, label: str | None = None, objective: str | None = None, implicit: bool = False
+    pattern: str,
+    label: str | None = None,
+    objective: str | None = None,
+    implicit: bool = False,
+    tables: Sequence[str] = (),
 ) -> str:
     """YAML. With no `label`, the column of that name, or else a log of users and their items."""
-    draft = Draft(sample_files(pattern, label), objective, implicit)
+    draft = Draft(sample_files(pattern, label), objective, implicit, tables)
+    return draft.yaml({"workdir": f"runs/{_name_for(pattern)}"}, {"train": pattern})
+
+
+def _name_for(pattern: str) -> str:
     stem = re.sub(r"[*?\[].*", "", pattern).rstrip("/")
-    name = field_name_for(PurePath(stem).name.partition(".")[0] or "model")
-    return draft.yaml({"workdir": f"runs/{name}"}, {"train": pattern})
+    return field_name_for(PurePath(stem).name.partition(".")[0] or "model")
+
+
+def _looked_at(sample: Sample) -> tuple[dict[str, Cells], dict[str, Guess]]:
+    table, decimal = sample.table, sample.settings.get("decimal", ".")
+    cells = {
+        name: Cells(name, table[name].combine_chunks(), decimal) for name in table.column_names
+    }
+    guesses = {name: each.guess(name in sample.lists) for name, each in cells.items()}
+    return cells, guesses | {name: guess_vector(each) for name, each in sample.vectors.items()}
 
 
 class Draft:
     """The settings that suit a sample, each with its reason."""
 
-    def __init__(self, sample: Sample, objective: str | None, implicit: bool) -> None:
+    def __init__(
+        self, sample: Sample, objective: str | None, implicit: bool, tables: Sequence[str]
+    ) -> None:
         self.sample, self.data, self.notes = sample, dict(sample.settings), dict[str, str]()
-        table, decimal = sample.table, self.data.get("decimal", ".")
-        self.cells = {n: Cells(n, table[n].combine_chunks(), decimal) for n in table.column_names}
+        table, self.joined = sample.table, dict[str, dict[str, Guess]]()
+        self.cells, self.guesses = _looked_at(sample)
         for at in () if implicit else same_name("label", table.column_names):
             self.data.setdefault("label", table.column_names[at])
         label = self.cells.pop(self.data["label"]) if "label" in self.data else None
-        self.guesses = {n: cells.guess(n in sample.lists) for n, cells in self.cells.items()}
+        self.guesses.pop(self.data.get("label", ""), None)
         self.objective = self._read_labels(label, objective) if label else "pairwise"
         if implicit or not label:
             self._choose_user_and_item(implicit)
         else:
             self._choose_query()
         self.objective = objective or self.objective
+        for table in tables:
+            self._add_table(table)
         self._choose_roles()
         self._choose_split()
 
@@ -94,14 +117,16 @@ class Draft:
             )
         self.labels = as_labels(label.text, DataConfig(train=["-"], **self.data))
         for name, guess in self.guesses.items():
-            if guess.settings and self.cells[name].gives_away(self.labels):
+            if guess.settings and name in self.cells and self.cells[name].gives_away(self.labels):
                 self.guesses[name] = Guess(
                     "it gives the label away, so it is probably not known in time"
                 )
         return "logistic" if plain or "positive" in self.data else "squared"
 
     def _choose_user_and_item(self, asked: bool) -> None:
-        names = [name for name, guess in self.guesses.items() if guess.role != "time"]
+        names = [name for name in self.cells if self.guesses[name].role != "time"]
+        for name in self.guesses.keys() - names:
+            self.guesses[name] = replace(self.guesses[name], settings=None, parts={})
         names = [
             n
             for n in names
@@ -154,7 +179,7 @@ class Draft:
         if keys := having("key"):
             self.data["key"] = keys[0]
         if words := {
-            w for g in self.guesses.values() if g.settings for w in g.data.get("missing", ())
+            w for _, _, g in self._columns() if g.settings for w in g.data.get("missing", ())
         }:
             self.data["missing"] = sorted(words)
         events = [name for name in having("time") if not NO_EVENT.search(name)]
@@ -175,18 +200,39 @@ class Draft:
             self.data["split"] = {"validation": share, "test": share}
             self.notes["split"] = f"there are only {units} {'queries' if by_query else 'rows'}"
 
+    def _add_table(self, pattern: str) -> None:
+        """Its key is a column that the log has too, and that has no value twice."""
+        sample = sample_files(pattern, None)
+        cells, guesses = _looked_at(sample)
+        shared = [name for name in cells if same_name(name, list(self.cells))]
+        if not shared:
+            raise UserError(f"{pattern} shares no column with the log, so it has no key to join by")
+        key = max(shared, key=lambda name: len(cells[name].distinct))
+        settings = {"path": pattern, "key": key} | {
+            k: v for k, v in sample.settings.items() if k == "columns"
+        }
+        self.data.setdefault("tables", {})[name := _name_for(pattern)] = settings
+        self.joined[name] = {column: guesses[column] for column in guesses if column != key}
+        if not any(guess.settings or guess.parts for guess in self.joined[name].values()):
+            raise UserError(f"no column of {pattern} can be a field: each is constant or unique")
+
+    def _columns(self) -> list[tuple[str | None, str, Guess]]:
+        by_table = [(None, self.guesses), *self.joined.items()]
+        return [(table, *pair) for table, guesses in by_table for pair in guesses.items()]
+
     def fields(self) -> dict[str, tuple[Settings, str]]:
         """Each one's settings and note, by its name."""
         fields: dict[str, tuple[Settings, str]] = {}
-        for column, guess in self.guesses.items():
-            if guess.settings:
-                name = field_name_for(column)
+        for table, column, guess in self._columns():
+            named = {f"{column}_{part}": settings for part, settings in guess.parts.items()}
+            for name, settings in ({column: guess.settings} if guess.settings else named).items():
+                name = field_name_for(name)
                 while name.lower() in map(str.lower, fields):
                     name += "_"
-                fields[name] = (
-                    ({} if name == column else {"column": column}) | guess.settings,
-                    guess.note,
+                source = ({} if name == column else {"column": column}) | (
+                    {"table": table} if table else {}
                 )
+                fields[name] = settings | source, guess.note
         if not fields:
             raise UserError(
                 "no column can be a field: each is constant, unique or gives the label away"
@@ -212,10 +258,10 @@ class Draft:
             lines.append("fields:")
             for name, (settings, note) in self.fields().items():
                 lines.append(f"  {_quoted(name)}: {_quoted(settings)}  # {note}")
-            left_out = {
-                name: guess.note for name, guess in self.guesses.items() if not guess.settings
-            }
-            lines += [f"  # {_quoted(name)} is left out: {why}" for name, why in left_out.items()]
+            unused = [
+                (name, g.note) for _, name, g in self._columns() if not (g.settings or g.parts)
+            ]
+            lines += [f"  # {_quoted(name)} is left out: {why}" for name, why in unused]
         lines += ["model:", "  interaction: fm  # `xfm compare` tries others"]
         return "\n".join([*lines, "train:", f"  objective: {_quoted(self.objective)}", ""])
 

@@ -1,7 +1,8 @@
-"""Searching a model's settings with Optuna."""
+"""Searching for a better config: each trial changes a little of the best one so far."""
 
 from typing import Any
 
+import numpy as np
 import optuna
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import TrialState
@@ -11,56 +12,25 @@ from pipeline.config.loading import changed, to_yaml
 from pipeline.config.registry import entry
 from pipeline.config.variants import SearchSpace
 from pipeline.errors import Diverged, UserError
-from pipeline.evaluation.metrics import lower_is_better
+from pipeline.evaluation.metrics import gain, lower_is_better
+from pipeline.features.records import Records
+from pipeline.model.checkpoints import Trained
+from pipeline.preprocess.stage import Order, write_records
 from pipeline.runs.layout import RunFolder
 from pipeline.runtime import files
-from pipeline.runtime.console import console, say
+from pipeline.runtime.console import quiet, say
 from pipeline.training.cluster import Cluster
 from pipeline.training.stage import Start, fit, new_learner
 from pipeline.training.starting import new_model
+from pipeline.workflows import crosses
 from pipeline.workflows.planning import Plan, first_training, planning
 
-MODELS = (
-    "fm",
-    "fwfm",
-    "fvfm",
-    "nfm",
-    "hofm",
-)  # their cost follows the fields no faster than FwFM's
+MODELS = ("fm", "fwfm", "fvfm", "nfm", "hofm")  # none costs more with the fields than FwFM
 TOWERS = {"128-64": [128, 64], "256-128": [256, 128], "400-400-400": [400, 400, 400]}
 ENDED = (TrialState.COMPLETE, TrialState.PRUNED)
+CROSSES_AT_ONCE = 6
 
-
-def search_space(trial: optuna.Trial, config: Config, keep_model: bool) -> dict[str, Any]:
-    """Changes to the config. A `model.dim` that the user gave is kept."""
-    chosen = {} if keep_model else _choose_model(trial, config)
-    config = changed(config, chosen)
-    model, train, space = config.model, config.train, SearchSpace(trial, config)
-    config.optimizer.search(space)
-    if model.deep or model.interaction not in ("none", "fm", "ffm", "hofm"):
-        space.number("train.dense_learning_rate", 3e-4, 0.03)
-    if model.deep:
-        space.number("model.deep.dropout", 0, 0.5, log=False)
-        space.choice("model.deep.layers", TOWERS)
-    if "dropout" in model.entry.options:
-        space.number("model.options.dropout", 0, 0.5, log=False)
-    if space.has_factors and model.dim is None and not (train.init_from or train.continue_from):
-        doublings = trial.suggest_int("dim doublings", -1, 2)
-        space.changes["model.dim"] = round(model.entry.dim * 2.0**doublings)
-    return chosen | space.changes
-
-
-def _choose_model(trial: optuna.Trial, config: Config) -> dict[str, Any]:
-    """Only plain FM, the default, is open to change, where the rest of the config allows."""
-    train = config.train
-    tied = config.optimizer.plain_fm_only or train.robust or train.init_from or train.continue_from
-    if tied or not config.model.is_plain_fm:
-        return {}
-    splits = config.data.item is not None
-    choices = [name for name in MODELS if not splits or entry(name).quadratic]
-    deep = not splits and trial.suggest_categorical("tower", [False, True])
-    interaction = trial.suggest_categorical("model.interaction", choices)
-    return {"model.interaction": interaction, "model.deep": {} if deep else None}
+Changes = dict[str, Any]  # by dotted key
 
 
 def tune_model(config: Config, trials: int, keep_model: bool = False) -> Config:
@@ -70,35 +40,25 @@ def tune_model(config: Config, trials: int, keep_model: bool = False) -> Config:
     if not files.is_local(folder):
         raise UserError("tune keeps its journal in a local file, and needs a local workdir")
     with files.locked(folder), planning(config, build=True) as planner:
-        plan = planner.afresh()
-        records = plan.needed_records()
-        if not records.rows("validation"):
-            raise UserError("tune needs validation rows, and there are none")
-        search = files.digest(
-            records.id, config.model.model_dump(), config.train.model_dump(), keep_model
-        )
-        study = optuna.create_study(
-            study_name=search,
-            storage=JournalStorage(JournalFileBackend(f"{folder}/journal.log")),
-            direction="minimize" if lower_is_better(watched) else "maximize",
-            pruner=optuna.pruners.MedianPruner(n_startup_trials=5, n_warmup_steps=4),
-            load_if_exists=True,
-        )
-        study.sampler = optuna.samplers.TPESampler(seed=config.train.seed + len(study.trials))
+        search = Search(planner.afresh(), keep_model)
+        study = search.study
         while len(ended := study.get_trials(states=ENDED)) < trials:
-            study.optimize(lambda trial: _try(trial, plan, not ended, keep_model), n_trials=1)
+            with quiet():
+                study.optimize(search.run_trial, n_trials=1)
             last = study.trials[-1]
             result = (
                 f"{watched} {last.value:.4f}" if last.state == TrialState.COMPLETE else "pruned"
             )
-            say("tune", f"trial {len(ended) + 1} of {trials}: {result}")
+            say(
+                "tune",
+                f"trial {len(ended) + 1} of {trials}: {result}{_described(last)}",
+            )
+        files.remove(search.scratch)
         if not study.get_trials(states=[TrialState.COMPLETE]):
             raise UserError("every trial diverged. Run more trials")
-        best = changed(
-            config, study.best_trial.user_attrs["changes"] | {"name": f"{config.name}-best"}
-        )
+        best = changed(config, search.best | {"name": f"{config.name}-best"})
         files.write_bytes(f"{folder}/best.yaml", to_yaml(best, everything=False).encode())
-    if not study.best_trial.user_attrs["changes"]:
+    if not search.best:
         say("tune", "nothing beat the config as it stands")
     say(
         "tune",
@@ -107,26 +67,165 @@ def tune_model(config: Config, trials: int, keep_model: bool = False) -> Config:
     return best
 
 
-def _try(trial: optuna.Trial, plan: Plan, first: bool, keep_model: bool) -> float:
+def _described(trial: optuna.trial.FrozenTrial) -> str:
+    move = trial.user_attrs["move"]
+    return "".join(f", {key}" + f" {value}" * (key[:7] != "fields.") for key, value in move.items())
+
+
+class Search:
     """The first trial is the config as it stands, so the result is never worse than that."""
-    config, records, watched = plan.config, plan.needed_records(), plan.config.train.watched
-    changes = {} if first else search_space(trial, config, keep_model)
-    trial.set_user_attr("changes", changes)
-    tried, folder = changed(config, changes), f"{plan.run.folder.tuning}/trial"
-    files.remove(folder)  # a killed search may have left another trial's checkpoints
 
-    def on_epoch(epoch: int, results: dict[str, Any]) -> None:
-        trial.report(results["validation"][watched], epoch)
-        if trial.should_prune():
-            raise optuna.TrialPruned
+    def __init__(self, plan: Plan, keep_model: bool) -> None:
+        self.plan, self.config, self.records = plan, plan.config, plan.needed_records()
+        config, train, folder = plan.config, plan.config.train, plan.run.folder.tuning
+        if not self.records.rows("validation"):
+            raise UserError("tune needs validation rows, and there are none")
+        self.scratch = files.absolute(f"{folder}/trials")
+        self.trained: tuple[Trained, Records] | None = None  # the best
+        files.remove(self.scratch)  # a killed search may have left checkpoints
+        self.afresh = not (train.init_from or train.continue_from)
+        free = self.afresh and not keep_model
+        self.crosses = free and config.fields and not (train.ranks or config.data.frozen_schema)
+        tied = config.optimizer.plain_fm_only or train.robust or not config.model.is_plain_fm
+        self.models = (
+            []
+            if tied or not free
+            else [m for m in MODELS if not config.data.item or entry(m).quadratic]
+        )
+        self.study = optuna.create_study(
+            study_name=files.digest(
+                self.records.id, config.model.model_dump(), train.model_dump(), keep_model
+            ),
+            storage=JournalStorage(JournalFileBackend(f"{folder}/journal.log")),
+            direction="minimize" if lower_is_better(train.watched) else "maximize",
+            pruner=optuna.pruners.PercentilePruner(75, n_startup_trials=5, n_warmup_steps=8),
+            load_if_exists=True,
+        )
 
-    quiet, console.quiet = console.quiet, True
-    try:
-        learner = new_learner(new_model(tried, records), tried, records, Cluster())
-        start = Start(plan.parent) if plan.parent else None
-        return float(fit(learner, folder, start, on_epoch).validation[watched])
-    except Diverged:
-        raise optuna.TrialPruned from None
-    finally:
-        console.quiet = quiet
+    @property
+    def best(self) -> Changes:
+        done = self.study.get_trials(states=[TrialState.COMPLETE])
+        return dict(self.study.best_trial.user_attrs["changes"]) if done else {}
+
+    def run_trial(self, trial: optuna.Trial) -> float:
+        watched, best = self.config.train.watched, self.best
+        earlier = self.study.get_trials(states=ENDED)
+        self.study.sampler = optuna.samplers.RandomSampler(self.config.train.seed + trial.number)
+        move = self._move(trial, earlier) if earlier else {}
+        if move.get("model.deep", True) is None:
+            best = {key: best[key] for key in best if not key.startswith("model.deep")}
+        if "model.interaction" in move:
+            best = {key: best[key] for key in best if not key.startswith("model.options")}
+        trial.set_user_attr("move", move)
+        trial.set_user_attr("changes", best | move)
+
+        def on_epoch(epoch: int, results: dict[str, Any]) -> None:
+            trial.report(results["validation"][watched], epoch)
+            if trial.should_prune():
+                raise optuna.TrialPruned
+
+        try:
+            trained, records = self._train(best | move, on_epoch)
+        except Diverged:
+            raise optuna.TrialPruned from None
+        value = float(trained.validation[watched])
+        if (
+            not any(t.state == TrialState.COMPLETE for t in earlier)
+            or gain(watched, value, self.study.best_value) > 0
+        ):
+            self.trained = trained, records
+        return value
+
+    def _train(self, changes: Changes, on_epoch: Any) -> tuple[Trained, Records]:
+        tried, records, folder = (
+            changed(self.config, changes),
+            self.records,
+            f"{self.scratch}/model",
+        )
+        if tried.fields != self.config.fields:
+            name = files.digest(tried.model_dump(include={"fields"}))
+            for other in set(files.children(self.scratch)) - {
+                name,
+                self.trained and self.trained[1].key,
+            }:
+                files.remove(f"{self.scratch}/{other}")
+            made = files.exists(f"{self.scratch}/{name}/manifest.json")
+            order = Order(tried, self.plan.entry.inputs)
+            records = (
+                Records(f"{self.scratch}/{name}")
+                if made
+                else write_records(order, f"{self.scratch}/{name}")
+            )
         files.remove(folder)
+        learner = new_learner(new_model(tried, records), tried, records, Cluster())
+        start = Start(self.plan.parent) if self.plan.parent else None
+        return fit(learner, folder, start, on_epoch), records
+
+    def _move(self, trial: optuna.Trial, earlier: list[optuna.trial.FrozenTrial]) -> Changes:
+        """Every third trial looks for crosses. The others begin with the usual larger steps."""
+        config, made = changed(self.config, self.best), [t.user_attrs["move"] for t in earlier]
+        if len(earlier) % 3 == 1 and self.crosses and (move := self._crosses(config, made)):
+            return move
+        openings: list[Changes] = [{"model.interaction": "fvfm"}] if self.models else []
+        openings += [{"model.deep": {}}] if self.models and not config.data.item else []
+        openings += (
+            [{"model.dim": 2 * config.model.entry.dim}] if self._may_change_dim(config) else []
+        )
+        if unmade := [move for move in openings if move not in made]:
+            return unmade[0]
+        space = self._space(trial, config)
+        random = np.random.default_rng([self.config.train.seed, trial.number])
+        now = config.model_dump()
+        keys = [key for key, value in space.items() if value != _at(now, key)]
+        keys = random.permutation(keys)[: random.integers(1, 3)].tolist()
+        shapes = [key for key in keys if key in ("model.deep", "model.interaction")]
+        return {key: space[key] for key in shapes or keys}
+
+    def _may_change_dim(self, config: Config) -> bool:
+        has_factors = config.model.interaction != "none" or config.model.deep is not None
+        return has_factors and self.afresh and self.config.model.dim is None
+
+    def _space(self, trial: optuna.Trial, config: Config) -> Changes:
+        """A random value for every setting that may change."""
+        model, space = config.model, SearchSpace(trial, config)
+        config.optimizer.search(space)
+        if model.deep or model.interaction not in ("none", "fm", "ffm", "hofm"):
+            space.number("train.dense_learning_rate", 3e-4, 0.03)
+        if model.deep:
+            space.number("model.deep.dropout", 0, 0.5, log=False)
+            space.choice("model.deep.layers", TOWERS)
+        if "dropout" in model.entry.options:
+            space.number("model.options.dropout", 0, 0.5, log=False)
+        if self._may_change_dim(config):
+            space.changes["model.dim"] = round(
+                model.entry.dim * 2.0 ** trial.suggest_int("doublings", -1, 2)
+            )
+        if self.models:
+            space.choice("model.interaction", {name: name for name in self.models})
+        if self.models and not config.data.item:
+            space.changes["model.deep"] = None if model.deep else {}
+        return space.changes
+
+    def _crosses(self, config: Config, made: list[Changes]) -> Changes:
+        """The best model's, or the better half of them if all together did not help."""
+        self.trained = self.trained or self._train(self.best, lambda *_: None)
+        trained, records = self.trained
+        proposed = crosses.propose(trained.model, records, config, CROSSES_AT_ONCE)
+        while proposed:
+            taken = {name.lower() for name in config.fields}
+            named = {"_x_".join(parts): parts for parts in proposed}
+            move = {
+                f"fields.{n}": {"type": "cross", "of": of}
+                for n, of in named.items()
+                if n.lower() not in taken
+            }
+            if move not in made:
+                return move
+            proposed = proposed[: len(proposed) // 2]
+        return {}
+
+
+def _at(settings: Any, dotted: str) -> Any:
+    for key in dotted.split("."):
+        settings = (settings or {}).get(key)
+    return settings

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from pipeline.errors import UserError
+from pipeline.features.records import Records, Rows, features_of
 from pipeline.runtime.libraries import tf
 
 if TYPE_CHECKING:
     from fm_layers.head import Gathered, Summed
     from pipeline.config import Config
-    from pipeline.features.records import Records, Rows
     from pipeline.model.model import Model
 
 
@@ -20,8 +20,7 @@ NARROW_ROW = 10
 
 
 class Batch(NamedTuple):
-    ids: np.ndarray
-    values: np.ndarray | None
+    rows: Rows  # their features
     targets: dict[str, np.ndarray]  # a vector under each of the objective's `targets`
 
 
@@ -121,9 +120,8 @@ class Objective:
         if "weight" in window:
             weights[:] = window["weight"][picks] / self.mean_weight
         weights[real:] = 0
-        values = window["values"].take(picks, 0) if "values" in window else None
         targets = {"label": window["label"][picks], "weight": weights}
-        return Batch(window["ids"].take(picks, 0), values, targets)
+        return Batch(features_of(window, picks), targets)
 
     def filled(self, picks: np.ndarray) -> np.ndarray:
         return picks if len(picks) == self.size else np.resize(picks, self.size)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.features.feedback import Feedback
-from pipeline.features.records import Rows
+from pipeline.features.records import Rows, concatenate
 from pipeline.runtime.libraries import fm_layers, tf
 from pipeline.training.objectives.base import Batch, Objective
 
@@ -38,16 +38,15 @@ class SampledPairs(Objective):
 
     def batch(self, window: Rows, picks: np.ndarray, seed: tuple[int, ...]) -> Batch:
         batch = super().batch(window, picks, seed)
-        positives = {"ids": batch.ids} | ({} if batch.values is None else {"values": batch.values})
+        positives = batch.rows
         users = self.feedback.user_index(window["group"][self.filled(picks)])
         items, weights = self.negatives(positives, users, np.random.default_rng(seed))
         negatives = self._with_items(positives, items[:, None])
-        both = {name: np.concatenate([positives[name], negatives[name]]) for name in positives}
         targets = {
             "weight": np.tile(batch.targets["weight"], 2),
             "pair_weight": np.tile(weights, 2),
         }
-        return Batch(both["ids"], both.get("values"), targets)
+        return Batch(concatenate([positives, negatives]), targets)
 
     def negatives(
         self, positives: Rows, users: np.ndarray, random: np.random.Generator
@@ -90,7 +89,7 @@ class SampledPairs(Objective):
         return items.reshape(-1, count), valid.reshape(-1, count)
 
     def _with_items(self, rows: Rows, items: np.ndarray) -> Rows:
-        return self.feedback.catalogue.paired_with(rows, items, self.model.split.item_slots)
+        return self.feedback.catalogue.paired_with(rows, items, self.model.item_columns)
 
     def loss(self, rows: Any, targets: dict[str, tf.Tensor]) -> tf.Tensor:
         scores = tf.transpose(tf.reshape(self.score(rows), [2, -1]))

@@ -143,8 +143,6 @@ class RowOptimizer(Optimizer):
         space.choice("train.average", {"0": 0.0, "0.8": 0.8})
         if space.has_factors:
             space.number("model.init_scale", 0.003, 0.2)
-        if cls.learns_penalties and space.trial.suggest_categorical("learned", [True, False]):
-            return
         space.number("train.linear_l2", 1e-5, 0.1)
         if space.has_factors:
             space.number("train.l2", 1e-4, 0.1)

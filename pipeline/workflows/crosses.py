@@ -1,0 +1,94 @@
+"""Proposing crosses of fields, from what a trained model gets wrong."""
+
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+
+from pipeline.config import Config
+from pipeline.evaluation.metrics import scores_and_labels
+from pipeline.evaluation.scoring import as_scored, evenly_spaced
+from pipeline.evaluation.tables import field_importance
+from pipeline.features.cross import can_be_crossed
+from pipeline.features.records import Records, concatenate, take
+from pipeline.model.model import Model
+
+ROWS, FIELDS, BEAM, LONGEST = 300_000, 14, 6, 4
+PENALTY = 1.0
+SIGMAS = 3.0  # hundreds are tried, so some would pass a lower bar by chance
+
+Parts = frozenset[str]
+
+
+def propose(model: Model, records: Records, config: Config, count: int) -> list[list[str]]:
+    """Up to `count`, each chosen for the errors that those before it leave."""
+    errors, chosen = Errors(model, records, config), list[Parts]()
+    sides = {name: config.data.item and model.schema.settings[name].side for name in errors.ids}
+    known = {frozenset(kind.parts) for kind in model.schema.settings.values() if kind.parts}
+    gains = dict.fromkeys(map(frozenset, combinations(errors.ids, 2)), np.inf)
+
+    def best(number: int) -> list[Parts]:
+        """Gains only fall as crosses are added, so few have to be measured again."""
+        while stale := [
+            p for p in sorted(gains, key=lambda p: -gains[p])[:number] if p not in fresh
+        ]:
+            for parts in stale:
+                fits = len({sides[name] for name in parts}) == 1 and parts not in known
+                gains[parts] = errors.fit(parts)[0] if fits else 0
+            fresh.update(stale)
+        return sorted(gains, key=lambda parts: -gains[parts])[:number]
+
+    while gains and len(chosen) < count:
+        fresh: set[Parts] = set()
+        for _ in range(LONGEST - 2):
+            for parts in (p for p in [*best(BEAM), *sorted(known, key=sorted)] if len(p) < LONGEST):
+                for name in errors.ids if parts <= errors.ids.keys() else ():
+                    gains.setdefault(parts | {name}, np.inf)
+        if gains[parts := best(1)[0]] < SIGMAS**2:
+            break
+        errors.correct(parts)
+        chosen.append(parts)
+        known.add(parts)
+    return [sorted(parts) for parts in chosen]
+
+
+class Errors:
+    """A cross gives each of its values one Newton step on the training rows' errors. Its gain is
+    the square of how many standard errors that step is worth on the validation rows."""
+
+    def __init__(self, model: Model, records: Records, config: Config) -> None:
+        train, validation = (evenly_spaced(records, s, ROWS)[0] for s in ("train", "validation"))
+        rows, self.count = concatenate([train, validation]), len(train["ids"])
+        scored = as_scored(model, model.logits(rows), rows, config)
+        scores, labels = scores_and_labels(scored, config)
+        weights = scored.weights / scored.weights.mean()
+        self.curvatures = weights * (scores * (1 - scores) if config.objective.binary else 1)
+        self.slopes = weights * (labels - scores)
+        schema, sample = model.schema, take(validation, slice(2048))
+        usable = [
+            name
+            for name in field_importance(model, sample).index
+            if can_be_crossed(schema.settings[name])
+        ]
+        first_slots = {f.name: schema.slot_fields.index(at) for at, f in enumerate(schema.fields)}
+        self.ids = {
+            name: rows["ids"][:, first_slots[name]].astype(np.int64) for name in usable[:FIELDS]
+        }
+
+    def fit(self, parts: Parts) -> tuple[float, np.ndarray]:
+        """The gain, and the change in each row's logit."""
+        keys, count = np.zeros(len(self.slopes), np.int64), self.count
+        for name in sorted(parts):
+            keys = keys * 0x2545F4914F6CDD1D + self.ids[name]
+        values, distinct = pd.factorize(keys)
+        slopes, curvatures = (
+            np.bincount(values[:count], each[:count], len(distinct))
+            for each in (self.slopes, self.curvatures)
+        )
+        steps = (slopes / (curvatures + PENALTY))[values]
+        helps = steps[count:] * self.slopes[count:]
+        total, curvature = max(helps.sum(), 0), self.curvatures[count:] @ steps[count:] ** 2
+        return total**2 / (helps @ helps + 1e-30), steps * min(total / (curvature + 1e-30), 1)
+
+    def correct(self, parts: Parts) -> None:
+        self.slopes = self.slopes - self.curvatures * self.fit(parts)[1]
