@@ -59,3 +59,4 @@ bench: install .venv-peers/installed
 bench-accuracy: install .venv-trees/installed
 	$(BIN)/python -m benchmarks.defaults
 	$(BIN)/python -m benchmarks.accuracy
+	$(BIN)/python -m benchmarks.recommending

@@ -11,7 +11,8 @@ from pipeline import api
 from pipeline.config import Config
 from pipeline.config.loading import changed
 from pipeline.evaluation.metrics import measure
-from pipeline.evaluation.scoring import rank_by_popularity, score_split
+from pipeline.evaluation.recommendations import by_popularity
+from pipeline.evaluation.scoring import score_split
 from pipeline.workflows.planning import prepared_records
 
 CONFIGS = Path(__file__).parent.parent / "configs"
@@ -90,9 +91,8 @@ def implicit() -> Lines:
     """Frappe's positives alone, ranked among all items"""
     for name in ("bpr", "static", "dynamic", "rank_aware", "softmax"):
         yield {"config": name} | tested(config := config_of(f"frappe/implicit/{name}"))
-    yield {"config": "popularity"} | measure(
-        rank_by_popularity(prepared_records(config), "test"), config
-    )
+    model, records = trained_of(config).model, prepared_records(config)
+    yield {"config": "popularity"} | measure(by_popularity(model, records, "test", config), config)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,6 @@ from pipeline import api
 from pipeline.features.encoder import Encoder
 from pipeline.features.schema import Schema
 from pipeline.model.model import Model
-from pipeline.runs.run import Run
 from pipeline.serving.exports import Export
 from pipeline.serving.tables import ServedTables
 
@@ -89,7 +88,7 @@ def latency() -> Lines:
     for name, deep in (("fm", None), ("deepfm", {})):
         config = click_config(100_000, None, name=name, model__deep=deep, train__epochs=1, **sides)
         api.run(config)
-        export = Export.of(Run.of(config))
+        export = Export.of(config)
         usual = _table_per_field(trained_of(config).model, str(FOLDER / "per-field"))
         slow, fast = _medians(
             _request(export, "serving_default", flat), _request(export, "candidates", nested)

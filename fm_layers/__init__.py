@@ -18,6 +18,7 @@ from fm_layers.interactions.fwfm import FwFM
 from fm_layers.interactions.hofm import HigherOrderFM
 from fm_layers.interactions.nfm import NFM
 from fm_layers.interactions.signed import SignedFM
+from fm_layers.interactions.two_sided import TwoSidedFM
 from fm_layers.keras2 import as_keras2
 from fm_layers.linear import LinearTerm
 from fm_layers.losses.ranking import LambdaLoss, PairwiseLoss
@@ -43,6 +44,7 @@ __all__ = [
     "QuadraticInteraction",
     "SignedFM",
     "Tower",
+    "TwoSidedFM",
     "as_keras2",
     "robust_margin",
 ]

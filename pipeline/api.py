@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
 from pipeline.runtime.process import contained, import_tensorflow
 
@@ -22,7 +23,10 @@ from pipeline.runs import pointer
 from pipeline.runs.commands import prune, rollback, status
 from pipeline.runs.matching import entry_of
 from pipeline.runs.run import Run
+from pipeline.runtime.console import say
 from pipeline.serving.batch import Scorer
+from pipeline.serving.outputs import check_output, recommendations, write_tables
+from pipeline.serving.recommending import Recommender
 from pipeline.serving.stage import write_item_vectors
 from pipeline.stages import Stages
 from pipeline.workflows.compare import compare_models
@@ -41,6 +45,7 @@ __all__ = [
     "predict",
     "preprocess",
     "prune",
+    "recommend",
     "rollback",
     "run",
     "status",
@@ -172,7 +177,7 @@ def export(config: Config, item_vectors: str | None = None) -> str:
             )
         folder = stages.export()
         if item_vectors:
-            write_item_vectors(config, stages.plan.trained, item_vectors)
+            write_item_vectors(folder, item_vectors)
         return folder
 
 
@@ -210,6 +215,46 @@ def explain(config: Config, rows: pd.DataFrame, version: int | None = None) -> p
     """
     scorer = Scorer(config, version)
     return scorer.explain(scorer.read_frame(rows), rows.index)
+
+
+@contained()
+def recommend(
+    config: Config,
+    rows: pd.DataFrame | str | None = None,
+    k: int = 10,
+    output: str | None = None,
+    include_seen: bool = False,
+    version: int | None = None,
+    beam_args: Sequence[str] = (),
+) -> pd.DataFrame | None:
+    """The best items for every known user, or for each of some rows.
+
+    Args:
+        rows: contexts, as raw values or as a file, folder or glob.
+        output: a CSV, TSV or Parquet file, to which the lists are streamed.
+        include_seen: whether a user may get items that the log shows them to have had.
+        version: the export to use; by default the served one.
+        beam_args: Beam's own options, for a job that writes `output`.
+
+    Returns:
+        Unless there is an `output`, the user's column, `rank`, the item's column and `score`.
+
+    Example:
+        recommend(config, k=5).groupby("user")["item"].agg(list)
+    """
+    recommender = Recommender(config, k, include_seen, version)
+    source = rows if isinstance(rows, str) else None
+    if output:
+        check_output(config.data, source, output)
+    if isinstance(rows, pd.DataFrame):
+        tables = recommender.for_block(recommender.read_frame(rows))
+    else:
+        tables = recommendations(recommender, source, output, beam_args)
+    if not output:
+        return pa.concat_tables(found).to_pandas() if (found := list(tables)) else pd.DataFrame()
+    write_tables(tables, output)
+    say("recommend", f"the top {k} in {output}, by version {recommender.folder.rpartition('/')[2]}")
+    return None
 
 
 def compare(config: Config, models: Sequence[str]) -> pd.DataFrame:

@@ -31,7 +31,12 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML config.")]
+ConfigFile = Annotated[
+    str,
+    typer.Argument(
+        metavar="CONFIG", help="A YAML config; for scoring and serving, also an export's folder."
+    ),
+]
 Sets = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a config key. Repeatable."),
@@ -221,6 +226,30 @@ def explain(
     from pipeline.serving.outputs import show_explanations
 
     show_explanations(Scorer(config, version), source, rows, top)
+
+
+@with_config
+def recommend(
+    config: Config,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[ROWS] [-- BEAM_OPTIONS]", help="Contexts; default: all users."),
+    ] = None,
+    output: Annotated[str, typer.Option(metavar="FILE.csv", help="CSV, TSV or Parquet.")] = "",
+    k: Annotated[int, typer.Option("--k", min=1, max=10_000, help="Items for each.")] = 10,
+    include_seen: Annotated[
+        bool, typer.Option("--include-seen", help="Also items that the user has had.")
+    ] = False,
+    version: Version = None,
+) -> None:
+    """Write the best items for every known user, or for each row of a file."""
+    given = arguments or []
+    rows = given.pop(0) if given and not given[0].startswith("--") else None
+    if given and not given[0].startswith("--"):
+        raise UserError(f"unexpected argument {given[0]!r}. Quote a glob for the shell")
+    if not output:
+        raise UserError("name a file for the recommendations with --output")
+    api.recommend(config, rows, k, output, include_seen, version, given)
 
 
 @with_config

@@ -14,7 +14,8 @@ from pipeline.runs.ledger import model_settings
 from pipeline.runtime.console import say
 from pipeline.serving.stage import check_gate, export_model, export_settings
 from pipeline.training.cluster import join_cluster
-from pipeline.training.stage import Start, fit, new_learner
+from pipeline.training.learner import HeldOut
+from pipeline.training.stage import Start, fit, learn_held_out, new_learner
 from pipeline.training.starting import new_model
 from pipeline.workflows.daily import Update
 from pipeline.workflows.planning import Plan, Planner, discarding_updates
@@ -79,7 +80,9 @@ class Stages:
         elif self.update:
             config = changed(config, {"train.epochs": self.update.epochs()})
         records = plan.needed_records()
-        learner = new_learner(new_model(config, records), config, records, self.cluster)
+        learner = new_learner(
+            new_model(config, records, plan.parent), config, records, self.cluster
+        )
         entry.used, entry.metrics = learner.config.model_dump(), None
         if self.cluster.is_chief:
             self.run.save(entry)
@@ -116,9 +119,27 @@ class Stages:
                 raise UserError(
                     f"the export is withheld: {reason}. The model stays in {plan.trained.folder}"
                 )
+            self._learn_test_rows()
         return export_model(
             run, self.config, self.entry, plan.trained, plan.records, self.force or restart
         )
+
+    def _learn_test_rows(self) -> None:
+        """Of implicit data, whose latest rows say the most about what a user wants next."""
+        plan, data = self.plan, self.config.data
+        due = data.implicit and not (
+            data.test or plan.is_served or plan.trained.has_learned_held_out
+        )
+        if (
+            due
+            and plan.records
+            and plan.records.rows("test")
+            and self.config.train.learn_validation
+        ):
+            self.evaluate(again=False)
+            plan.trained = learn_held_out(
+                plan.trained, self.entry.config_used(), HeldOut(plan.records, ["test"])
+            )
 
     @property
     def has_new_tables(self) -> bool:

@@ -19,6 +19,7 @@ from pipeline.model.explanation import contributions
 
 LAYERS = {name: pkgutil.resolve_name(e.layer) for name, e in INTERACTIONS.items() if e.layer}
 LAYERS["signed"] = fm_layers.SignedFM
+LAYERS["two_sided"] = fm_layers.TwoSidedFM
 FIELDS, DIM = (0, 1, 1, 1, 2, 3, 3), 3
 every_layer = pytest.mark.parametrize("name", LAYERS)
 
@@ -51,6 +52,8 @@ def by_loop(name, layer, row):
         return sum(
             vectors[i, 0] @ vectors[j, 0] - vectors[i, 1] @ vectors[j, 1] for i, j in both_ways
         )
+    if name == "two_sided":
+        return sum(row[i] @ row[j] for i, j in pairs if (fields[i] == 0) != (fields[j] == 0))
     if name == "ffm":
         return sum(vectors[i, fields[j]] @ vectors[j, fields[i]] for i, j in pairs)
     if name == "hofm":

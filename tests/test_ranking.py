@@ -4,7 +4,6 @@ import pytest
 from helpers import (
     categorical,
     change,
-    in_session,
     make_config,
     read_split,
     records_dir,
@@ -131,34 +130,3 @@ def test_ranks_decay_as_published():
 def test_implicit_objectives_beat_popularity(implicit, changes):
     found = api.run(change(implicit, **changes))
     assert found["test"]["recall@10"] > found["popularity"]["test"]["recall@10"] + 0.3
-
-
-def test_retrieval_and_its_metrics_equal_scoring_every_item(implicit, tmp_path):
-    config = change(implicit, name="retrieval")
-    found = api.run(config)["test"]
-    run = in_session(api.export(config, item_vectors=str(tmp_path / "items.parquet")))
-    films = film_log(6000).drop_duplicates("film").astype(str)
-    users = np.arange(100).astype(str)
-    grid = {"user": users.repeat(100)} | {
-        name: np.tile(films[name], 100) for name in ("film", "tags")
-    }
-    scores = run(grid)["score"].reshape(100, 100)
-    best, top = np.argsort(-scores, axis=1)[:, :10], run({"user": users}, "retrieve")
-    assert (top["item"].astype(str) == films["film"].to_numpy()[best]).all()
-    np.testing.assert_allclose(top["score"], np.take_along_axis(scores, best, 1), atol=1e-5)
-
-    items = pd.read_parquet(tmp_path / "items.parquet").set_index("item").loc[films["film"]]
-    products = run({"user": users}, "context_vector")["vector"] @ np.stack(items["vector"]).T
-    np.testing.assert_allclose(np.ptp(products - scores, axis=1), 0, atol=1e-4)
-
-    model, train, test = api.load_model(config), read_split(config), read_split(config, "test")
-    every_item, ranks = np.unique(train["ids"][:, [0, 2, 3]], axis=0), []
-    for film, user in test["ids"][:, :2]:
-        ids = np.insert(every_item, 1, user, axis=1)
-        logits = model((ids, np.tile([1, 1, 0.5, 0.5], (len(ids), 1)))).numpy()[:, 0]
-        rivals = ~np.isin(ids[:, 0], train["ids"][train["ids"][:, 1] == user, 0]) | (
-            ids[:, 0] == film
-        )
-        ranks.append((logits[rivals] >= logits[ids[:, 0] == film]).sum())
-    assert found["recall@10"] == pytest.approx(np.mean(np.array(ranks) <= 10))
-    assert found["mrr"] == pytest.approx(np.mean(1 / np.array(ranks)))

@@ -12,7 +12,6 @@ from sklearn.metrics import log_loss
 
 from pipeline import api
 from pipeline.errors import UserError
-from pipeline.features.catalogue import Catalogue
 from pipeline.runs import checks
 from pipeline.runs.ledger import DataSummary
 from pipeline.training.descent import GradientLearner
@@ -211,7 +210,7 @@ def test_implicit_updates_add_every_item_and_are_checked(tmp_path, no_report):
         api.update(config, saved(tmp_path, "wrong", plays(1, match=False)))
     rare = pd.DataFrame({"user": range(40), "film": range(500, 540)})
     api.update(config, saved(tmp_path, 1, pd.concat([plays(1), rare])))
-    names = Catalogue.load(trained_of(config).folder).names
+    names = trained_of(config).model.feedback.catalogue.names.to_pylist()
     assert sorted(map(int, names)) == [*range(120), *range(500, 540)]
     assert api.evaluate(config, saved(tmp_path, 2, plays(1)))["recall@10"] > 0.5
 

@@ -66,6 +66,7 @@ class TableConfig(Section):
     path: Files
     key: str
     in_request: bool = False
+    catalogue: bool = True
     format: Format | None = None
     columns: list[str] | None = None
     separator: Separator | None = None
@@ -103,6 +104,14 @@ class DataConfig(Section):
     def joined_keys(self) -> dict[str, str]:
         """The key column of each table that an export holds."""
         return {name: table.key for name, table in self.tables.items() if not table.in_request}
+
+    @property
+    def catalogue_table(self) -> str | None:
+        """The table that lists the items."""
+        keyed = (
+            n for n, t in self.tables.items() if t.key.casefold() == (self.item or "").casefold()
+        )
+        return next((name for name in keyed if self.tables[name].catalogue), None)
 
     def for_table(self, name: str) -> Self:
         own = self.tables[name].model_dump(include={"format", "columns", "separator"})

@@ -34,11 +34,7 @@ class Inputs:
                 self._add(name, kind.input_name(name), kind)
         for name, kind in fields.items():
             if key := keys.get(kind.table):
-                plain = registry.field_kind("categorical")(
-                    type="categorical", column=key, side=kind.side
-                )
-                texts = (n for n, k in self.kinds.items() if _reading(n, k) == _reading(key, plain))
-                self._add(name, next(texts, field_name_for(key)), plain)
+                self._add(name, self.holding(key), _text(key, kind.side))
 
     def _add(self, field: str, name: str, kind: Any) -> None:
         known = self.kinds.setdefault(
@@ -51,8 +47,18 @@ class Inputs:
         )
         self.of[field] = name
 
+    def holding(self, column: str) -> str:
+        """The input that has that column as text, or else a name for one."""
+        wanted = _reading(column, _text(column))
+        names = (name for name, kind in self.kinds.items() if _reading(name, kind) == wanted)
+        return next(names, field_name_for(column))
+
     def side(self, side: str) -> dict[str, Any]:
         return {name: kind for name, kind in self.kinds.items() if kind.side == side}
+
+
+def _text(column: str, side: str = "context") -> Any:
+    return registry.field_kind("categorical")(type="categorical", column=column, side=side)
 
 
 def _reading(name: str, kind: Any) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
+from pipeline.config import standalone
 from pipeline.config.inputs import field_name_for
 from pipeline.config.root import Config, Source
 from pipeline.errors import UserError, suggest
@@ -49,7 +50,7 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     """Read and check a config.
 
     Args:
-        path: a YAML file.
+        path: a YAML file, or the folder of an export.
         overrides: each is `dotted.key=value`, with a YAML value.
 
     Returns:
@@ -58,16 +59,18 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     Example:
         load_config("ads.yaml", ["model.dim=32"])
     """
-    path = Path(path)
-    settings = _read(path, ())
+    is_export = "://" in str(path) or os.path.isdir(path)
+    settings = standalone.read(str(path)) if is_export else _read(Path(path), ())
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals or not key:
             raise UserError(f"--set {override!r}: expected dotted.key=value")
         _assign(settings, key, _parse(value, f"--set {key}"))
-    source = Source(os.path.abspath(path), gives_name="name" in settings)
-    plain_stem = re.fullmatch(r"[\w.-]+", path.stem, re.ASCII)
-    settings.setdefault("name", path.stem if plain_stem else field_name_for(path.stem))
+    source, stem = Source(os.path.abspath(path), gives_name="name" in settings), Path(path).stem
+    source = Source(export=settings["workdir"]) if is_export else source
+    settings.setdefault(
+        "name", stem if re.fullmatch(r"[\w.-]+", stem, re.ASCII) else field_name_for(stem)
+    )
     config = validate(settings, str(path))
     config._source = source
     return config

@@ -63,6 +63,7 @@ OBJECTIVES = {
     "pairwise": "pipeline.training.objectives.pairwise:Pairwise",
     "lambda": "pipeline.training.objectives.lambda_rank:Lambda",
     "softmax": "pipeline.training.objectives.softmax:Softmax",
+    "als": "pipeline.training.objectives.als:WholeCatalogue",
 }
 OPTIMIZERS = {
     "adagrad": "pipeline.training.optimizers.adagrad:AdaGrad",

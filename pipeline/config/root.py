@@ -2,6 +2,8 @@
 
 import dataclasses
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, PrivateAttr, model_validator
@@ -34,6 +36,7 @@ class Source:
 
     path: str | None = dataclasses.field(default=None, compare=False)
     gives_name: bool = dataclasses.field(default=True, compare=False)
+    export: str | None = dataclasses.field(default=None, compare=False)  # if it is such a folder
 
 
 class Config(Section):
@@ -66,7 +69,7 @@ class Config(Section):
     @property
     def optimizer(self) -> Any:
         """The `Optimizer` class."""
-        return registry.optimizer(self.train.optimizer)
+        return self.objective.solver or registry.optimizer(self.train.optimizer)
 
     @property
     def group_is_field(self) -> bool:
@@ -77,6 +80,16 @@ class Config(Section):
             if not field.table
         }
         return (self.data.group or "").casefold() in columns
+
+    @property
+    def has_users(self) -> bool:
+        """Whether a model remembers its users and their items, to recommend to them."""
+        return bool(self.data.item and (self.data.implicit or self.group_is_field))
+
+    @property
+    def excludes_seen(self) -> bool:
+        given = self.export.exclude_seen
+        return self.data.implicit if given is None else given
 
     @property
     def trains_calibrated(self) -> bool:
@@ -171,5 +184,28 @@ class Config(Section):
         )
         retrieves = self.data.item and not self.data.implicit
         require(model.splits or not retrieves, f"data.item needs {model.SPLITTING}")
+        require(
+            self.has_users or not self.export.exclude_seen,
+            "export.exclude_seen needs data.item, and a data.group that is also a field",
+        )
         require(model.is_plain_fm or not train.robust, f"robust is defined for {model.PLAIN_FM}")
         return self
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _choose_objective(cls, given: Any, check: Callable[[Any], Self]) -> Self:
+        """For implicit data, the first of these that the rest of the config allows."""
+        sections = (
+            [given.get(key, {}) for key in ("data", "train")] if isinstance(given, dict) else []
+        )
+        if not (sections and all(isinstance(section, dict) for section in sections)):
+            return check(given)
+        data, train = sections
+        if data.get("implicit") is not True or "objective" in train:
+            return check(given)
+        for objective in ("als", "softmax"):
+            with suppress(ValueError):
+                config = check(given | {"train": train | {"objective": objective}})
+                if config.objective.suits(config):
+                    return config
+        return check(given | {"train": train | {"objective": "lambda"}})

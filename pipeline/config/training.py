@@ -108,6 +108,11 @@ class DiscreteConfig(Section):
     relaxed_rounds: PositiveInt = 10
 
 
+class AlsConfig(Section):
+    confidence: PositiveFloat = 10.0
+    penalty: PositiveFloat | None = None
+
+
 class RobustConfig(Section):
     linear_radius: NonNegativeFloat = 0.01
     pair_radius: NonNegativeFloat = 0.05
@@ -138,6 +143,7 @@ class TrainConfig(Section):
     sampler: SamplerConfig = SamplerConfig()
     ftrl: FtrlConfig = FtrlConfig()
     discrete: DiscreteConfig = DiscreteConfig()
+    als: AlsConfig = AlsConfig()
     robust: RobustConfig | None = None
 
     @field_validator("objective", "optimizer")
@@ -166,6 +172,7 @@ class TrainConfig(Section):
         for name in ("ftrl", "discrete"):
             unchanged = getattr(self, name) == TrainConfig.model_fields[name].default
             require(unchanged or self.optimizer == name, f"{name} needs `optimizer: {name}`")
+        require(self.als == AlsConfig() or self.objective == "als", "als needs `objective: als`")
         require(
             2 <= (self.batch_size or 2) <= 4096 or not self.ranks,
             "a ranking objective compares the rows of a batch: batch_size is from 2 to 4096",
@@ -187,4 +194,5 @@ class GateConfig(Section):
 class ExportConfig(Section):
     precision: Literal["float32", "float16", "int8"] = "float32"
     top_k: Annotated[int, Field(ge=1, le=10_000)] = 10
+    exclude_seen: bool | None = None
     gate: GateConfig | None = None

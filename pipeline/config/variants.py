@@ -33,7 +33,10 @@ def variant(config: Config, model: str) -> Config:
         changes["model.linear"] = "weight"
     if model != "fm":
         changes["train.robust"] = None
-        if config.optimizer.plain_fm_only:
+        if config.objective.solver:
+            splits = not deep and INTERACTIONS[interaction].quadratic
+            changes |= {"train.objective": "softmax" if splits else "lambda", "train.als": {}}
+        elif config.optimizer.plain_fm_only:
             usual = TrainConfig().model_dump(include={"optimizer", "discrete", "learning_rate"})
             changes |= {f"train.{key}": value for key, value in usual.items()}
     return changed(config, changes)

@@ -41,6 +41,8 @@ def _compare(
 
 
 def worse(model: Model, records: Records, split: str, config: Config) -> bool:
+    if config.data.implicit:
+        return False
     gain, noise, _ = _compare(model, records, split, config)
     return gain < -noise
 

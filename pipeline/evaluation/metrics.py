@@ -10,19 +10,22 @@ from pipeline.config.limits import MAX_GRADE
 from pipeline.evaluation.ranking import Lists
 
 HIGHER_IS_BETTER = ("auc", "gauc", "ndcg", "mrr", "recall")
+LIST_METRICS = ("ndcg", "recall", "mrr")
 
 
 class Scored(NamedTuple):
     """A split's rows, as the model saw them.
 
-    `outputs` are logits under a binary objective, the chosen item's rank in the catalogue
-    for implicit data, and otherwise scores.
+    `outputs` are logits under a binary objective, and otherwise scores. For implicit data they
+    are each query's `LIST_METRICS`.
     """
 
     outputs: np.ndarray
     labels: np.ndarray
     weights: np.ndarray
     groups: np.ndarray | None = None
+    coverage: float | None = None  # the share of the catalogue that is in some query's list
+    rows: int | None = None  # that those queries have
 
 
 def lower_is_better(key: str) -> bool:
@@ -37,7 +40,14 @@ def gain(key: str, value: float, reference: float) -> float:
 def measure(scored: Scored, config: Config) -> dict[str, float | None]:
     keys = map(config.train.metric_key, config.metrics)
     results = {"rows": len(scored.labels)} | {key: metric(key, scored, config) for key in keys}
-    if not config.data.implicit:
+    if config.data.implicit:
+        results = {
+            "users": results.pop("rows"),
+            **results,
+            "rows": scored.rows,
+            "coverage": scored.coverage,
+        }
+    else:
         means = np.average(scores_and_labels(scored, config), axis=1, weights=scored.weights)
         results["mean_score"], results["mean_label"] = means.tolist()
     return results
@@ -50,12 +60,10 @@ def scores_and_labels(scored: Scored, config: Config) -> np.ndarray:
 
 
 def metric(key: str, scored: Scored, config: Config) -> float | None:
-    outputs, labels, weights, groups = scored
+    outputs, labels, weights, groups = scored[:4]
     name, k, positive = key.partition("@")[0], config.train.k, labels > 0
     if config.data.implicit:
-        hits = outputs <= k
-        per_row = {"ndcg": hits / np.log2(1 + outputs), "recall": hits, "mrr": 1 / outputs}[name]
-        return float(np.average(per_row, weights=weights))
+        return float(np.average(outputs[:, LIST_METRICS.index(name)], weights=weights))
     if lower_is_better(name):
         losses = config.objective.row_losses(outputs, labels)
         return float(config.objective.from_mean_loss(np.average(losses, weights=weights)))

@@ -9,8 +9,9 @@ from pipeline.config import Config
 from pipeline.config.data import SplitConfig
 from pipeline.evaluation.baseline import constant
 from pipeline.evaluation.metrics import measure
+from pipeline.evaluation.recommendations import by_popularity
 from pipeline.evaluation.report import run_report
-from pipeline.evaluation.scoring import rank_by_popularity, score_split
+from pipeline.evaluation.scoring import score_split
 from pipeline.features.records import Records
 from pipeline.features.schema import Schema
 from pipeline.model.checkpoints import Trained
@@ -32,6 +33,8 @@ def evaluate_model(
     if trained.has_learned_validation:
         results = {"validation": trained.validation} | results
         results["models"] = {"validation": "before it learned those rows", "test": "as exported"}
+        if config.data.implicit and not config.data.test:
+            results["models"]["test"] = results["models"]["validation"]
     if not config.data.implicit:
         flat = (constant(model, scored[split], records, config) for split in splits)
         results["constant"] = {
@@ -41,7 +44,9 @@ def evaluate_model(
         results["before_update"] = days[-1]
     if config.data.implicit:
         results["popularity"] = {
-            split: measure(rank_by_popularity(records, split), config) for split in splits
+            split: measure(by_popularity(model, records, split, config), config)
+            for split in ("validation", "test")
+            if records.rows(split)
         }
     results["train"] = {
         "rows": records.rows("train"),

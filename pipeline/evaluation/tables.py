@@ -96,7 +96,7 @@ def slices_table(
             names.setdefault(row, []).append(text or "(missing)")
         counts = pd.Series(column).value_counts()
         for row in counts[counts >= MIN_SLICE_ROWS].index[:SLICES_PER_FIELD]:
-            sliced = Scored(*(part if part is None else part[column == row] for part in scored))  # type: ignore[arg-type]
+            sliced = Scored(*(part if part is None else part[column == row] for part in scored[:4]))  # type: ignore[arg-type]
             if sliced.weights.any():
                 lines.append(
                     {"field": field.name, "value": ", ".join(names.get(row, ["(unseen)"]))}

@@ -15,6 +15,6 @@ def log_epoch(folder: str, epoch: int, entry: dict[str, Any]) -> None:
     scalars |= {"train/loss": entry["loss"], "train/seconds": entry["seconds"]}
     event = tf.compat.v1.Event(wall_time=time.time(), step=epoch)
     for tag, value in scalars.items():
-        if value is not None and tag != "validation/rows":
+        if value is not None and tag not in ("validation/rows", "validation/users"):
             event.summary.value.add(tag=tag, simple_value=value)
     files.write_bytes(f"{folder}/events.out.tfevents.{epoch:05}", frame(event.SerializeToString()))

@@ -1,6 +1,6 @@
-"""The items that can be recommended, already encoded."""
+"""The items that can be recommended, or the users that are known, already encoded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -9,21 +9,36 @@ import pyarrow.parquet as pq
 from pipeline.features.records import FEATURES, Rows, concatenate, features_of, take
 from pipeline.runtime import files
 
+ITEMS, USERS = "catalogue.parquet", "users.parquet"
+
 
 @dataclass
 class Catalogue:
-    names: list[str]  # the cells of `data.item`
+    names: pa.Array  # the cells of `data.item` or `data.group`
     keys: np.ndarray  # their fingerprints, sorted
     counts: np.ndarray  # training rows
-    rows: Rows  # the features of the item side
+    rows: Rows  # the features of their side
+    listed: np.ndarray  # false for an item that a side table no longer has
+
+    @classmethod
+    def of_keys(cls, keys: np.ndarray, rows: Rows) -> "Catalogue":
+        """With no names."""
+        count = len(keys)
+        return cls(pa.repeat("", count), keys, np.zeros(count, int), rows, np.ones(count, bool))
 
     def __len__(self) -> int:
         return len(self.keys)
 
     def index_of(self, keys: np.ndarray) -> np.ndarray:
-        """Each fingerprint's item, or -1."""
+        """Each fingerprint's place, or -1."""
+        if not len(self):
+            return np.full(len(keys), -1)
         indices = np.searchsorted(self.keys, keys).clip(max=len(self) - 1)
         return np.where(self.keys[indices] == keys, indices, -1)
+
+    def only(self, picks: np.ndarray) -> "Catalogue":
+        parts = self.keys[picks], self.counts[picks], take(self.rows, picks), self.listed[picks]
+        return Catalogue(self.names.take(picks), *parts)
 
     def paired_with(self, contexts: Rows, items: np.ndarray, columns: Rows) -> Rows:
         """Each row of `contexts` with each of its `items`, `(rows, count)`, in those `columns`."""
@@ -32,32 +47,52 @@ class Catalogue:
             rows[name][:, columns[name]] = part[items.ravel()]
         return rows
 
-    def added_to(self, older: "Catalogue") -> "Catalogue":
-        """The items of both. One that is in both keeps its fields and count from this one."""
-        keys, picks = np.unique(np.concatenate([self.keys, older.keys]), return_index=True)
-        names, counts = self.names + older.names, np.concatenate([self.counts, older.counts])
-        rows = take(concatenate([self.rows, older.rows]), picks)
-        return Catalogue([names[pick] for pick in picks], keys, counts[picks], rows)
+    def renumbered(self, ids: np.ndarray) -> "Catalogue":
+        return replace(self, rows=self.rows | {"ids": ids[self.rows["ids"]]}) if len(self) else self
 
-    def save(self, folder: str) -> None:
+    def added_to(self, older: "Catalogue") -> "Catalogue":
+        """The members of both. One that is in both has its fields from this one."""
+        if not len(older):
+            return self
+        arrays = (
+            [getattr(c, name) for c in (self, older)] for name in ("keys", "counts", "listed")
+        )
+        keys, counts, listed = map(np.concatenate, arrays)
+        names, rows = (
+            pa.concat_arrays([self.names, older.names]),
+            concatenate([self.rows, older.rows]),
+        )
+        _, picks, places = np.unique(keys, return_index=True, return_inverse=True)
+        both = Catalogue(names, keys, counts, rows, listed).only(picks)
+        return replace(both, counts=np.bincount(places, counts).astype(int))
+
+    def save(self, path: str) -> None:
         columns = {
-            "name": pa.array(self.names, pa.string()),
+            "name": self.names,
             "key": self.keys,
             "count": self.counts,
+            "listed": self.listed,
         }
         for name, matrix in self.rows.items():
             columns[name] = pa.FixedSizeListArray.from_arrays(matrix.ravel(), matrix.shape[1])
-        with files.writing(f"{folder}/catalogue.parquet") as stream:
+        with files.writing(path) as stream:
             pq.write_table(pa.table(columns), stream)
 
     @classmethod
-    def load(cls, folder: str) -> "Catalogue":
-        table = pq.read_table(files.open_file(f"{folder}/catalogue.parquet"))
+    def load(cls, path: str) -> "Catalogue":
+        """An empty one if there is no such file."""
+        if not files.exists(path):
+            return cls.of_keys(np.zeros(0, np.int64), {})
+        table = pq.read_table(files.open_file(path))
+        columns = {name: table[name].combine_chunks() for name in table.column_names}
         rows = {
-            name: np.array(table[name].combine_chunks().flatten()).reshape(len(table), -1)
+            name: np.array(columns[name].flatten()).reshape(
+                len(table), columns[name].type.list_size
+            )
             for name in FEATURES
-            if name in table.column_names
+            if name in columns
         }
+        listed = np.array(columns.get("listed", np.ones(len(table), bool)))
         return cls(
-            table["name"].to_pylist(), table["key"].to_numpy(), table["count"].to_numpy(), rows
+            columns["name"], np.array(columns["key"]), np.array(columns["count"]), rows, listed
         )

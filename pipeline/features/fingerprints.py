@@ -19,6 +19,8 @@ def as_tensor(cells: pa.Array) -> tf.Tensor:
     """Float32, or strings cut from Arrow's buffer with no Python object for each."""
     if not pa.types.is_string(cells.type):
         return tf.constant(cells.cast(pa.float32()).to_numpy())
+    if not len(cells):
+        return tf.constant([], tf.string)
     _, offsets, data = cells.buffers()
     bounds = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset)
     return tf.raw_ops.Substr(input=data.to_pybytes(), pos=bounds[:-1], len=np.diff(bounds))

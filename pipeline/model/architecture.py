@@ -29,10 +29,11 @@ class Architecture(BaseModel):
     def of(cls, config: Config, schema: Schema, rows: int) -> "Architecture":
         model, train = config.model, config.train
         dim = model.dim or config.optimizer.default_dim(model.entry.dim, schema, rows)
-        layer, dim = config.optimizer.interaction(model.entry.layer, dim)
+        layer = {"layer": model.entry.layer, "options": model.options, "dim": dim}
+        layer |= config.optimizer.interaction(dim, schema)
         tower = model.deep.model_dump() if model.deep else None
         named = {"linear": model.linear, "objective": train.objective, "optimizer": train.optimizer}
-        return cls(layer=layer, options=model.options, dim=dim, tower=tower, **named)
+        return cls.model_validate(layer | named | {"tower": tower})
 
     def layers(self) -> tuple[keras.layers.Layer | None, fm_layers.Tower | None]:
         """A new interaction and tower."""

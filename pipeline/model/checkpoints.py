@@ -1,6 +1,7 @@
 """Checkpoint files, and a finished training. A training's folder holds:
 
 schema.json, keys.arrow, config.yaml
+catalogue.parquet, users.parquet, seen.parquet      with data.item
 epoch-003-00000.npz     all state, as of that epoch and window
 final.npz               in place of that, after Gibbs sampling or learning held-out rows too
 trained.json            written last: the best epoch, and the history
@@ -18,6 +19,7 @@ import numpy as np
 from pydantic import AliasChoices, BaseModel, Field
 
 from pipeline.errors import UserError
+from pipeline.features.feedback import Feedback
 from pipeline.features.schema import Schema
 from pipeline.model.architecture import Architecture
 from pipeline.model.model import Model
@@ -185,5 +187,6 @@ class Trained:
             raise UserError(
                 f"{error}. Restore it, or delete {self.folder} to train again"
             ) from None
+        model.feedback = model.feedback or Feedback.load(self.folder)
         model.recalibrate(*progress.history[progress.best].get("calibration", (1, 0)))
         return model

@@ -15,7 +15,8 @@ from fm_layers.splitting import Split
 from pipeline.config import registry
 from pipeline.errors import UserError
 from pipeline.features import vector
-from pipeline.features.records import Rows, features_of
+from pipeline.features.feedback import Feedback
+from pipeline.features.records import Rows, features_of, take
 from pipeline.features.schema import Schema
 from pipeline.model.architecture import Architecture, weight_names
 from pipeline.model.table import Table
@@ -34,6 +35,7 @@ class Model:
         self.bounds = np.cumsum([0, *(int(np.prod(variable.shape)) for variable in self.variables)])
         self.trainable = int(self.bounds[len(head.trainable_weights)])
         self.dense = np.concatenate([variable.numpy().ravel() for variable in self.variables])
+        self.feedback: Feedback | None = None  # with `data.item`
         self.label_range = (-np.inf, np.inf)
         self.row_width = float(head.field_count)  # or the sum of a row's squared values, if more
         row_floats = len(head.fields) * max(head.factor_width, 1)
@@ -108,6 +110,14 @@ class Model:
         """Whole rows, or those of one side."""
         fields = self.schema.side(side) if side else self.schema.fields
         return Gathered(*vector.gather(rows, fields, self.values_of))
+
+    def item_vectors(self, rows: Rows) -> np.ndarray:
+        """For rows of the item side, once the head is updated."""
+        step = max(CACHE_FLOATS // (rows["ids"].shape[1] * max(self.head.factor_width, 1)), 1)
+        parts = (take(rows, slice(at, at + step)) for at in range(0, len(rows["ids"]), step))
+        return np.concatenate(
+            [self.split.item_vectors(self.gather(part, "item")) for part in parts]
+        )
 
     @cached_property
     def item_columns(self) -> Rows:

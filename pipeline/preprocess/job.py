@@ -19,11 +19,18 @@ class Job:
     frozen: Schema | None = None
     learn_all: bool = False  # the held-out rows will be learned in the end
     grow: bool = False  # new values may join the keys of `frozen`
+    has_users: bool = False
     distributed: bool = False  # only then is it worth a scan to cut a text file into chunks
 
     @property
     def scratch(self) -> str:
         return f"{self.staging}/scratch"
+
+    @property
+    def shares(self) -> tuple[float, float]:
+        """Of the log's rows, held out for validation and for test."""
+        data = self.data
+        return 0 if data.validation else data.split.validation, 0 if data.test else data.split.test
 
     @property
     def admissions(self) -> dict[str, Admission]:
@@ -37,10 +44,6 @@ class Job:
         """The fields, and other columns under names that no field can have."""
         data = self.data
         others = [
-            Column("_label", data.label or "", "binary" if self.binary else "label"),
-            Column("_weight", data.weight or "", "weight"),
-            Column("_group", data.group or "", "text"),
-            Column("_item", data.item or "", "text"),
             Column(
                 "_time",
                 (data.split_by == "time" and data.time) or "",
@@ -49,6 +52,7 @@ class Job:
             ),
             Column("_split", data.split.column or "", "text"),
         ]
+        others = target_columns(data, self.binary) + others
         others += [Column(f"_key/{name}", table.key, "text") for name, table in data.tables.items()]
         return [column for column in others if column.source] + columns_of(self.fields_of(None))
 
@@ -60,6 +64,22 @@ class Job:
 
     @property
     def columns_to_read(self) -> list[Column]:
-        """With a class's spelling, by which bad rows are judged."""
-        label, classes = self.data.label, self.binary or self.data.positive
-        return self.columns + ([Column("_class", label, "text")] if label and classes else [])
+        return self.columns + class_columns(self.data, self.binary)
+
+
+def target_columns(data: DataConfig, binary: bool) -> list[Column]:
+    """Those that metrics need."""
+    columns = [
+        Column("_label", data.label or "", "binary" if binary else "label"),
+        Column("_weight", data.weight or "", "weight"),
+        Column("_group", data.group or "", "text"),
+        Column("_item", data.item or "", "text"),
+    ]
+    return [column for column in columns if column.source]
+
+
+def class_columns(data: DataConfig, binary: bool) -> list[Column]:
+    """A class's spelling, by which bad rows are judged."""
+    return (
+        [Column("_class", data.label, "text")] if data.label and (binary or data.positive) else []
+    )

@@ -35,7 +35,7 @@ def mark_block(table: pa.Table) -> BlockMarks:
     """Of rows as they are spilled."""
     positive = np.flatnonzero(table["_label"].to_numpy() > 0)
     rows = np.zeros(len(positive), np.int64)
-    for name in sorted(set(table.column_names) - {"_item/text"}):
+    for name in sorted(set(table.column_names) - {"_item/text", "_group/text"}):
         values, indices = spill.distinct_of(table[name])
         rows = rows * ODD + _bits(values)[indices[positive]]
     rows = windows = scramble(rows, MARKING)

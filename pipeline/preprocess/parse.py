@@ -106,7 +106,9 @@ def _prepare(table: pa.Table, job: Job) -> tuple[pa.Table, Names]:
         is_key = column.name.startswith("_key/")
         arrays[column.name] = coded(values, indices) if is_key else values.take(indices)
     if job.data.item:
-        arrays["_item/text"] = plain(table["_item"])
+        arrays["_item/text"] = coded(*distinct_of(table["_item"]))
+    if job.has_users:
+        arrays["_group/text"] = coded(*distinct_of(table["_group"]))
     return pa.table(arrays), names
 
 

@@ -32,10 +32,10 @@ class Account:
     strange: Counter[str] = field(default_factory=Counter)  # labels that are of no class
 
 
-def account_for(block: Block, source: str, data: DataConfig, listing: str) -> Account:
+def account_for(block: Block, source: str, data: DataConfig, listing: str | None = None) -> Account:
     """Also lists the block's bad rows, in the file `listing`."""
     rejects = sorted(block.rejects.items())
-    if rejects:
+    if rejects and listing:
         entries = ({"file": source, "line": line, "reason": reason} for line, reason in rejects)
         files.write_bytes(listing, "".join(json.dumps(entry) + "\n" for entry in entries).encode())
     examples = [f"{source}, line {line}: {reason}" for line, reason in rejects[:3]]

@@ -16,6 +16,7 @@ from pipeline.features.fingerprints import MISSING
 from pipeline.features.kind import FieldKind
 from pipeline.features.records import SPLITS
 from pipeline.preprocess import rejects, spill
+from pipeline.preprocess.cutoffs import Cutoffs
 from pipeline.preprocess.encoding import with_crosses
 from pipeline.preprocess.job import Job
 from pipeline.preprocess.parse import Part
@@ -24,8 +25,6 @@ from pipeline.reading.coded import plain_table
 
 SHARD_ROWS = 1 << 18
 SAMPLE_ROWS = 50_000
-
-Cutoffs = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -103,7 +102,7 @@ def _divided(table: pa.Table, job: Job) -> pa.Table:
     from scipy.stats import binom
 
     numbers, left = table["_row"].to_numpy(), table["_weight"].to_numpy().astype(float)
-    copies, (validation, test) = np.zeros((len(table), len(SPLITS))), _shares(job)
+    copies, (validation, test) = np.zeros((len(table), len(SPLITS))), job.shares
     for split, share in ((2, test), (1, validation / (1 - test))):
         copies[:, split] = binom.ppf(
             _chance(3 * numbers + split, SPLITTING, job), left, share
@@ -131,34 +130,14 @@ def sampled(table: pa.Table, shard: Shard, job: Job) -> np.ndarray:
     return _chance(table["_row"].to_numpy(), SAMPLING, job) < SAMPLE_ROWS / shard.total
 
 
-def _shares(job: Job) -> tuple[float, float]:
-    data = job.data
-    return 0 if data.validation else data.split.validation, 0 if data.test else data.split.test
-
-
-def sample_times(shard: Shard, job: Job) -> list[np.ndarray]:
-    if shard.source != "train":
-        return []
-    return [table["_time"].to_numpy()[sampled(table, shard, job)] for table in load(shard)]
-
-
-def time_cutoffs(samples: list[np.ndarray], job: Job) -> Cutoffs | None:
-    """The times at which validation and test start. Equal times stay together.
-
-    A day's log often has only its date for a time. An update then holds out rows at random.
-    """
-    times = np.sort(np.concatenate(samples))
-    cutoffs, end = [], np.inf
-    for share in reversed(_shares(job)):
-        earlier = times[times < end]
-        if share and len(earlier):
-            end = earlier[max(len(earlier) - max(round(share * len(times)), 1), 0)]
-        cutoffs.append(float(end))
-    if job.learn_all and np.mean(times < end) < (1 - sum(_shares(job))) / 2:
-        return None
-    if times[0] >= end:
-        raise UserError("data.time has too few distinct values to split by. Set data.split.by: row")
-    return cutoffs[1], cutoffs[0]
+def sample_times(shard: Shard, job: Job) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Times and their groups: of implicit data all, since each user has cutoffs."""
+    for table in load(shard) if shard.source == "train" else ():
+        times = table["_time"].to_numpy()
+        if job.data.implicit:
+            yield times, table["_group"].to_numpy()
+        else:
+            yield times[sampled(table, shard, job)], times[:0]
 
 
 def assign(table: pa.Table, shard: Shard, job: Job, cutoffs: Cutoffs | None) -> np.ndarray:
@@ -168,10 +147,11 @@ def assign(table: pa.Table, shard: Shard, job: Job, cutoffs: Cutoffs | None) -> 
     if shard.dividing:
         return table["_part"].to_numpy()
     if cutoffs:
-        splits = np.searchsorted(cutoffs, table["_time"].to_numpy(), side="right")
+        groups = table["_group"].to_numpy() if job.data.implicit else None
+        splits = cutoffs.splits(table["_time"].to_numpy(), groups)
     else:
         key = {"group": "_group", "column": "_split"}.get(job.data.split_by, "_row")
-        validation, test = _shares(job)
+        validation, test = job.shares
         chance = _chance(table[key].to_numpy(), SPLITTING, job)
         splits = np.searchsorted([1 - validation - test, 1 - test], chance)
     if job.data.keep_negatives < 1:

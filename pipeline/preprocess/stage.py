@@ -158,7 +158,17 @@ def make_job(order: Order, staging: str) -> Job:
         data = data.model_copy(update={"split": data.split.model_copy(update={"by": "row"})})
     if not data.weight and has_weights([file.path for file in inputs], data):
         data = data.model_copy(update={"weight": OWN_WEIGHT})
-    job = Job(data, fields, order.binary, inputs, staging, frozen, order.learn_all, growing)
+    job = Job(
+        data,
+        fields,
+        order.binary,
+        inputs,
+        staging,
+        frozen,
+        order.learn_all,
+        growing,
+        config.has_users,
+    )
     for file in (inputs[0], inputs[-1]):  # the commonest mistakes, before any work
         whole_file(file.path, data, job.columns)
     return job

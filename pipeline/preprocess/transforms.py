@@ -11,6 +11,7 @@ from apache_beam.pvalue import AsList, AsSingleton, PBegin, PCollection
 from pipeline.features import cross
 from pipeline.preprocess import (
     admission,
+    cutoffs,
     items,
     parse,
     profile,
@@ -84,7 +85,7 @@ class FindCutoffs(Step):
         if self.job.data.split_by != "time":
             return numbered.pipeline | beam.Create([None])
         samples = numbered | beam.FlatMap(shards.sample_times, self.job) | beam.combiners.ToList()
-        return samples | beam.Map(shards.time_cutoffs, self.job)
+        return samples | beam.Map(cutoffs.find, self.job)
 
 
 class AddCrosses(Step):
@@ -136,15 +137,19 @@ class WriteRecords(Step):
         )
 
 
-class WriteCatalogue(Step):
-    """`Shard`s, with `cutoffs` and `schema` -> catalogue.parquet."""
+class WriteMembers(Step):
+    """`Shard`s, with `cutoffs` and `schema` -> the file of the items, or that of the users."""
+
+    def __init__(self, job: Job, side: str, **side_inputs: PCollection) -> None:
+        super().__init__(job, **side_inputs)
+        self.side = side
 
     def expand(self, numbered: PCollection) -> PCollection:
         return (
             numbered
-            | beam.FlatMap(items.shard_items, self.job, self.shared["cutoffs"])
-            | beam.CombineGlobally(items.merge_items)
-            | beam.Map(items.save_catalogue, self.job, self.shared["schema"])
+            | beam.Map(items.shard_members, self.job, self.side, self.shared["cutoffs"])
+            | beam.CombineGlobally(items.merge_members)
+            | beam.Map(items.save_members, self.job, self.side, self.shared["schema"])
         )
 
 
@@ -158,10 +163,10 @@ class Preprocess(Step):
         parts = parsed | beam.Keys()
         names = parsed | beam.Values() | beam.CombineGlobally(parse.merge_names).without_defaults()
         numbered = parts | NumberRows(job)
-        cutoffs = numbered | FindCutoffs(job)
+        limits = numbered | FindCutoffs(job)
         if any(kind.parts for kind in job.fields.values()):
-            numbered |= AddCrosses(job, cutoffs=cutoffs)
-        profiled = numbered | beam.Map(profile.profile_shard, job, AsSingleton(cutoffs))
+            numbered |= AddCrosses(job, cutoffs=limits)
+        profiled = numbered | beam.Map(profile.profile_shard, job, AsSingleton(limits))
         summed = (
             profiled
             | "Profiles" >> beam.Keys()
@@ -169,9 +174,9 @@ class Preprocess(Step):
         )
         decided = AsList(profiled | "Runs" >> beam.Values() | AdmitKeys(job))
         schema = summed | "MakeSchema" >> beam.Map(sizing.make_schema, job, decided)
-        if job.data.item:
-            _ = numbered | WriteCatalogue(job, cutoffs=cutoffs, schema=schema)
-        written = numbered | WriteRecords(job, cutoffs=cutoffs, schema=schema)
+        for side in ["item"] * bool(job.data.item) + ["context"] * job.has_users:
+            _ = numbered | side >> WriteMembers(job, side, cutoffs=limits, schema=schema)
+        written = numbered | WriteRecords(job, cutoffs=limits, schema=schema)
         summaries = (
             AsSingleton(schema),
             AsSingleton(summed),

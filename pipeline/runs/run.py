@@ -28,6 +28,11 @@ class Run:
     @classmethod
     def of(cls, config: Config) -> Self:
         """The config's run, unless another config file has its name by accident."""
+        if config.source.export:
+            raise UserError(
+                f"{config.source.export} is an export. That will do for predict, explain, "
+                "evaluate --data, recommend and serve; this needs the run's config"
+            )
         run = cls(RunFolder.of(config))
         source, owner = config.source, run._config_file()
         by_accident = source.path and not source.gives_name and owner not in (None, source.path)

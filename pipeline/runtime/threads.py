@@ -4,7 +4,10 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import TypeVar
+
+from threadpoolctl import threadpool_limits
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -25,3 +28,8 @@ def ahead(
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def one_blas_thread() -> AbstractContextManager[object]:
+    """For work whose own threads fill the cores, or whose matrices are small."""
+    return threadpool_limits(1, "blas")

@@ -1,100 +1,27 @@
 """Scoring raw files and DataFrames with an export."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-import tensorflow as tf
 
-from pipeline.config import Config, DataConfig
-from pipeline.config.inputs import Inputs
 from pipeline.errors import UserError
-from pipeline.features.kind import FieldKind
-from pipeline.features.schema import columns_of
-from pipeline.reading import Block, Chunk, Column, block_readers, cells, split_file
-from pipeline.reading.block import locate
-from pipeline.reading.coded import distinct_of, plain, plain_table
-from pipeline.reading.formats import format_by_extension
-from pipeline.reading.sources import absent_keys
-from pipeline.runs.run import Run
-from pipeline.runtime import listing
-from pipeline.runtime.console import say
+from pipeline.reading import Block, Chunk
+from pipeline.reading.coded import plain, plain_table
 from pipeline.runtime.threads import ahead
-from pipeline.serving.exports import Export
+from pipeline.serving.reader import Reader
 
-EXPLAIN_ROWS, MANY_ROWS = 16, 1000
-
-
-@cache
-def _load(folder: str, training: str) -> Any:
-    """`training` keeps apart two exports that had one folder at different times."""
-    with Export(folder).on_disk() as local:
-        return tf.saved_model.load(local)
+EXPLAIN_ROWS = 16
 
 
-class Scorer:
+class Scorer(Reader):
     """Small enough to send to a worker, which loads the export when first used."""
 
-    def __init__(self, config: Config, version: int | None = None) -> None:
-        run = Run.of(config)
-        export, summary = Export.of(run, version), run.entry(run.version(version).entry).data
-        self.usual = {
-            n for n, f in (summary.fields if summary else {}).items() if f.present_share > 0.5
-        }
-        self.folder, self.about = export.folder, export.about
-        self.data, self.fields, self.inputs = config.data, export.schema.settings, export.inputs
-        # The config may have renamed a column since the export.
-        now = Inputs(export.schema.with_columns(config.fields), export.about.get("keys", {}))
-        sources = {name: now.kinds[now.of[field]].column for field, name in self.inputs.of.items()}
-        self.columns = [replace(c, source=sources[c.name]) for c in columns_of(self.inputs.kinds)]
-        keys = [self.data.key] if isinstance(self.data.key, str) else self.data.key or []
-        self.keys = [*keys, *([self.data.group] if config.train.ranks and self.data.group else [])]
-        self.columns += [
-            Column(f"_key/{key}", key, "text", optional=True) for key in dict.fromkeys(self.keys)
-        ]
-
-    def chunks(self, pattern: str, scan: bool = False) -> Iterator[Chunk]:
-        for path in listing.expand([pattern]):
-            data: DataConfig = self.data
-            if format_by_extension(path):  # new rows need not come in the training logs' format
-                data = data.model_copy(update={"format": None})
-            yield from split_file(path, data, self.columns, scan)
-
-    def check_keys(self, pattern: str) -> None:
-        """JSON has no header, so a field that a file has lost would pass for missing values."""
-        for chunk in (chunk for chunk in self.chunks(pattern) if chunk.format == "jsonl"):
-            absent, rows = absent_keys(chunk, self.columns)
-            for column in (column for column in self.columns if column.source in absent):
-                problem = f"no row of {chunk.path} has the key {column.source!r}"
-                if rows >= MANY_ROWS and column.name in self.usual:
-                    raise UserError(
-                        f"{problem}, which most training rows had. If that is right, give the "
-                        "first row a null for it"
-                    )
-                say("predict", f"{problem}, so it is scored as missing")
-
-    def read(self, chunk: Chunk) -> Iterator[Block]:
-        return filter(len, (read() for read in block_readers(chunk, self.data, self.columns)))
-
-    def read_frame(self, frame: pd.DataFrame) -> Block:
-        indices = locate(self.columns, [str(name) for name in frame.columns], "the DataFrame")
-        arrays = {}
-        for source, index in indices.items():
-            column = frame.iloc[:, index]
-            try:
-                arrays[source] = pa.array(column, from_pandas=True)
-            except (pa.ArrowException, OverflowError):  # mixed types, or integers beyond 64 bits
-                arrays[source] = pa.array(column.astype("string"), from_pandas=True)
-        return cells.typed(Block(pa.table(arrays), np.arange(len(frame))), self.columns, self.data)
-
     def run(self, signature: str, table: pa.Table, step: int) -> dict[str, np.ndarray]:
-        function = _load(self.folder, self.about["training"]).signatures[signature]
-        inputs = {name: _tensor(table[name], kind) for name, kind in self.inputs.kinds.items()}
+        function, inputs = self.export.module.signatures[signature], self.tensors(table)
         results = [
             function(**{name: tensor[start : start + step] for name, tensor in inputs.items()})
             for start in range(0, len(table), step)
@@ -124,9 +51,12 @@ class Scorer:
             {key: plain(block.table[f"_key/{key}"]).take(picks) for key in keys} | result
         )
 
+    def score_chunk(self, chunk: Chunk) -> Iterator[pa.Table]:
+        return map(self.score, self.read(chunk))
+
     def score_all(self, chunks: Iterable[Chunk]) -> Iterator[pa.Table]:
         """In order, with only a few blocks in memory at a time."""
-        _load(self.folder, self.about["training"])
+        _ = self.export.module
         return ahead(self.score, (block for chunk in chunks for block in self.read(chunk)))
 
     def first_rows(self, pattern: str, count: int) -> Block:
@@ -197,8 +127,3 @@ class Scorer:
         source = self.inputs.of[name]
         joined = kind.table in self.about.get("keys", {})
         return f"that of {source} {row[source][:40]}" if joined else kind.shown(row[source])
-
-
-def _tensor(column: pa.ChunkedArray, kind: FieldKind) -> tf.Tensor:
-    values, indices = distinct_of(column)
-    return tf.gather(kind.as_input(values), indices.astype(np.int32))

@@ -4,12 +4,13 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from pipeline.config import Config
 from pipeline.config.inputs import Inputs
 from pipeline.errors import UserError
 from pipeline.features.schema import Schema
@@ -26,8 +27,13 @@ class Export:
     folder: str
 
     @classmethod
-    def of(cls, run: Run, number: int | None = None) -> "Export":
-        """That version of a run; by default the served one."""
+    def of(cls, config: Config, number: int | None = None) -> "Export":
+        """That version of a run; by default the served one. Or the export that is the config."""
+        if config.source.export:
+            if number is not None:
+                raise UserError("an export's folder is one version. Leave out --version")
+            return cls(config.source.export)
+        run = Run.of(config)
         return cls(files.absolute(run.folder.export(run.version(number).number)))
 
     @cached_property
@@ -49,6 +55,11 @@ class Export:
         with self.on_disk() as folder, session.graph.as_default():
             return session, tf.compat.v1.saved_model.load(session, ["serve"], folder)
 
+    @property
+    def module(self) -> Any:
+        """As `tf.saved_model.load` gives it."""
+        return _module(self.folder, self.about["training"])
+
     @contextmanager
     def on_disk(self) -> Iterator[str]:
         """A local folder for TensorFlow to load."""
@@ -67,3 +78,10 @@ class Export:
         return dict(
             session.run({name: tensor.name for name, tensor in names.outputs.items()}, feeds)
         )
+
+
+@lru_cache(maxsize=4)
+def _module(folder: str, training: str) -> Any:
+    """`training` keeps apart two exports that had one folder at different times."""
+    with Export(folder).on_disk() as local:
+        return tf.saved_model.load(local)

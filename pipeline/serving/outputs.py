@@ -1,8 +1,10 @@
 """Writing scores to a file, from this process or from a Beam job."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import posixpath
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -10,31 +12,47 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
+from pipeline.config import DataConfig
 from pipeline.errors import UserError
-from pipeline.reading import Chunk
 from pipeline.reading.formats import format_by_extension
 from pipeline.reading.spelling import DECIMAL
 from pipeline.runtime import files, listing
 from pipeline.runtime.console import console, show
 from pipeline.serving.batch import Scorer
+from pipeline.serving.recommending import Recommender
+
+Work = Callable[[Any], Iterable[pa.Table]]
+
+
+def check_output(data: DataConfig, source: str | None, output: str) -> None:
+    if format_by_extension(output) not in ("csv", "parquet", None):
+        raise UserError(f"cannot write {output}: scores go to .csv, .tsv or .parquet")
+    tables = [path for table in data.tables.values() for path in table.path]
+    inputs = listing.expand([source]) if source else []
+    for pattern in (*tables, *data.train, *(data.validation or ()), *(data.test or ())):
+        with suppress(UserError):
+            inputs += listing.expand([pattern])
+    if files.absolute(output) in inputs:
+        raise UserError(f"{output} is an input. Choose another output")
+
+
+def recommendations(
+    recommender: Recommender, source: str | None, output: str | None, beam_args: Sequence[str]
+) -> Iterator[pa.Table]:
+    tasks = recommender.tasks(source, scan=bool(beam_args))
+    if beam_args and output:
+        return _by_beam(recommender.run, tasks, output, beam_args)
+    return (table for task in tasks for table in recommender.run(task))
 
 
 def predict_file(
     scorer: Scorer, source: str, output: str, beam_args: Sequence[str] = ()
 ) -> tuple[int, int]:
     """Returns how many rows there were, and how many could not be read."""
-    if format_by_extension(output) not in ("csv", "parquet", None):
-        raise UserError(f"cannot write {output}: scores go to .csv, .tsv or .parquet")
-    data, inputs = scorer.data, listing.expand([source])
-    tables = (path for table in data.tables.values() for path in table.path)
-    for pattern in (*tables, *data.train, *(data.validation or ()), *(data.test or ())):
-        with suppress(UserError):
-            inputs += listing.expand([pattern])
-    if files.absolute(output) in inputs:
-        raise UserError(f"{output} is an input. Choose another output")
+    check_output(scorer.data, source, output)
     scorer.check_keys(source)
     scored = (
-        _scored_by_beam(scorer, source, output, beam_args)
+        _by_beam(scorer.score_chunk, list(scorer.chunks(source, scan=True)), output, beam_args)
         if beam_args
         else scorer.score_all(scorer.chunks(source))
     )
@@ -58,7 +76,8 @@ def predict_file(
 def write_tables(tables: Iterable[pa.Table], path: str) -> None:
     """Parquet if the name says so, and otherwise CSV."""
     remaining, is_parquet = iter(tables), format_by_extension(path) == "parquet"
-    first = next(remaining)
+    if (first := next(remaining, None)) is None:
+        raise UserError(f"there are no rows to write to {path}")
     options = pyarrow.csv.WriteOptions(delimiter="\t" if ".tsv" in path[-8:] else ",")
     with files.writing(path) as stream:
         writer = (
@@ -84,14 +103,17 @@ def _inert(table: pa.Table) -> pa.Table:
     return table
 
 
-def _score_chunk(numbered: tuple[int, Chunk], scorer: Scorer, folder: str) -> None:
-    number, chunk = numbered
-    for part, block in enumerate(scorer.read(chunk)):
-        write_tables([scorer.score(block)], f"{folder}/{number:09}-{part:06}.parquet")
+def _run_task(numbered: tuple[int, Any], work: Work, folder: str) -> None:
+    """Its parts, and then how many they are."""
+    number, task = numbered
+    count = 0
+    for count, table in enumerate(work(task), 1):
+        write_tables([table], f"{folder}/{number}-{count}.parquet")
+    files.write_json(f"{folder}/{number}.json", count)
 
 
-def _scored_by_beam(
-    scorer: Scorer, source: str, output: str, beam_args: Sequence[str]
+def _by_beam(
+    work: Work, tasks: list[Any], output: str, beam_args: Sequence[str]
 ) -> Iterator[pa.Table]:
     import apache_beam as beam
 
@@ -99,11 +121,18 @@ def _scored_by_beam(
 
     folder = files.aside(output)
     try:
-        chunks = beam.Create(list(enumerate(scorer.chunks(source, scan=True))))
-        run_beam(chunks | "Score" >> beam.Map(_score_chunk, scorer, folder), beam_args)
-        for name in files.children(folder):
-            if not name.startswith("."):
-                yield pq.read_table(files.open_file(f"{folder}/{name}"))
+        run_beam(
+            beam.Create(list(enumerate(tasks))) | "Work" >> beam.Map(_run_task, work, folder),
+            beam_args,
+        )
+        for number in range(len(tasks)):
+            if not files.exists(done := f"{folder}/{number}.json"):
+                raise UserError(
+                    f"part {number + 1} of {len(tasks)} did not reach {posixpath.dirname(folder)}. "
+                    "Nothing was written: Beam's workers must share the output's disk or bucket"
+                )
+            for part in range(1, files.read_json(done) + 1):
+                yield pq.read_table(files.open_file(f"{folder}/{number}-{part}.parquet"))
     finally:
         files.remove(folder)
 

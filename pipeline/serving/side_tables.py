@@ -10,11 +10,13 @@ import tensorflow as tf
 
 from pipeline.config import Config
 from pipeline.errors import UserError
+from pipeline.features.feedback import Feedback
 from pipeline.features.records import Records
 from pipeline.features.schema import Schema
 from pipeline.model.model import Model
 from pipeline.preprocess import side_tables
 from pipeline.preprocess.encoding import encode_table
+from pipeline.preprocess.items import listed_in
 from pipeline.runs import contents
 from pipeline.serving.index import KeyIndex
 from pipeline.serving.tables import ServedTables
@@ -27,7 +29,7 @@ def current_tables(
     config: Config, schema: Schema, records: Records | None, force: bool
 ) -> Iterator[Prepared]:
     """Those of the records, unless their files have changed since."""
-    names = config.data.joined_keys
+    names = list(filter(None, {*config.data.joined_keys, config.data.catalogue_table}))
     known = {name: side_tables.read(records.folder, name) for name in names} if records else {}
     if not names or (records and contents.of_tables(config) in (None, records.source["tables"])):
         yield known
@@ -44,6 +46,17 @@ def current_tables(
                     "that is right, use `xfm update --force`"
                 )
         yield tables
+
+
+def current_feedback(model: Model, config: Config, sides: Prepared) -> Feedback | None:
+    """The model's, with only the items that can be recommended now."""
+    feedback, schema = model.feedback if config.data.item else None, model.schema
+    if feedback and (name := config.data.catalogue_table):
+        kinds = schema.with_columns(config.fields)
+        feedback = feedback.among(
+            listed_in(sides[name], feedback.catalogue, config.data, kinds, schema)
+        )
+    return feedback and feedback.listed
 
 
 class JoinedTable(tf.Module):

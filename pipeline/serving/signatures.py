@@ -1,6 +1,7 @@
 """The serving graph: raw values in, scores out."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,35 +11,32 @@ from fm_layers.head import Gathered
 from pipeline.config import Config
 from pipeline.errors import UserError
 from pipeline.features import vector
-from pipeline.features.catalogue import Catalogue
 from pipeline.features.encoder import Encoder, Tensors
 from pipeline.features.keys import UNKNOWN
 from pipeline.features.kind import FieldKind
 from pipeline.model.explanation import contributions
 from pipeline.model.model import Model
-from pipeline.runtime.process import import_tfrs
-from pipeline.serving.side_tables import JoinedTable, Prepared
+from pipeline.serving.retrieval import Retrieval
+from pipeline.serving.side_tables import JoinedTable, Prepared, current_feedback
 from pipeline.serving.tables import ServedTables
 
 
 class Signatures:
-    def __init__(
-        self, model: Model, config: Config, catalogue: Catalogue | None, sides: Prepared
-    ) -> None:
+    """`served` is the model with the numbers that the export holds."""
+
+    def __init__(self, model: Model, served: Model, config: Config, sides: Prepared) -> None:
         self.tables = tables = ServedTables(model, config.export.precision)
         self.model, self.head, self.fields = model, model.update_head(), tables.schema.fields
-        self.joined = {name: JoinedTable(name, each, model, tables) for name, each in sides.items()}
-        self.encode = Encoder(tables.schema, config.data.joined_keys, self.joined)
-        self.inputs, settings = self.encode.inputs, config.export
+        keys, self.top_k = config.data.joined_keys, config.export.top_k
+        self.joined = {name: JoinedTable(name, sides[name], model, tables) for name in keys}
+        self.encode = Encoder(tables.schema, keys, self.joined)
+        self.inputs, self.retrieval = self.encode.inputs, None
         self.context, self.items = map(self.inputs.side, ("context", "item"))
-        self.index = None
-        if catalogue is not None and model.split.is_dot_product:
-            ids = self.tables.from_model_ids(catalogue.rows["ids"], model)
-            items = self._looked_up(catalogue.rows | {"ids": ids}, "item")
-            self.index = import_tfrs().layers.factorized_top_k.BruteForce(
-                k=min(settings.top_k, len(catalogue))
-            )
-            self.index.index(model.split.item_vectors(items), tf.constant(catalogue.names))
+        self.user = self.inputs.holding(str(config.data.group)) if config.has_users else None
+        self.excludes_seen = config.excludes_seen
+        if feedback := current_feedback(model, config, sides):
+            renumbered = partial(tables.from_model_ids, model=model)
+            self.retrieval = Retrieval(served, feedback, renumbered, self._looked_up)
 
     def serving_default(self, raw: Tensors) -> Tensors:
         return {"score": self.model.link(self.head(*self._gather(raw)))}
@@ -70,13 +68,9 @@ class Signatures:
         return parts | {"score": self.model.link(parts["logit"]), "field_names": names}
 
     def retrieve(self, raw: Tensors) -> Tensors:
-        assert self.index is not None
-        split, context = self.model.split, self._gather(raw, "context")
-        products, items = self.index(split.context_vectors(context))
-        return {
-            "item": items,
-            "score": self.model.link(products + split.context_offset(context)[:, None]),
-        }
+        assert self.retrieval
+        users = raw[self.user] if self.user and self.excludes_seen else None
+        return self.retrieval.top(self._gather(raw, "context"), users, self.top_k)
 
     def context_vector(self, raw: Tensors) -> Tensors:
         return {"vector": self.model.split.context_vectors(self._gather(raw, "context"))}
@@ -94,17 +88,31 @@ class Signatures:
             traced["candidates"] = _trace(
                 self.candidates, context + _specs(self.items, [None, None])
             )
-        if self.index is not None:
-            traced["retrieve"] = _trace(self.retrieve, context)
+        root = tf.Module()
+        if retrieval := self.retrieval:
+            root.retrieval, root.users = retrieval.arrays, retrieval.index
+            root.link = _trace(
+                lambda raw: self.model.link(raw["logits"]),
+                [tf.TensorSpec([None, None], name="logits")],
+            )
+            root.for_rows = _trace(
+                lambda raw: retrieval.for_context(self._gather(raw, "context")), context
+            )
+            if self.user:
+                places = [tf.TensorSpec([None], tf.int32, "places")]
+                root.for_users = _trace(lambda raw: retrieval.for_users(raw["places"]), places)
+        if retrieval and self.model.split.is_dot_product:
+            needs_user = self.excludes_seen and self.user not in self.context
+            user = [tf.TensorSpec([None], tf.string, self.user)] if needs_user else []
+            traced["retrieve"] = _trace(self.retrieve, context + user)
             traced["context_vector"] = _trace(self.context_vector, context)
         # Only plain variables are tracked: a Keras 3 layer in a tf.Module fails in a Session.
-        root = tf.Module()
         root.indexes = [*self.tables.indexes, *(table.index for table in self.joined.values())]
         root.stored = [
             *self.tables.variables,
             *(variable for table in self.joined.values() for variable in table.variables),
             *(variable.value for variable in self.head.weights),
-            *(self.index.variables if self.index is not None else ()),
+            *([self.retrieval.index.keys] if self.retrieval else ()),
         ]
         options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
         try:
@@ -129,7 +137,7 @@ def _specs(inputs: dict[str, FieldKind], shape: list[None]) -> list[tf.TensorSpe
     ]
 
 
-def _trace(function: Callable[[Tensors], Tensors], specs: list[tf.TensorSpec]) -> Any:
+def _trace(function: Callable[[Tensors], Any], specs: list[tf.TensorSpec]) -> Any:
     return tf.function(function, autograph=False).get_concrete_function(
         {spec.name: spec for spec in specs}
     )

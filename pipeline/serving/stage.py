@@ -3,15 +3,15 @@
 import tempfile
 from contextlib import nullcontext
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.config import Config
+from pipeline.config import Config, standalone
 from pipeline.errors import UserError
 from pipeline.evaluation import metrics
 from pipeline.evaluation.scoring import score_split
 from pipeline.evaluation.stage import encoded_again
-from pipeline.features.catalogue import Catalogue
 from pipeline.features.records import Records
 from pipeline.model.checkpoints import Trained
 from pipeline.model.model import Model
@@ -21,6 +21,7 @@ from pipeline.runs.run import Run
 from pipeline.runtime import files
 from pipeline.runtime.console import say, size
 from pipeline.serving import exports
+from pipeline.serving.description import describe
 from pipeline.serving.exports import Export
 from pipeline.serving.requests import made_up_rows, requests_for, rest_body, warmup_records
 from pipeline.serving.side_tables import current_tables
@@ -31,8 +32,9 @@ from pipeline.serving.verify import WARMUP, verify
 
 def export_settings(config: Config) -> Settings:
     """Those that change what an export holds."""
-    tables = {"tables": contents.of_tables(config)} if config.data.joined_keys else {}
-    return config.export.model_dump(exclude={"gate"}) | tables
+    tables = {"tables": contents.of_tables(config)} if config.data.tables else {}
+    seen = {"exclude_seen": True} if config.excludes_seen else {}
+    return config.export.model_dump(include={"precision", "top_k"}) | tables | seen
 
 
 def export_model(
@@ -45,17 +47,17 @@ def export_model(
         key = "auc" if config.objective.binary else config.train.watched
         before, after = (_measured(each, key, config, records) for each in (model, served))
         say("export", f"{precision} moves validation {key} by {after - before:+.5f}")
-    catalogue = Catalogue.load(trained.folder) if config.data.item else None
+    model.feedback = model.feedback and model.feedback.completed(records, config)
     staging = files.aside(run.folder.exports)
     # TensorFlow writes to a local folder; for a bucket that is a temporary one.
     with (
         tempfile.TemporaryDirectory() as scratch,
         current_tables(config, model.schema, records, force) as sides,
     ):
-        signatures = Signatures(model, config, catalogue, sides)
+        signatures = Signatures(model, served, config, sides)
         local = staging if files.is_local(staging) else f"{scratch}/export"
         try:
-            _write(signatures, local, config, trained)
+            _write(signatures, local, config, trained, entry)
             verify(Export(local), served, config, sides)
             folder = run.folder.export(pointer.publish(run, entry, export_settings(config), local))
         finally:
@@ -64,9 +66,15 @@ def export_model(
     return files.absolute(folder)
 
 
-def _write(signatures: Signatures, folder: str, config: Config, trained: Trained) -> None:
+def _write(
+    signatures: Signatures, folder: str, config: Config, trained: Trained, entry: Entry
+) -> None:
     schema, names = trained.model.schema, signatures.save(folder)
     every_request = requests_for(made_up_rows(signatures.inputs, 2), signatures.inputs)
+    if signatures.user and signatures.excludes_seen:
+        every_request["retrieve"] = {
+            signatures.user: np.array(["a0", "a1"], object)
+        } | every_request["retrieve"]
     requests = {name: every_request[name] for name in names}
     about = {
         "version": exports.VERSION,
@@ -74,7 +82,13 @@ def _write(signatures: Signatures, folder: str, config: Config, trained: Trained
         "batch_rows": 4 * trained.model.batch_limit,
         "training": trained.id,
         "keys": config.data.joined_keys,
+        "usual": [
+            n for n, f in (entry.data.fields if entry.data else {}).items() if f.present_share > 0.5
+        ],
     }
+    files.write_json(f"{folder}/{standalone.PATH}", standalone.kept(config))
+    page = describe(config, signatures.inputs, names, entry)
+    files.write_bytes(f"{folder}/assets.extra/README.md", page.encode())
     files.write_json(f"{folder}/assets.extra/export.json", about | export_settings(config))
     files.write_bytes(f"{folder}/{WARMUP}", warmup_records(config.name, requests))
     for name, inputs in requests.items():
@@ -112,9 +126,13 @@ def check_gate(
     encoding = (
         nullcontext(records) if fitting else encoded_again(config, entry.inputs, rival.schema)
     )
-    with encoding as same_rows:
-        rounded = as_served(rival.model, served.export["precision"])
-        theirs = _measured(rounded, key, config, same_rows, split)
+    noted = (run.entry(served.entry).metrics or {}).get(split, {}).get(key)
+    if config.data.implicit and not entry.parent and noted is not None:
+        theirs = noted  # it would leave these rows' items out, as seen
+    else:
+        with encoding as same_rows:
+            rounded = as_served(rival.model, served.export["precision"])
+            theirs = _measured(rounded, key, config, same_rows, split)
     result = f"{split} {key} is {ours:.5f}, and version {served.number} has {theirs:.5f}"
     if not metrics.gain(key, ours, theirs) >= -gate.tolerance:
         return result
@@ -122,13 +140,14 @@ def check_gate(
     return None
 
 
-def write_item_vectors(config: Config, trained: Trained, path: str) -> None:
+def write_item_vectors(folder: str, path: str) -> None:
     """For an outside index. The `context_vector` signature gives the queries."""
-    model = as_served(trained.model, config.export.precision)
-    catalogue = Catalogue.load(trained.folder)
-    model.update_head()
-    vectors = model.split.item_vectors(model.gather(catalogue.rows, "item")).numpy()
+    stored = Export(folder).module.retrieval
+    vectors, names = (
+        stored["item_vectors"].numpy(),
+        pa.array(stored["item_names"].numpy()).cast(pa.string()),
+    )
     column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
     with files.writing(path) as stream:
-        pq.write_table(pa.table({"item": catalogue.names, "vector": column}), stream)
+        pq.write_table(pa.table({"item": names, "vector": column}), stream)
     say("export", f"{len(vectors):,} item vectors of {vectors.shape[1]} numbers in {path}")

@@ -51,7 +51,10 @@ def _as_array(tensor: tf.Tensor) -> np.ndarray:
 def verify(export: Export, model: Model, config: Config, sides: Prepared) -> None:
     """`model` holds the numbers that the export should hold."""
     inputs = Inputs(model.schema.settings, config.data.joined_keys)
-    rows = _sample_rows(config, inputs)
+    rows, sides = (
+        _sample_rows(config, inputs),
+        {name: sides[name] for name in config.data.joined_keys},
+    )
     graph = export.loaded[1].graph_def
     for node in chain(graph.node, *(function.node_def for function in graph.library.function)):
         if (

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from pipeline.errors import Diverged
 from pipeline.features.records import BlockRange, Records, Rows, take
 from pipeline.training import strangers
 from pipeline.training.averaging import Average
-from pipeline.training.learner import Learner, WindowResult
+from pipeline.training.learner import HeldOut, Learner, WindowResult
 from pipeline.training.objectives.base import Batch
 from pipeline.training.step import Stepper
 from pipeline.training.updates import Updater
@@ -19,14 +19,9 @@ from pipeline.training.windows import plan_windows, read_ahead
 MIN_THREADED_BATCH = 32
 
 
-class HeldOut(NamedTuple):
-    """Splits that were taken out of a log, and that have rows."""
-
-    records: Records
-    splits: list[str]
-
-
 class GradientLearner(Learner):
+    continues = True
+
     def prepare(self) -> None:
         config, model, workers = self.config, self.model, self.cluster.size
         size = config.train.batch_size or 0
@@ -66,12 +61,15 @@ class GradientLearner(Learner):
         if self.average:
             self.average.end(epoch)
 
+    def next_day(self) -> None:
+        self.priors.next_day()
+
     def epoch_figures(self) -> dict[str, Any]:
         return {"penalties": self.priors.figures()} if self.priors.parts else {}
 
     def learn_validation(self, first_epoch: int, epochs: int) -> None:
         """That many more epochs with the validation rows among the others; with none, one pass."""
-        if not epochs or self.config.data.keep_negatives < 1:
+        if not (epochs and self.average) or self.config.data.keep_negatives < 1:
             self.learn_once(HeldOut(self.records, ["validation"]), first_epoch)
             return
         self.count(self.records, "validation")

@@ -28,8 +28,17 @@ class WindowResult(NamedTuple):
     loss: float  # summed, with weights that average 1
 
 
+class HeldOut(NamedTuple):
+    """Splits that were taken out of a log, and that have rows."""
+
+    records: Records
+    splits: list[str]
+
+
 class Learner:
     """A checkpoint holds the model, with any state in its table, and the arrays in `state`."""
+
+    continues = False  # whether it can go on from a finished model, with the last three methods
 
     def __init__(self, model: Model, config: Config, records: Records, cluster: Cluster) -> None:
         self.model, self.records, self.cluster = model, records, cluster
@@ -49,20 +58,31 @@ class Learner:
         """Train for an epoch, of which the first `skip` windows are already done."""
         raise NotImplementedError
 
+    def next_day(self) -> None:
+        """Called once it has the state of the model that it continues."""
+
+    def learn_validation(self, first_epoch: int, epochs: int) -> None:
+        """With up to that many more epochs."""
+        self.learn_once(HeldOut(self.records, ["validation"]), first_epoch)
+
+    def learn_once(self, held_out: HeldOut, epoch: int = 0) -> int:
+        """Returns how many rows there were."""
+        raise NotImplementedError
+
 
 def settled(config: Config, model: Model, records: Records) -> Config:
     """`config` with a value for every key that training reads. Values that it has are kept."""
     entry, layer = config.model.entry, model.head.interaction
     rows = records.rows("train")
     defaults: dict[str, Any] = {"train.learned_penalties": []} | dict.fromkeys(OFF_UNLESS_SET, 0.0)
-    defaults |= config.optimizer.defaults(config, model, rows) | {
+    defaults |= {
         "train.epochs": int(np.clip(20_000_000 / rows, 20, 100)),
         # An epoch of a small log is short, and its validation noisy.
         "train.patience": int(np.clip((2_000_000 / rows) ** 0.5, 2, 15)),
         "model.dim": config.optimizer.default_dim(entry.dim, model.schema, rows),
         "train.monitor": config.objective.own_metric,
         "train.sampler.kind": config.objective.default_sampler,
-    }
+    } | config.optimizer.defaults(config, model, rows)
     unset = {key: defaults[key] for key in defaults if not _is_set(config, key)}
     options = {key: layer.get_config()[key] for key in entry.options} if layer else {}
     lists = {key: list(value) for key, value in options.items() if isinstance(value, tuple)}

@@ -8,7 +8,6 @@ from pipeline.config.loading import to_yaml
 from pipeline.errors import UserError
 from pipeline.evaluation import baseline, metrics
 from pipeline.evaluation.scoring import score_split
-from pipeline.features.catalogue import Catalogue
 from pipeline.features.records import Records
 from pipeline.model import checkpoints
 from pipeline.model.checkpoints import Progress, Trained
@@ -17,8 +16,8 @@ from pipeline.runtime import files
 from pipeline.runtime.console import say
 from pipeline.training import gibbs
 from pipeline.training.cluster import Cluster
-from pipeline.training.descent import GradientLearner, HeldOut
-from pipeline.training.learner import Learner
+from pipeline.training.descent import GradientLearner
+from pipeline.training.learner import HeldOut, Learner
 from pipeline.training.loop import Loop, OnEpoch
 from pipeline.training.starting import continue_from, inherit
 
@@ -34,7 +33,7 @@ class Start:
 def new_learner(model: Model, config: Config, records: Records, cluster: Cluster) -> Learner:
     kind = config.optimizer if issubclass(config.optimizer, Learner) else GradientLearner
     if cluster.size > 1 and kind is not GradientLearner:
-        raise UserError(f"{config.train.optimizer} is sequential, and cannot use several workers")
+        raise UserError(f"{kind.__name__} is sequential, and cannot use several workers")
     return kind(model, config, records, cluster)
 
 
@@ -45,7 +44,6 @@ def fit(
     config, records, cluster = learner.config, learner.records, learner.cluster
     loop, trained = Loop(learner, folder, on_epoch), Trained(folder, learner.model)
     if not loop.resume() and start:
-        assert isinstance(learner, GradientLearner)
         inherit(learner, start.parent)
         if start.backlog:
             rows = learner.learn_once(start.backlog)
@@ -56,8 +54,8 @@ def fit(
         files.remove_partial(folder)
         records.schema.save(f"{folder}/schema.json")
         files.write_bytes(f"{folder}/config.yaml", to_yaml(config).encode())
-        if config.data.item:
-            _catalogue(config, records, start).save(folder)
+        if learner.model.feedback:
+            learner.model.feedback.save(folder)
     progress = loop.run()
     summary = {"architecture": learner.model.architecture.model_dump()}
     summary["progress"] = progress.model_dump()
@@ -92,11 +90,11 @@ def _after_best_epoch(
 ) -> dict[str, Any]:
     """Sample, and learn the validation rows, where those apply. Returns what was done."""
     config, records, best = learner.config, learner.records, progress.best
-    of_log = records.rows("validation") and not (config.data.validation or config.data.implicit)
+    of_log = records.rows("validation") and not config.data.validation
     wanted = finish and of_log and config.train.learn_validation and config.trains_calibrated
     # The validation rows stay unseen if the gate has no others.
     wanted = wanted and not (config.export.gate and not records.rows("test"))
-    if not (isinstance(learner, GradientLearner) and (wanted or gibbs.applies(learner))):
+    if not (learner.continues and (wanted or gibbs.applies(learner))):
         return {}
 
     def restore() -> None:
@@ -116,8 +114,7 @@ def _after_best_epoch(
         if wanted:
             restore()
     if wanted:
-        epochs = _harmless_epochs(progress, config.train.watched) if learner.average else 0
-        learner.learn_validation(best + 1, epochs)
+        learner.learn_validation(best + 1, _harmless_epochs(progress, config.train.watched))
         if ending:
             gibbs.sample(learner, ["train", "validation"])
         ending["validation_rows_learned"] = records.rows("validation")
@@ -135,7 +132,7 @@ def _harmless_epochs(progress: Progress, key: str) -> int:
 def learn_held_out(trained: Trained, config: Config, held_out: HeldOut) -> Trained:
     """Give a finished model, whose metrics have been taken, the rows that they were taken on."""
     measured, progress = trained.checkpoint, trained.progress
-    learner = GradientLearner(trained.model, config, held_out.records, Cluster())
+    learner = new_learner(trained.model, config, held_out.records, Cluster())
     continue_from(learner, trained)
     rows = learner.learn_once(held_out, progress.best)
     checkpoints.save(
@@ -144,17 +141,7 @@ def learn_held_out(trained: Trained, config: Config, held_out: HeldOut) -> Train
     final = Trained(trained.folder, learner.model)
     final.finish(trained.summary | {"held_out_rows_learned": rows})
     _ = final.model
-    files.remove(measured)
+    if measured != final.checkpoint:
+        files.remove(measured)
     say("train", f"learned the {rows:,} held-out rows too; the metrics are from before that")
     return final
-
-
-def _catalogue(config: Config, records: Records, start: Start | None) -> Catalogue:
-    """Today's items, and those of the model that this one continues."""
-    catalogue = Catalogue.load(records.folder)
-    continues = start and config.train.continue_from
-    if start and continues and files.exists(f"{start.parent.folder}/catalogue.parquet"):
-        older = Catalogue.load(start.parent.folder)
-        older.rows["ids"] = start.parent.schema.ids_in(records.schema)[older.rows["ids"]]
-        return catalogue.added_to(older)
-    return catalogue

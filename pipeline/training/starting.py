@@ -8,6 +8,7 @@ import numpy as np
 from fm_layers import Head, Interaction
 from pipeline.config import Config
 from pipeline.errors import UserError
+from pipeline.features.feedback import Feedback
 from pipeline.features.records import Records
 from pipeline.features.schema import Schema
 from pipeline.model import checkpoints
@@ -16,11 +17,12 @@ from pipeline.model.checkpoints import Trained
 from pipeline.model.model import Model
 from pipeline.runtime.console import say, size
 from pipeline.training.descent import GradientLearner
+from pipeline.training.learner import Learner
 
 PRIOR_FLOATS = 6  # for each id
 
 
-def new_model(config: Config, records: Records) -> Model:
+def new_model(config: Config, records: Records, parent: Trained | None = None) -> Model:
     """A model that predicts the mean label, if the labels suit it and it fits in memory."""
     labels, schema = records.report["splits"]["train"], records.schema
     scale, offset = config.objective.start(labels, config)
@@ -36,6 +38,11 @@ def new_model(config: Config, records: Records) -> Model:
     model = Model(architecture, schema, head)
     model.label_range = (labels["label_min"], labels["label_max"])
     model.recalibrate(scale, offset)
+    if config.data.item:
+        older = parent.model.feedback if parent and config.train.continue_from else None
+        if parent and older and parent.schema.encodes_like(schema):
+            older = older.renumbered(parent.schema.ids_in(schema))
+        model.feedback = Feedback.of(records, config, older)
     if schema.has_values:
         values = records.read(records.blocks("train")[:1])["values"]
         model.row_width = max(model.row_width, float(np.square(values).sum(axis=1).mean()))
@@ -62,7 +69,7 @@ def memory_limit() -> int:
     return min(machine, int(limit)) if limit.isdigit() else machine
 
 
-def inherit(learner: GradientLearner, parent: Trained) -> None:
+def inherit(learner: Learner, parent: Trained) -> None:
     """Take over the state of the model that the config names."""
     train = learner.config.train
     source = train.continue_from or train.init_from
@@ -72,7 +79,7 @@ def inherit(learner: GradientLearner, parent: Trained) -> None:
     say("train", f"starting from the model in {source}")
 
 
-def continue_from(learner: GradientLearner, parent: Trained) -> None:
+def continue_from(learner: Learner, parent: Trained) -> None:
     model = learner.model
     differences = [
         f"{key} was {stored}, and is now {getattr(model.architecture, key)}"
@@ -86,11 +93,12 @@ def continue_from(learner: GradientLearner, parent: Trained) -> None:
     today = model.label_range
     renumbering = parent.schema.ids_in(model.schema, drop=True)
     checkpoints.restore(parent.checkpoint, model, learner.state, ("waiting_",), renumbering)
-    learner.updater.priors.next_day()
+    learner.next_day()
     model.label_range = (min(today[0], model.label_range[0]), max(today[1], model.label_range[1]))
 
 
-def _start_from_fm(learner: GradientLearner, parent: Trained) -> None:
+def _start_from_fm(learner: Learner, parent: Trained) -> None:
+    assert isinstance(learner, GradientLearner)
     model, theirs, ours = learner.model, parent.architecture, learner.model.architecture
     is_fm = theirs.layer == "fm_layers:FM" and not theirs.tower
     alike = (theirs.dim, theirs.objective) == (ours.dim, ours.objective)

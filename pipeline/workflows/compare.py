@@ -99,7 +99,7 @@ def _run_on(config: Config, base: Plan) -> tuple[Trained, dict[str, Any], Export
             results = stages.evaluate(again=False)
         else:
             results = stages.all()
-        return stages.plan.trained, results, Export.of(stages.run)
+        return stages.plan.trained, results, Export.of(config)
 
 
 def difference(one: Scored, other: Scored, config: Config) -> tuple[float, float]:

@@ -34,7 +34,7 @@ def propose(model: Model, records: Records, config: Config, count: int) -> list[
         ]:
             for parts in stale:
                 fits = len({sides[name] for name in parts}) == 1 and parts not in known
-                gains[parts] = errors.fit(parts)[0] if fits else 0
+                gains[parts] = errors.fit(parts)[0] if fits and errors.needs_all(parts) else 0
             fresh.update(stale)
         return sorted(gains, key=lambda parts: -gains[parts])[:number]
 
@@ -64,6 +64,7 @@ class Errors:
         weights = scored.weights / scored.weights.mean()
         self.curvatures = weights * (scores * (1 - scores) if config.objective.binary else 1)
         self.slopes = weights * (labels - scores)
+        self.sizes: dict[Parts, int] = {}
         schema, sample = model.schema, take(validation, slice(2048))
         usable = [
             name
@@ -75,12 +76,21 @@ class Errors:
             name: rows["ids"][:, first_slots[name]].astype(np.int64) for name in usable[:FIELDS]
         }
 
-    def fit(self, parts: Parts) -> tuple[float, np.ndarray]:
-        """The gain, and the change in each row's logit."""
-        keys, count = np.zeros(len(self.slopes), np.int64), self.count
+    def _values(self, parts: Parts) -> tuple[np.ndarray, np.ndarray]:
+        keys = np.zeros(len(self.slopes), np.int64)
         for name in sorted(parts):
             keys = keys * 0x2545F4914F6CDD1D + self.ids[name]
-        values, distinct = pd.factorize(keys)
+        return pd.factorize(keys)
+
+    def needs_all(self, parts: Parts) -> bool:
+        """A user's country adds nothing to a cross that has the user."""
+        subsets = [parts, *(parts - {name} for name in parts)]
+        self.sizes |= {p: len(self._values(p)[1]) for p in subsets if p not in self.sizes}
+        return all(self.sizes[parts] > 1.1 * self.sizes[fewer] for fewer in subsets[1:])
+
+    def fit(self, parts: Parts) -> tuple[float, np.ndarray]:
+        """The gain, and the change in each row's logit."""
+        (values, distinct), count = self._values(parts), self.count
         slopes, curvatures = (
             np.bincount(values[:count], each[:count], len(distinct))
             for each in (self.slopes, self.curvatures)

@@ -15,7 +15,7 @@ from pipeline.runs.ledger import Entry, Trial, data_settings, file_patterns
 from pipeline.runs.run import Run
 from pipeline.runtime.console import say
 from pipeline.serving.stage import check_gate
-from pipeline.training.descent import HeldOut
+from pipeline.training.learner import HeldOut
 from pipeline.training.stage import learn_held_out
 from pipeline.workflows.planning import Plan, Planner
 
@@ -35,6 +35,8 @@ class Update:
         self.config, self.entry, self.records = plan.config, plan.entry, plan.needed_records()
         self.lineage = plan.run.lineage(plan.run.entry(plan.entry.parent))
         self.base, self.base_records = self.lineage[-1], planner.records_of(self.lineage[-1])
+        if feedback := self.parent.model.feedback:
+            self.parent.model.feedback = feedback.completed(self.base_records, self.config)
         self._base_trial = self.base.before
         self._forced: set[str] = set()
 

@@ -145,7 +145,7 @@ class Draft:
         )
         item = min((name for name in names if name != user), key=lambda n: not ITEM_NAME.search(n))
         self.data |= {"implicit": True, "group": user, "item": item}
-        self.notes["implicit"], self.objective = "every row is a positive", "pairwise"
+        self.notes["implicit"], self.objective = "every row is a positive", "als"
         users, items = (self.cells[name].text.to_numpy(False) for name in (user, item))
         for name in names:
             if name not in (user, item) and not _follows(self.cells[name], users):

@@ -157,7 +157,9 @@ class Search:
                 else write_records(order, f"{self.scratch}/{name}")
             )
         files.remove(folder)
-        learner = new_learner(new_model(tried, records), tried, records, Cluster())
+        learner = new_learner(
+            new_model(tried, records, self.plan.parent), tried, records, Cluster()
+        )
         start = Start(self.plan.parent) if self.plan.parent else None
         return fit(learner, folder, start, on_epoch), records
 

@@ -52,6 +52,7 @@ class Objective:
     ranks = False  # scores only order the rows of a group
     implicit = False  # it learns from positives alone
     on_implicit_data: type[Objective] | None = None  # its form for that, if it has another
+    solver: type | None = None  # the `Optimizer` that fits it, if gradient descent does not
     default_sampler: str | None = None
     targets: tuple[str, ...] = ("label", "weight")
     needs_slots = False  # whether the loss needs each slot's vector, and not just their sums
@@ -60,6 +61,11 @@ class Objective:
     @classmethod
     def check(cls, config: Config) -> None:
         """Raise ValueError if the config does not suit the objective."""
+
+    @classmethod
+    def suits(cls, config: Config) -> bool:
+        """Whether it is a good default, where it is allowed."""
+        return True
 
     @classmethod
     def metrics(cls, config: Config) -> list[str]:

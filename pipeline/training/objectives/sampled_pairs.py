@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.features.feedback import Feedback
 from pipeline.features.records import Rows, concatenate
 from pipeline.runtime.libraries import fm_layers, tf
 from pipeline.training.objectives.base import Batch, Objective
@@ -25,7 +24,11 @@ class SampledPairs(Objective):
     default_sampler, targets = "uniform", ("weight", "pair_weight")
 
     def prepare(self) -> None:
-        self.feedback, self.sampler = Feedback.of(self.records), self.config.train.sampler
+        assert self.model.feedback
+        self.feedback, self.sampler = (
+            self.model.feedback.before("validation"),
+            self.config.train.sampler,
+        )
         self.kind = self.sampler.kind
         self.reads_model = self.kind in ("dynamic", "rank_aware")
         self.batch_rows = 2 * self.size
@@ -33,13 +36,14 @@ class SampledPairs(Objective):
         self.slot_penalties[:] = 0.5
         self.slot_penalties[self.model.split.item_slots] = 1
         counts = self.feedback.catalogue.counts
-        self.by_popularity = np.argsort(-counts, kind="stable")
-        self.harmonic = np.cumsum(1 / np.arange(1, len(counts) + 1))
+        # An item that no one has had is no evidence of dislike, and would drag down all new ones.
+        self.by_popularity = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+        self.harmonic = np.cumsum(1 / np.arange(1, len(self.by_popularity) + 1))
 
     def batch(self, window: Rows, picks: np.ndarray, seed: tuple[int, ...]) -> Batch:
         batch = super().batch(window, picks, seed)
         positives = batch.rows
-        users = self.feedback.user_index(window["group"][self.filled(picks)])
+        users = self.feedback.users.index_of(window["group"][self.filled(picks)])
         items, weights = self.negatives(positives, users, np.random.default_rng(seed))
         negatives = self._with_items(positives, items[:, None])
         targets = {
@@ -81,7 +85,7 @@ class SampledPairs(Objective):
                     _decaying_ranks(size, self.sampler.rho, again.shape, random)
                 ]
             else:
-                items[again] = random.integers(size, size=len(again))
+                items[again] = self.by_popularity[random.integers(size, size=len(again))]
             if not len(again := again[self.feedback.chose(users[again], items[again])]):
                 break
         valid = np.ones(len(users), bool)

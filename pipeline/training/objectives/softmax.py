@@ -8,7 +8,6 @@ import numpy as np
 
 from pipeline.config import Config
 from pipeline.config.section import require
-from pipeline.features.feedback import Feedback
 from pipeline.features.records import Rows
 from pipeline.runtime.libraries import tf
 from pipeline.runtime.process import import_tfrs
@@ -26,8 +25,9 @@ class Softmax(Objective):
         require(config.model.splits, f"objective softmax needs {config.model.SPLITTING}")
 
     def prepare(self) -> None:
-        self.catalogue = Feedback.of(self.records).catalogue
-        self.popularity = self.catalogue.counts / self.catalogue.counts.sum()
+        assert self.model.feedback
+        self.catalogue = self.model.feedback.catalogue
+        self.popularity = self.catalogue.counts.clip(1) / self.catalogue.counts.sum()
         task = import_tfrs().tasks.Retrieval(remove_accidental_hits=True)
         self.task = tf.function(task)  # it needs AutoGraph, which the step itself does without
 

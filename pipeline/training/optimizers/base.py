@@ -28,6 +28,7 @@ class Optimizer:
 
     calibrated = True  # if not, probabilities are recalibrated on the validation rows
     plain_fm_only = False
+    takes_vectors = True
     learns_penalties = False  # a `RowOptimizer` that has `squared_gradients`
     sparse = False  # the export leaves out ids whose numbers are all zero
     factor_encoding: str | None = None  # how the export stores factors, whatever its precision
@@ -37,9 +38,9 @@ class Optimizer:
         """Raise ValueError if the config does not suit the optimizer."""
 
     @staticmethod
-    def interaction(layer: str | None, dim: int) -> tuple[str | None, int]:
-        """The layer and `dim` that hold what it learns, for those of the config."""
-        return layer, dim
+    def interaction(dim: int, schema: Schema) -> dict[str, Any]:
+        """The `layer`, `options` and `dim` that hold what it learns, if not the config's."""
+        return {}
 
     @staticmethod
     def default_dim(usual: int, schema: Schema, rows: int) -> int:

@@ -25,8 +25,8 @@ class SketchedFTRL(Solver):
     """Learns a `SignedFM`, a row at a time."""
 
     @staticmethod
-    def interaction(layer: str | None, dim: int) -> tuple[str | None, int]:
-        return "fm_layers:SignedFM", 2 * dim
+    def interaction(dim: int, schema: Schema) -> dict[str, Any]:
+        return {"layer": "fm_layers:SignedFM", "dim": 2 * dim}
 
     @staticmethod
     def default_dim(usual: int, schema: Schema, rows: int) -> int:

@@ -17,7 +17,7 @@ from pipeline.training.optimizers.base import Array, Optimizer
 class Solver(Optimizer, Learner):
     """Fits plain FM in a way of its own, on one worker. It numbers only the ids that occur."""
 
-    plain_fm_only = True
+    plain_fm_only, takes_vectors = True, False
 
     @classmethod
     def check(cls, config: Config) -> None:

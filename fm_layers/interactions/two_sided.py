@@ -1,0 +1,44 @@
+"""The model that alternating least squares learns."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from fm_layers.common import Tensor, serializable
+from fm_layers.interactions.base import QuadraticInteraction
+
+
+@serializable
+class TwoSidedFM(QuadraticInteraction):
+    """FM with only the pairs of a context feature and an item feature.
+
+        s = <sum_{i in context} e_i, sum_{j in item} e_j>
+
+    `(batch, slots, dim)` -> `(batch,)`. No parameters of its own; cost O(mk).
+    Chen et al. 2012, "SVDFeature: A Toolkit for Feature-based Collaborative Filtering".
+
+    Args:
+        item_fields: all others are the context.
+
+    Example:
+        TwoSidedFM(item_fields=[3, 4])(keras.random.normal((32, 5, 8)))
+    """
+
+    tells_fields_apart = False
+
+    def __init__(self, item_fields: Sequence[int] = (0,), **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.item_fields = tuple(item_fields)
+
+    def partner(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
+        is_item = np.isin(fields, self.item_fields)[:, None]
+        context, item = (
+            ops.sum(ops.where(side, embeddings, 0), axis=1, keepdims=True)
+            for side in (~is_item, is_item)
+        )
+        return ops.where(is_item, context, item)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"item_fields": self.item_fields}

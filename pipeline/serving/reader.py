@@ -1,0 +1,88 @@
+"""Reading files and DataFrames as requests to an export."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import tensorflow as tf
+
+from pipeline.config import Config, DataConfig
+from pipeline.config.inputs import Inputs
+from pipeline.errors import UserError
+from pipeline.features.schema import columns_of
+from pipeline.reading import Block, Chunk, Column, block_readers, cells, split_file
+from pipeline.reading.block import locate
+from pipeline.reading.coded import distinct_of
+from pipeline.reading.formats import format_by_extension
+from pipeline.reading.sources import absent_keys
+from pipeline.runtime import listing
+from pipeline.runtime.console import say
+from pipeline.serving.exports import Export
+
+MANY_ROWS = 1000
+
+
+class Reader:
+    """Of the export's inputs, or those of one `side`, and of columns to copy to the output."""
+
+    def __init__(self, config: Config, version: int | None = None, side: str | None = None) -> None:
+        self.export = export = Export.of(config, version)
+        self.folder, self.about, self.inputs = export.folder, export.about, export.inputs
+        self.data, self.fields = config.data, export.schema.settings
+        self.kinds = self.inputs.side(side) if side else self.inputs.kinds
+        # The config may have renamed a column since the export.
+        now = Inputs(export.schema.with_columns(config.fields), self.about.get("keys", {}))
+        sources = {name: now.kinds[now.of[field]].column for field, name in self.inputs.of.items()}
+        self.columns = [replace(c, source=sources[c.name]) for c in columns_of(self.kinds)]
+        self.keys: list[str] = []
+        self.copy([self.data.key] if isinstance(self.data.key, str) else self.data.key or [])
+        if self.data.group and (config.train.ranks or side):
+            self.copy([self.data.group])
+
+    def copy(self, keys: Sequence[str]) -> None:
+        new = [key for key in dict.fromkeys(keys) if key not in self.keys]
+        self.keys += new
+        self.columns += [Column(f"_key/{key}", key, "text", optional=True) for key in new]
+
+    def tensors(self, table: pa.Table) -> dict[str, tf.Tensor]:
+        coded = {name: distinct_of(table[name]) for name in self.kinds}
+        return {
+            name: tf.gather(self.kinds[name].as_input(values), indices.astype(np.int32))
+            for name, (values, indices) in coded.items()
+        }
+
+    def chunks(self, pattern: str, scan: bool = False) -> Iterator[Chunk]:
+        for path in listing.expand([pattern]):
+            data: DataConfig = self.data
+            if format_by_extension(path):  # new rows need not come in the training logs' format
+                data = data.model_copy(update={"format": None})
+            yield from split_file(path, data, self.columns, scan)
+
+    def check_keys(self, pattern: str) -> None:
+        """JSON has no header, so a field that a file has lost would pass for missing values."""
+        for chunk in (chunk for chunk in self.chunks(pattern) if chunk.format == "jsonl"):
+            absent, rows = absent_keys(chunk, self.columns)
+            for column in (column for column in self.columns if column.source in absent):
+                problem = f"no row of {chunk.path} has the key {column.source!r}"
+                if rows >= MANY_ROWS and column.name in self.about.get("usual", ()):
+                    raise UserError(
+                        f"{problem}, which most training rows had. If that is right, give the "
+                        "first row a null for it"
+                    )
+                say("predict", f"{problem}, so it is scored as missing")
+
+    def read(self, chunk: Chunk) -> Iterator[Block]:
+        return filter(len, (read() for read in block_readers(chunk, self.data, self.columns)))
+
+    def read_frame(self, frame: pd.DataFrame) -> Block:
+        indices = locate(self.columns, [str(name) for name in frame.columns], "the DataFrame")
+        arrays = {}
+        for source, index in indices.items():
+            column = frame.iloc[:, index]
+            try:
+                arrays[source] = pa.array(column, from_pandas=True)
+            except (pa.ArrowException, OverflowError):  # mixed types, or integers beyond 64 bits
+                arrays[source] = pa.array(column.astype("string"), from_pandas=True)
+        return cells.typed(Block(pa.table(arrays), np.arange(len(frame))), self.columns, self.data)

@@ -1,0 +1,161 @@
+"""Each user's best items, from an export."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from pipeline.config import Config
+from pipeline.errors import UserError
+from pipeline.features.catalogue import Catalogue
+from pipeline.features.fingerprints import as_tensor, fingerprint
+from pipeline.model import top_k
+from pipeline.model.top_k import Seen, Top
+from pipeline.reading import Block, Chunk
+from pipeline.reading.block import same_name
+from pipeline.reading.coded import plain
+from pipeline.runtime.console import say
+from pipeline.runtime.threads import ahead, one_blas_thread
+from pipeline.serving.reader import Reader
+
+TASK_USERS = 1 << 15
+ROWS_AT_ONCE = 1 << 15  # of a model that scores every item
+
+
+@dataclass(frozen=True)
+class Held:
+    """An export's items and users, as arrays."""
+
+    module: Any
+
+    def __getitem__(self, name: str) -> Any:
+        return self._arrays[name]
+
+    @cached_property
+    def _arrays(self) -> dict[str, Any]:
+        arrays = {
+            name: each.numpy() for name, each in self.module.retrieval.items() if "/" not in name
+        }
+        names = {
+            n: pa.array(arrays[n], pa.binary()).cast(pa.string())
+            for n in ("item_names", "user_names")
+        }
+        return arrays | names
+
+    @property
+    def is_dot_product(self) -> bool:
+        return "item_vectors" in self._arrays
+
+    def users_of(self, names: pa.Array) -> np.ndarray:
+        return Catalogue.of_keys(self["user_keys"], {}).index_of(
+            fingerprint(as_tensor(names)).numpy()
+        )
+
+
+_held = lru_cache(maxsize=1)(Held)
+
+
+class Recommender(Reader):
+    """Small enough to send to a worker. A task is a range of known users, or a chunk of rows."""
+
+    def __init__(self, config: Config, k: int, include_seen: bool, version: int | None) -> None:
+        super().__init__(config, version, "context")
+        if not hasattr(self.export.module, "retrieval"):
+            raise UserError(
+                f"{self.folder} holds no catalogue. Name the items' column in data.item, and "
+                "export again"
+            )
+        if not 1 <= k <= 10_000:
+            raise UserError(f"k is from 1 to 10,000, and not {k}")
+        self.k, self.excludes_seen = k, bool(self.about.get("exclude_seen")) and not include_seen
+        self.user = f"_key/{self.data.group}"
+        if self.excludes_seen:
+            self.columns = [
+                replace(c, optional=False) if c.name == self.user else c for c in self.columns
+            ]
+
+    @property
+    def held(self) -> Held:
+        return _held(self.export.module)
+
+    def tasks(self, pattern: str | None, scan: bool = False) -> list[range | Chunk]:
+        if pattern:
+            self.check_keys(pattern)
+            return list(self.chunks(pattern, scan))
+        names, items = self.held["user_names"], len(self.held["item_names"])
+        if not len(names) or not names[0].as_py():
+            raise UserError(
+                "this model does not know its users by name, which takes a data.group that is also "
+                "a field. Give a file with a row for each user"
+            )
+        if not self.held.is_dot_product:
+            say(
+                "recommend",
+                f"this model is no dot product, so it scores {len(names) * items:,} rows",
+            )
+        return [
+            range(at, min(at + TASK_USERS, len(names))) for at in range(0, len(names), TASK_USERS)
+        ]
+
+    def run(self, task: range | Chunk) -> Iterator[pa.Table]:
+        if isinstance(task, Chunk):
+            yield from (table for block in self.read(task) for table in self.for_block(block))
+            return
+
+        def ranked(users: np.ndarray) -> pa.Table:
+            query = self.export.module.for_users({"places": tf.constant(users, tf.int32)})
+            return self._table(
+                {str(self.data.group): self.held["user_names"].take(users)}, self.rank(query, users)
+            )
+
+        yield from self.in_batches(ranked, np.array(task))
+
+    def for_block(self, block: Block) -> Iterator[pa.Table]:
+        for line, reason in sorted(block.rejects.items()):
+            raise UserError(f"cannot recommend for row {line}: {reason}")
+        copied = [key for key in self.keys if f"_key/{key}" in block.table.column_names]
+
+        def ranked(rows: np.ndarray) -> pa.Table:
+            table = block.table.slice(rows[0], len(rows))
+            keys = {key: plain(table[f"_key/{key}"].combine_chunks()) for key in copied}
+            return self._table(keys or {"row": pa.array(block.lines[rows])}, self.top_of(table))
+
+        return self.in_batches(ranked, np.arange(len(block.table)))
+
+    def top_of(self, table: pa.Table) -> Top:
+        users = np.full(len(table), -1)
+        if self.excludes_seen:
+            users = self.held.users_of(plain(table[self.user].combine_chunks()))
+        return self.rank(self.export.module.for_rows(self.tensors(table)), users)
+
+    def in_batches(self, function: Callable[[np.ndarray], Any], picks: np.ndarray) -> Iterator[Any]:
+        held = self.held
+        step = (
+            top_k.QUERIES
+            if held.is_dot_product
+            else max(ROWS_AT_ONCE // len(held["item_names"]), 1)
+        )
+        with one_blas_thread():
+            yield from ahead(function, (picks[at : at + step] for at in range(0, len(picks), step)))
+
+    def rank(self, query: dict[str, tf.Tensor], users: np.ndarray) -> Top:
+        held, k = self.held, min(self.k, len(self.held["item_names"]))
+        seen = Seen.of(users if self.excludes_seen else 0 * users - 1, held["starts"], held["seen"])
+        if not held.is_dot_product:
+            return top_k.of_scores([query["logits"].numpy()], seen, k)
+        top = top_k.of_products(query["vector"].numpy(), held["item_vectors"], seen, k)
+        return top._replace(scores=top.scores + query["offset"].numpy()[:, None])
+
+    def _table(self, keys: dict[str, pa.Array], top: Top) -> pa.Table:
+        queries, ranks = np.nonzero(top.items >= 0)
+        scores = self.export.module.link({"logits": tf.constant(top.scores)}).numpy()
+        columns = {name: cells.take(queries) for name, cells in keys.items()} | {"rank": ranks + 1}
+        item = str(self.data.item)
+        columns[item + "_" * bool(same_name(item, [*columns, "score"]))] = self.held[
+            "item_names"
+        ].take(top.items[queries, ranks])
+        return pa.table(columns | {"score": scores[queries, ranks]})

@@ -1,0 +1,218 @@
+"""Alternating least squares, for a `TwoSidedFM` with any fields."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import scipy.sparse
+
+from pipeline.features import vector
+from pipeline.features.keys import UNKNOWN
+from pipeline.runtime.libraries import compiled
+from pipeline.training.learner import HeldOut, Learner, WindowResult
+from pipeline.training.optimizers.base import Array, Optimizer
+
+if TYPE_CHECKING:
+    from pipeline.config import Config
+    from pipeline.config.variants import SearchSpace
+    from pipeline.features.feedback import Feedback
+    from pipeline.features.records import Rows
+    from pipeline.features.schema import Schema
+    from pipeline.model.model import Model
+
+FIRST_PENALTY, GROWTH = 0.55, 1.1
+SWEEPS, STEPS = 2, 3  # in an epoch, and of conjugate gradients for a field
+
+
+class ALS(Optimizer, Learner):
+    """Each field in turn is solved for with all others fixed, over every day's pairs.
+
+    A sweep costs O(pairs k + (users + items) k^2) for each field. The penalty grows from epoch to
+    epoch, so that early stopping chooses it. Its unit is the k-th singular value of the pairs'
+    matrix, above which it starts to remove directions. A pair's confidence c falls with the root of
+    its user's count, so that heavy users do not outweigh the rest.
+    """
+
+    plain_fm_only = continues = True
+
+    @staticmethod
+    def interaction(dim: int, schema: Schema) -> dict[str, Any]:
+        items = [at for at, field in enumerate(schema.fields) if field.settings.side == "item"]
+        return {"layer": "fm_layers:TwoSidedFM", "options": {"item_fields": items}}
+
+    @staticmethod
+    def default_dim(usual: int, schema: Schema, rows: int) -> int:
+        return int(np.clip(2 ** np.ceil(np.log2(rows**0.5 / 2 + 1)), 8, 128))
+
+    @classmethod
+    def defaults(cls, config: Config, model: Model, rows: int) -> dict[str, Any]:
+        fixed = config.train.continue_from or config.train.als.penalty
+        return {"train.epochs": 3 if fixed else 20, "train.patience": 4}
+
+    @classmethod
+    def search(cls, space: SearchSpace) -> None:
+        space.number("train.als.confidence", 1, 100)
+
+    def prepare(self) -> None:
+        self.penalty = np.array([self.config.train.als.penalty or 0.0])
+        self.state, self.is_new, self.sides = {"penalty": self.penalty}, True, list[Side]()
+
+    def next_day(self) -> None:
+        self.is_new, self.penalty[0] = False, self.config.train.als.penalty or self.penalty[0]
+
+    def epoch(self, epoch: int, skip: int) -> Iterator[WindowResult]:
+        if skip:
+            return
+        train, rows = self.config.train, self.records.rows("train")
+        if not (train.continue_from or train.als.penalty):
+            stops = self.records.rows("validation")
+            self.penalty[0] = FIRST_PENALTY * GROWTH ** min(epoch, epoch if stops else 3)
+        if not self.sides:
+            self._use(self._feedback().before("validation"), fresh=self.is_new and not epoch)
+        yield WindowResult(rows, rows * self._sweep(SWEEPS * (1 + (self.is_new and not epoch))))
+
+    def epoch_figures(self) -> dict[str, Any]:
+        return {"penalty": float(self.penalty[0])}
+
+    def learn_once(self, held_out: HeldOut, epoch: int = 0) -> int:
+        feedback = self._feedback()
+        known = len(feedback.before(held_out.splits[0]).pairs)
+        feedback = feedback if "test" in held_out.splits else feedback.before("test")
+        if not self.config.train.als.penalty:  # more pairs bear more directions
+            self.penalty *= (known / len(feedback.pairs)) ** 0.5
+        self._use(feedback, fresh=False)
+        self._sweep(2 * SWEEPS)
+        return sum(map(held_out.records.rows, held_out.splits))
+
+    def _feedback(self) -> Feedback:
+        assert self.model.feedback
+        return self.model.feedback
+
+    def _use(self, feedback: Feedback, fresh: bool) -> None:
+        """Users and items with no pair are left out: they say nothing."""
+        model, counts = self.model, np.diff(feedback.starts)
+        users, (items, columns) = (
+            np.flatnonzero(counts),
+            np.unique(feedback.items, return_inverse=True),
+        )
+        counts = counts[users]
+        confidence = self.config.train.als.confidence * np.sqrt(
+            counts.mean() / counts, dtype=np.float32
+        )
+        places = columns.astype(np.int32), np.append(0, counts.cumsum())
+        pairs = scipy.sparse.csr_array((confidence.repeat(counts), *places))
+        self.sides = [
+            Side(model, "context", feedback.users.only(users).rows, pairs),
+            Side(model, "item", feedback.catalogue.only(items).rows, pairs.T.tocsr()),
+        ]
+        directions, self.unit = _spectrum(
+            self.sides[0].targets, model.head.dim, self.config.train.seed
+        )
+        if fresh:
+            self.sides[1].start_from(directions)
+
+    def _sweep(self, count: int) -> float:
+        """Returns the loss for each pair."""
+        users, items = self.sides
+        penalty = float(self.penalty[0]) * self.unit
+        for _ in range(count):
+            users.solve(items.vectors(), penalty)
+            loss = items.solve(users.vectors(), penalty)
+        users.fill_unknown_rows()
+        return loss / float(users.targets.sum())
+
+
+class Side:
+    """The users or the items. A field is a sparse matrix from its ids' factors to their vectors."""
+
+    def __init__(self, model: Model, side: str, rows: Rows, pairs: Any) -> None:
+        self.table, self.fields, self.pairs = model.table, model.schema.side(side), pairs
+        self.targets = scipy.sparse.csr_array((pairs.data + 1, pairs.indices, pairs.indptr))
+        maps = {slot: (columns, ids) for slot, columns, ids in vector.places(self.fields)}
+        self.parts, slot = [], 0
+        for field in self.fields:
+            ids, slots = rows["ids"][:, slot : slot + field.slots], slice(slot, slot + field.slots)
+            values = (
+                rows["values"][:, slots] if "values" in rows else np.ones(ids.shape, np.float32)
+            )
+            if slot in maps:
+                ids = np.hstack([ids, np.tile(maps[slot][1], (len(ids), 1))])
+                values = np.hstack([values, rows["vectors"][:, maps[slot][0]]])
+            used, places = np.unique(ids, return_inverse=True)
+            starts = np.arange(len(ids) + 1) * ids.shape[1]
+            matrix = scipy.sparse.csr_array((values.ravel(), places.ravel(), starts))
+            self.parts.append((used, matrix, ids.shape[1] == 1))
+            self.table.live[used], slot = True, slots.stop
+
+    def vectors(self) -> Array:
+        return np.sum([matrix @ self.table.factors[ids] for ids, matrix, _ in self.parts], axis=0)
+
+    def start_from(self, vectors: Array) -> None:
+        for ids, matrix, _ in self.parts:
+            self.table.factors[ids] = matrix.T @ vectors / (matrix.power(2).sum(0)[:, None] + 1)
+
+    def solve(self, others: Array, penalty: float) -> float:
+        """Returns the loss, without the penalty."""
+        gram, wanted, vectors = others.T @ others, self.targets @ others, self.vectors()
+        arrays = self.pairs.indptr, self.pairs.indices, self.pairs.data
+
+        def curved(change: Array) -> Array:
+            return _add_pairs(change @ gram, arrays, change, others)
+
+        for ids, matrix, apart in self.parts:
+            # With one id a row, each id is a problem of its own, and takes its own steps.
+            def dot(one: Array, other: Array, apart: bool = apart) -> Array:
+                sums = np.einsum("ij,ij->i", one, other)[:, None]
+                return sums if apart else sums.sum(keepdims=True)
+
+            factors, sizes = self.table.factors[ids], matrix.power(2).sum(0)[:, None] + 1
+            rest = matrix.T @ (wanted - curved(vectors)) - penalty * factors
+            direction, length = rest / sizes, dot(rest, rest / sizes)
+            for _ in range(STEPS):
+                moved = matrix @ direction
+                bent = matrix.T @ curved(moved) + penalty * direction
+                step = length / (dot(direction, bent) + np.float32(1e-30))
+                factors += step * direction
+                rest -= step * bent
+                before, length = length, dot(rest, rest / sizes)
+                direction = rest / sizes + length / (before + np.float32(1e-30)) * direction
+            vectors += matrix @ (factors - self.table.factors[ids])
+            self.table.factors[ids] = factors
+        return float(np.vdot(vectors, curved(vectors) - 2 * wanted) + self.targets.sum())
+
+    def fill_unknown_rows(self) -> None:
+        """A new user is taken for the average one, and gets what is popular."""
+        for field, (ids, matrix, _) in zip(self.fields, self.parts, strict=True):
+            if field.has_unknown_row and (unknown := field.offset + UNKNOWN) not in ids:
+                shares = matrix.sum(0) / max(matrix.sum(), 1)
+                self.table.assign(np.array([unknown]), 0, shares @ self.table.factors[ids])
+
+
+def _spectrum(matrix: Any, rank: int, seed: int) -> tuple[Array, float]:
+    """Roughly: the first right singular vectors, scaled for a start, and the last one's value."""
+    directions = np.random.default_rng(seed).standard_normal((matrix.shape[1], rank), np.float32)
+    for _ in range(3):
+        directions = matrix.T @ (matrix @ directions)
+        exact = directions.astype(float)
+        squares, turn = np.linalg.eigh(exact.T @ exact)
+        squares = squares.clip(squares[-1] * 1e-12)
+        directions = (exact @ (turn / np.sqrt(squares))).astype(np.float32)
+    sizes = squares**0.25  # in rising order
+    return directions, float(sizes[max(rank - min(matrix.shape) // 2 - 1, 0)])
+
+
+@compiled
+def _add_pairs(out: Array, pairs: tuple[Array, ...], own: Array, others: Array) -> Array:
+    """out[r] += the sum over r's pairs of c <own[r], other> other"""
+    starts, columns, confidences = pairs
+    for row in range(len(own)):
+        for at in range(starts[row], starts[row + 1]):
+            column, score = np.uint32(columns[at]), np.float32(0)
+            for k in range(own.shape[1]):
+                score += own[row, k] * others[column, k]
+            score *= confidences[at]
+            for k in range(own.shape[1]):
+                out[row, k] += score * others[column, k]
+    return out
