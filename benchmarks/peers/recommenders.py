@@ -1,7 +1,7 @@
 """The `implicit` package's ALS and BPR, and EASE. Prints JSON.
 
-`accuracy TRAIN.csv`: each one's top 10, as a dict from user to items, with the best of a few settings
-on a fifth of the rows. `speed USERS ITEMS DIM`: the seconds that its batched `recommend` takes.
+`accuracy TRAIN.csv`: each one's top 10 by user, with the best of a few settings on a fifth of the
+rows. `speed USERS ITEMS DIM`: the seconds that its batched `recommend` takes.
 """
 
 import json

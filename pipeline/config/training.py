@@ -109,7 +109,7 @@ class DiscreteConfig(Section):
 
 
 class AlsConfig(Section):
-    confidence: PositiveFloat = 10.0
+    confidence: PositiveFloat = 6.0
     penalty: PositiveFloat | None = None
 
 

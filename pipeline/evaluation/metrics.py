@@ -8,9 +8,9 @@ from scipy.special import expit
 from pipeline.config import Config
 from pipeline.config.limits import MAX_GRADE
 from pipeline.evaluation.ranking import Lists
+from pipeline.training.objectives.base import LIST_METRICS
 
 HIGHER_IS_BETTER = ("auc", "gauc", "ndcg", "mrr", "recall")
-LIST_METRICS = ("ndcg", "recall", "mrr")
 
 
 class Scored(NamedTuple):
@@ -63,7 +63,12 @@ def metric(key: str, scored: Scored, config: Config) -> float | None:
     outputs, labels, weights, groups = scored[:4]
     name, k, positive = key.partition("@")[0], config.train.k, labels > 0
     if config.data.implicit:
-        return float(np.average(outputs[:, LIST_METRICS.index(name)], weights=weights))
+        return float(
+            np.average(
+                outputs[:, LIST_METRICS.index(key if key in LIST_METRICS else name)],
+                weights=weights,
+            )
+        )
     if lower_is_better(name):
         losses = config.objective.row_losses(outputs, labels)
         return float(config.objective.from_mean_loss(np.average(losses, weights=weights)))

@@ -16,6 +16,7 @@ from pipeline.model import top_k
 from pipeline.model.model import Model
 from pipeline.model.top_k import Seen, Top
 from pipeline.runtime.threads import ahead, one_blas_thread
+from pipeline.training.objectives.base import LONG_LIST
 
 # Beyond this many scores, evenly spaced queries stand for all. Validation comes every epoch.
 PRODUCTS = {"validation": 1e9, "test": 5e10}
@@ -25,29 +26,36 @@ FEWEST_QUERIES = 500
 Ranker = Callable[[Rows, Seen], Top]
 
 
+def depth_for(config: Config) -> int:
+    return max(config.train.k, LONG_LIST)
+
+
 def scored_lists(
-    top: np.ndarray, queries: np.ndarray, items: np.ndarray, keys: np.ndarray
+    top: np.ndarray, queries: np.ndarray, items: np.ndarray, keys: np.ndarray, k: int
 ) -> Scored:
     """From each query's list, as places among `keys`, and the relevant queries and item keys."""
     relevant = pd.DataFrame({"query": queries, "item": items}).drop_duplicates()
-    count, k = top.shape
-    listed = pd.MultiIndex.from_arrays([np.arange(count).repeat(k), keys[top.ravel()]])
+    count, depth = top.shape
+    listed = pd.MultiIndex.from_arrays([np.arange(count).repeat(depth), keys[top.ravel()]])
     hits = listed.isin(pd.MultiIndex.from_frame(relevant)).reshape(top.shape) & (top >= 0)
-    sizes, discounts = (
-        np.bincount(relevant["query"], minlength=count),
-        1 / np.log2(np.arange(k) + 2),
+    sizes, ranks = np.bincount(relevant["query"], minlength=count), np.arange(1, depth + 1)
+
+    def ndcg(cut: int) -> np.ndarray:
+        discounts = (ranks <= cut) / np.log2(ranks + 1)
+        return np.asarray(hits @ discounts / discounts.cumsum()[np.minimum(sizes, depth) - 1])
+
+    results = (
+        ndcg(k),
+        hits[:, :k].sum(axis=1) / sizes,
+        (hits / ranks)[:, :k].max(axis=1),
+        ndcg(LONG_LIST),
     )
-    results = {
-        "ndcg": hits @ discounts / discounts.cumsum()[np.minimum(sizes, k) - 1],
-        "recall": hits.sum(axis=1) / sizes,
-        "mrr": (hits / np.arange(1, k + 1)).max(axis=1),
-    }
-    coverage, ones = len(np.unique(top[top >= 0])) / len(keys), np.ones(count)
-    return Scored(np.column_stack([*results.values()]), ones, ones, None, coverage, len(queries))
+    coverage, ones = len(np.setdiff1d(top[:, :k], -1)) / len(keys), np.ones(count)
+    return Scored(np.column_stack(results), ones, ones, None, coverage, len(queries))
 
 
 def by_model(model: Model, records: Records, split: str, config: Config) -> Scored:
-    feedback, k = _known(model, records, split, config), config.train.k
+    feedback, k = _known(model, records, split, config), depth_for(config)
     catalogue, sides = feedback.catalogue, model.split
     if sides.is_dot_product:
         model.update_head()
@@ -80,7 +88,7 @@ def by_popularity(model: Model, records: Records, split: str, config: Config) ->
 
     def rank(rows: Rows, seen: Seen) -> Top:
         ones = np.ones((len(rows["ids"]), 1), np.float32)
-        return top_k.of_products(ones, counts[:, None], seen, config.train.k)
+        return top_k.of_products(ones, counts[:, None], seen, depth_for(config))
 
     return _ranked(rank, feedback, model, records, split, config)
 
@@ -119,4 +127,4 @@ def _ranked(
     with one_blas_thread():
         batches = np.split(firsts, range(top_k.QUERIES, len(firsts), top_k.QUERIES))
         top = np.concatenate(list(ahead(ranked, batches)))
-    return scored_lists(top, queries, rows["item"][picks], feedback.catalogue.keys)
+    return scored_lists(top, queries, rows["item"][picks], feedback.catalogue.keys, config.train.k)

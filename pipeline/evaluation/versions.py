@@ -12,7 +12,7 @@ from pipeline.config import Config, load_config, standalone
 from pipeline.config.loading import changed
 from pipeline.errors import UserError
 from pipeline.evaluation.metrics import Scored, measure
-from pipeline.evaluation.recommendations import scored_lists
+from pipeline.evaluation.recommendations import depth_for, scored_lists
 from pipeline.features.fingerprints import MISSING, as_tensor, fingerprint
 from pipeline.features.records import concatenate
 from pipeline.preprocess import rejects
@@ -43,7 +43,10 @@ def evaluate_version(config: Config, patterns: Sequence[str], number: int | None
         )
     if config.data.implicit:
         return measure(
-            _recommended(Recommender(config, config.train.k, False, number), patterns), config
+            _recommended(
+                Recommender(config, depth_for(config), False, number), patterns, config.train.k
+            ),
+            config,
         )
     scorer, parts = Scorer(config, number), []
     for table in _good_rows(scorer, patterns, config.objective.binary):
@@ -87,7 +90,7 @@ def _good_rows(reader: Reader, patterns: Sequence[str], binary: bool) -> Iterato
         say("evaluate", f"{rejected:,} rows cannot be read, and are left out")
 
 
-def _recommended(recommender: Recommender, patterns: Sequence[str]) -> Scored:
+def _recommended(recommender: Recommender, patterns: Sequence[str], k: int) -> Scored:
     held = recommender.held
     table = pa.concat_tables(map(plain_table, _good_rows(recommender, patterns, False)))
     if recommender.data.label:
@@ -102,4 +105,4 @@ def _recommended(recommender: Recommender, patterns: Sequence[str]) -> Scored:
     firsts = np.unique(queries, return_index=True)[1]
     tops = recommender.in_batches(lambda rows: recommender.top_of(table.take(rows)).items, firsts)
     keys = fingerprint(as_tensor(held["item_names"])).numpy()
-    return scored_lists(np.concatenate(list(tops)), queries, _keys(table["_item"]), keys)
+    return scored_lists(np.concatenate(list(tops)), queries, _keys(table["_item"]), keys, k)

@@ -14,14 +14,17 @@ from pipeline.features.records import Records, concatenate, take
 from pipeline.model.model import Model
 
 ROWS, FIELDS, BEAM, LONGEST = 300_000, 14, 6, 4
-PENALTY = 1.0
+PENALTY, AT_ONCE = 1.0, 3
 SIGMAS = 3.0  # hundreds are tried, so some would pass a lower bar by chance
 
 Parts = frozenset[str]
 
 
-def propose(model: Model, records: Records, config: Config, count: int) -> list[list[str]]:
-    """Up to `count`, each chosen for the errors that those before it leave."""
+def propose(model: Model, records: Records, config: Config, failed: set[Parts]) -> list[list[str]]:
+    """A few, each chosen for the errors that those before it leave.
+
+    Many sparse crosses do harm, so each must be strong, and hold none of the others.
+    """
     errors, chosen = Errors(model, records, config), list[Parts]()
     sides = {name: config.data.item and model.schema.settings[name].side for name in errors.ids}
     known = {frozenset(kind.parts) for kind in model.schema.settings.values() if kind.parts}
@@ -33,19 +36,22 @@ def propose(model: Model, records: Records, config: Config, count: int) -> list[
             p for p in sorted(gains, key=lambda p: -gains[p])[:number] if p not in fresh
         ]:
             for parts in stale:
-                fits = len({sides[name] for name in parts}) == 1 and parts not in known
+                fits = len({sides[name] for name in parts}) == 1 and parts not in known | failed
+                fits = fits and not any(each < parts or parts < each for each in chosen)
                 gains[parts] = errors.fit(parts)[0] if fits and errors.needs_all(parts) else 0
             fresh.update(stale)
         return sorted(gains, key=lambda parts: -gains[parts])[:number]
 
-    while gains and len(chosen) < count:
+    needed = SIGMAS**2
+    while gains and len(chosen) < AT_ONCE:
         fresh: set[Parts] = set()
         for _ in range(LONGEST - 2):
             for parts in (p for p in [*best(BEAM), *sorted(known, key=sorted)] if len(p) < LONGEST):
                 for name in errors.ids if parts <= errors.ids.keys() else ():
                     gains.setdefault(parts | {name}, np.inf)
-        if gains[parts := best(1)[0]] < SIGMAS**2:
+        if gains[parts := best(1)[0]] < needed:
             break
+        needed = max(needed, gains[parts] / 2)
         errors.correct(parts)
         chosen.append(parts)
         known.add(parts)

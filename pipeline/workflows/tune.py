@@ -28,7 +28,6 @@ from pipeline.workflows.planning import Plan, first_training, planning
 MODELS = ("fm", "fwfm", "fvfm", "nfm", "hofm")  # none costs more with the fields than FwFM
 TOWERS = {"128-64": [128, 64], "256-128": [256, 128], "400-400-400": [400, 400, 400]}
 ENDED = (TrialState.COMPLETE, TrialState.PRUNED)
-CROSSES_AT_ONCE = 6
 
 Changes = dict[str, Any]  # by dotted key
 
@@ -107,13 +106,15 @@ class Search:
         done = self.study.get_trials(states=[TrialState.COMPLETE])
         return dict(self.study.best_trial.user_attrs["changes"]) if done else {}
 
+    @property
+    def _best_number(self) -> int:
+        return self.study.best_trial.number if self.best else 0
+
     def run_trial(self, trial: optuna.Trial) -> float:
         watched, best = self.config.train.watched, self.best
         earlier = self.study.get_trials(states=ENDED)
         self.study.sampler = optuna.samplers.RandomSampler(self.config.train.seed + trial.number)
         move = self._move(trial, earlier) if earlier else {}
-        if move.get("model.deep", True) is None:
-            best = {key: best[key] for key in best if not key.startswith("model.deep")}
         if "model.interaction" in move:
             best = {key: best[key] for key in best if not key.startswith("model.options")}
         trial.set_user_attr("move", move)
@@ -178,7 +179,9 @@ class Search:
         space = self._space(trial, config)
         random = np.random.default_rng([self.config.train.seed, trial.number])
         now = config.model_dump()
-        keys = [key for key, value in space.items() if value != _at(now, key)]
+        since = (t.user_attrs["move"] for t in earlier if t.number >= self._best_number)
+        known = [pair for move in since for pair in move.items()]
+        keys = [k for k, value in space.items() if value != _at(now, k) and (k, value) not in known]
         keys = random.permutation(keys)[: random.integers(1, 3)].tolist()
         shapes = [key for key in keys if key in ("model.deep", "model.interaction")]
         return {key: space[key] for key in shapes or keys}
@@ -204,27 +207,22 @@ class Search:
             )
         if self.models:
             space.choice("model.interaction", {name: name for name in self.models})
-        if self.models and not config.data.item:
-            space.changes["model.deep"] = None if model.deep else {}
+        if self.models and not (config.data.item or model.deep):
+            space.changes["model.deep"] = {}
         return space.changes
 
     def _crosses(self, config: Config, made: list[Changes]) -> Changes:
-        """The best model's, or the better half of them if all together did not help."""
+        """The best model's. After several that did not help together, the first by itself."""
+        tried = [
+            [frozenset(v["of"]) for k, v in move.items() if k[:7] == "fields."] for move in made
+        ]
+        failed = {parts for each in tried for parts in each[len(each) > 1 :]}
         self.trained = self.trained or self._train(self.best, lambda *_: None)
         trained, records = self.trained
-        proposed = crosses.propose(trained.model, records, config, CROSSES_AT_ONCE)
-        while proposed:
-            taken = {name.lower() for name in config.fields}
-            named = {"_x_".join(parts): parts for parts in proposed}
-            move = {
-                f"fields.{n}": {"type": "cross", "of": of}
-                for n, of in named.items()
-                if n.lower() not in taken
-            }
-            if move not in made:
-                return move
-            proposed = proposed[: len(proposed) // 2]
-        return {}
+        proposed = crosses.propose(trained.model, records, config, failed)
+        named = {"_x_".join(parts): {"type": "cross", "of": parts} for parts in proposed}
+        taken = {name.lower() for name in config.fields}
+        return {f"fields.{name}": kind for name, kind in named.items() if name.lower() not in taken}
 
 
 def _at(settings: Any, dotted: str) -> Any:

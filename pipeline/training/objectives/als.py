@@ -2,18 +2,18 @@
 
 from pipeline.config import Config
 from pipeline.config.section import require
-from pipeline.training.objectives.base import Objective
+from pipeline.training.objectives.base import LIST_METRICS, Objective
 from pipeline.training.optimizers.als import ALS
 
 
 class WholeCatalogue(Objective):
-    """L = sum over all users and items of s^2, but (1 + c) (1 - s)^2 where the user chose it.
+    """L = sum over all users and items of w s^2, but (w + c) (1 - s)^2 where the user chose it.
 
     Hu, Koren and Volinsky 2008, "Collaborative Filtering for Implicit Feedback Datasets".
     """
 
     ranks = implicit = True
-    solver = ALS
+    solver, own_metric = ALS, LIST_METRICS[-1]  # a long list tells penalties apart with less noise
 
     @classmethod
     def check(cls, config: Config) -> None:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 NARROW_ROW = 10
+LONG_LIST = 100
+LIST_METRICS = ("ndcg", "recall", "mrr", f"ndcg@{LONG_LIST}")  # of implicit data
 
 
 class Batch(NamedTuple):
@@ -70,7 +72,7 @@ class Objective:
     @classmethod
     def metrics(cls, config: Config) -> list[str]:
         if cls.implicit:
-            return ["ndcg", "recall", "mrr"]
+            return list(LIST_METRICS)
         of_lists = ["gauc", "ndcg", "mrr"] if config.data.group else []
         return [*([] if cls.ranks else [cls.own_metric]), "auc", *of_lists]
 

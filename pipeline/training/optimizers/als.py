@@ -31,8 +31,9 @@ class ALS(Optimizer, Learner):
 
     A sweep costs O(pairs k + (users + items) k^2) for each field. The penalty grows from epoch to
     epoch, so that early stopping chooses it. Its unit is the k-th singular value of the pairs'
-    matrix, above which it starts to remove directions. A pair's confidence c falls with the root of
-    its user's count, so that heavy users do not outweigh the rest.
+    matrix, above which it starts to remove directions. With a user's activity a, as a multiple
+    of the mean, c falls as a^-0.5 and w rises as a^0.3: a heavy user's choices say less each, and
+    what such a user has passed over says more.
     """
 
     plain_fm_only = continues = True
@@ -78,11 +79,10 @@ class ALS(Optimizer, Learner):
 
     def learn_once(self, held_out: HeldOut, epoch: int = 0) -> int:
         feedback = self._feedback()
-        known = len(feedback.before(held_out.splits[0]).pairs)
-        feedback = feedback if "test" in held_out.splits else feedback.before("test")
-        if not self.config.train.als.penalty:  # more pairs bear more directions
-            self.penalty *= (known / len(feedback.pairs)) ** 0.5
-        self._use(feedback, fresh=False)
+        self._use(feedback.before(held_out.splits[0]), fresh=False)
+        chosen = self.penalty * self.unit
+        self._use(feedback if "test" in held_out.splits else feedback.before("test"), fresh=False)
+        self.penalty[:] = chosen / self.unit  # a few more pairs call for no more of it
         self._sweep(2 * SWEEPS)
         return sum(map(held_out.records.rows, held_out.splits))
 
@@ -98,14 +98,17 @@ class ALS(Optimizer, Learner):
             np.unique(feedback.items, return_inverse=True),
         )
         counts = counts[users]
-        confidence = self.config.train.als.confidence * np.sqrt(
-            counts.mean() / counts, dtype=np.float32
-        )
+        activity = (counts / counts.mean()).astype(np.float32)
+        confidence, weights = self.config.train.als.confidence / activity**0.5, activity**0.3
         places = columns.astype(np.int32), np.append(0, counts.cumsum())
-        pairs = scipy.sparse.csr_array((confidence.repeat(counts), *places))
+        pairs, targets = (
+            scipy.sparse.csr_array((each.repeat(counts), *places))
+            for each in (confidence, confidence + weights)
+        )
+        of_items = pairs.T.tocsr(), targets.T.tocsr(), np.ones(len(items), np.float32)
         self.sides = [
-            Side(model, "context", feedback.users.only(users).rows, pairs),
-            Side(model, "item", feedback.catalogue.only(items).rows, pairs.T.tocsr()),
+            Side(model, "context", feedback.users.only(users).rows, (pairs, targets, weights)),
+            Side(model, "item", feedback.catalogue.only(items).rows, of_items),
         ]
         directions, self.unit = _spectrum(
             self.sides[0].targets, model.head.dim, self.config.train.seed
@@ -118,8 +121,8 @@ class ALS(Optimizer, Learner):
         users, items = self.sides
         penalty = float(self.penalty[0]) * self.unit
         for _ in range(count):
-            users.solve(items.vectors(), penalty)
-            loss = items.solve(users.vectors(), penalty)
+            users.solve(items, penalty)
+            loss = items.solve(users, penalty)
         users.fill_unknown_rows()
         return loss / float(users.targets.sum())
 
@@ -127,9 +130,10 @@ class ALS(Optimizer, Learner):
 class Side:
     """The users or the items. A field is a sparse matrix from its ids' factors to their vectors."""
 
-    def __init__(self, model: Model, side: str, rows: Rows, pairs: Any) -> None:
-        self.table, self.fields, self.pairs = model.table, model.schema.side(side), pairs
-        self.targets = scipy.sparse.csr_array((pairs.data + 1, pairs.indices, pairs.indptr))
+    def __init__(self, model: Model, side: str, rows: Rows, loss: tuple[Any, Any, Array]) -> None:
+        """`loss` has the pairs' c, their c + w, and each member's w."""
+        self.table, self.fields = model.table, model.schema.side(side)
+        self.pairs, self.targets, self.weights = *loss[:2], loss[2][:, None]
         maps = {slot: (columns, ids) for slot, columns, ids in vector.places(self.fields)}
         self.parts, slot = [], 0
         for field in self.fields:
@@ -153,13 +157,14 @@ class Side:
         for ids, matrix, _ in self.parts:
             self.table.factors[ids] = matrix.T @ vectors / (matrix.power(2).sum(0)[:, None] + 1)
 
-    def solve(self, others: Array, penalty: float) -> float:
+    def solve(self, other: Side, penalty: float) -> float:
         """Returns the loss, without the penalty."""
-        gram, wanted, vectors = others.T @ others, self.targets @ others, self.vectors()
+        others, vectors = other.vectors(), self.vectors()
+        gram, wanted = others.T @ (others * other.weights), self.targets @ others
         arrays = self.pairs.indptr, self.pairs.indices, self.pairs.data
 
         def curved(change: Array) -> Array:
-            return _add_pairs(change @ gram, arrays, change, others)
+            return _add_pairs(self.weights * change @ gram, arrays, change, others)
 
         for ids, matrix, apart in self.parts:
             # With one id a row, each id is a problem of its own, and takes its own steps.
