@@ -288,13 +288,18 @@ def serve(
     config: Config,
     public: Annotated[
         bool,
-        typer.Option("--public", help="Use the server on PATH, which listens on every interface."),
+        typer.Option("--public", help="Listen on every interface, with no authentication."),
     ] = False,
+    builtin: Annotated[
+        bool, typer.Option("--builtin", help="Use the built-in server although there is another.")
+    ] = False,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="For REST.")] = 8501,
+    grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="For gRPC.")] = 8500,
 ) -> None:
-    """Start TF Serving, from PATH or with Docker."""
-    from pipeline.serving import server
+    """Start TF Serving, from PATH or with Docker, or else the built-in server."""
+    from pipeline.server import launch
 
-    server.serve(config, public)
+    launch.serve(config, public, builtin, (port, grpc_port))
 
 
 @with_config

@@ -31,7 +31,8 @@ from pipeline.errors import UserError
 from pipeline.reading import framing
 from pipeline.runs.layout import RunFolder
 from pipeline.runs.server_files import server_flags
-from pipeline.serving import server, signatures
+from pipeline.server import launch
+from pipeline.serving import signatures
 from pipeline.serving.batch import Scorer
 from pipeline.serving.outputs import predict_file
 
@@ -213,12 +214,9 @@ def test_compose_binds_to_localhost_and_keeps_paths_as_text(base, monkeypatch):
     ]
     assert service["ports"] == ["127.0.0.1:8500:8500", "127.0.0.1:8501:8501"]
     assert service["volumes"][0]["source"] == f"{run_dir(base)}/export".replace("$", "$$")
-    monkeypatch.setenv("PATH", "")
-    with pytest.raises(UserError, match="TF Serving is not installed"):
-        server.serve(base)
     monkeypatch.setattr(shutil, "which", lambda name: name == "tensorflow_model_server")
     with pytest.raises(UserError, match="--public"):
-        server.serve(base)
+        launch.serve(base)
 
 
 @pytest.mark.skipif(not shutil.which("tensorflow_model_server"), reason="TF Serving is not on PATH")

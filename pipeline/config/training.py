@@ -195,4 +195,5 @@ class ExportConfig(Section):
     precision: Literal["float32", "float16", "int8"] = "float32"
     top_k: Annotated[int, Field(ge=1, le=10_000)] = 10
     exclude_seen: bool | None = None
+    server: Annotated[str, Field(pattern="^https?://")] | None = None
     gate: GateConfig | None = None

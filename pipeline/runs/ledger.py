@@ -101,11 +101,19 @@ class Version(BaseModel):
     pruned: bool = False
 
 
+class Written(BaseModel):
+    """What xfm last put into models.config, so that a user's edits can be told from it."""
+
+    versions: list[int] = []
+    base_path: str = ""
+
+
 class Versions(BaseModel):
     version: int = VERSION
     served: int | None = None
     versions: list[Version] = []
     last_number: int = 0
+    written: Written = Written()
     config_file: str | None = None  # whose run this is, relative to the run's folder
 
     def find(self, number: int | None) -> Version | None:

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Mapping
+from datetime import datetime
 
 from pipeline.errors import UserError
-from pipeline.runs import server_files
+from pipeline.runs import server_files, server_status
 from pipeline.runs.layout import EXPORT_MARKER
 from pipeline.runs.ledger import VERSION, Entry, Settings, Version, Versions, now
 from pipeline.runs.run import Run
@@ -75,7 +76,7 @@ def _serve(run: Run, number: int, moves: Mapping[str, int]) -> None:
     before = run.versions.served
     for wanted in {number, *moves.values()}:
         run.version(wanted)
-    _let_server_see(run, moves)
+    _have_server_load(run, {number, *moves.values()})
     with run.changing_versions() as versions:
         if versions.served != before:
             raise UserError(f"version {versions.served} was published meanwhile. Run this again")
@@ -89,21 +90,58 @@ def _serve(run: Run, number: int, moves: Mapping[str, int]) -> None:
     refresh(run, moves)
 
 
-def _let_server_see(run: Run, moves: Mapping[str, int]) -> None:
-    """A server rejects a whole models.config that moves a label to a version it has not loaded.
+def _have_server_load(run: Run, wanted: set[int]) -> None:
+    """List these versions, and wait until they are loaded.
 
-    Once it has read one that lists the version, it loads it, and then accepts the label.
+    A server rejects a whole models.config that moves a label to a version it has not loaded. It
+    also unloads old versions first, and answers with an even older one until the new one is ready.
     """
-    with files.locked(run.folder.ledger, wait=True):
+    with run.changing_versions() as versions:
         stored = read_models_config(run.folder)
-        wanted = set(moves.values()) - set(stored.labels.values())
-        if not wanted:
-            return
-        write_server_files(run.folder, stored.versions | wanted, stored.labels)
-        written = files.info(server_files.models_config_path(run.folder)).mtime_ns / 1e9
-    if (wait := min(written - time.time(), 0) + SEEN_AFTER_SECONDS) > 0:
-        say("route", f"waiting {wait:.0f} s, for a running server to see version {max(wanted)}")
+        write_server_files(
+            run.folder,
+            versions.written,
+            stored.versions | wanted,
+            stored.labels,
+            set(run.exported()),
+        )
+    address = server_status.status_address(run.folder, run.server, stored.name)
+    if address and (run.server or server_status.states(address) is not None):
+        return server_status.wait_until_loaded(address, wanted)
+    # With no server to ask, the one thing to be sure of is that any server has read the file.
+    ages = (
+        _age(run.version(n)) if n in stored.versions else 0
+        for n in wanted - set(stored.labels.values())
+    )
+    if (wait := SEEN_AFTER_SECONDS - min(ages, default=SEEN_AFTER_SECONDS)) > 0:
+        say(
+            "route",
+            f"no server to ask (export.server): waiting {wait:.0f} s, for any to see the file",
+        )
         time.sleep(wait)
+    return None
+
+
+def _age(version: Version) -> float:
+    published = datetime.fromisoformat(version.published or now()).timestamp()
+    return max(time.time() - published, 0)
+
+
+def _standing_by(run: Run, listed: set[int], name: str) -> set[int]:
+    """The versions before the served one, back to one that a server has surely loaded.
+
+    That one answers while the others load, and going back to the first takes no time.
+    """
+    states = server_status.states(server_status.status_address(run.folder, run.server, name))
+    earlier = set()
+    for version in list(run.versions.back_from(run.versions.served))[1:]:
+        if version.number not in listed:
+            break
+        earlier.add(version.number)
+        is_loaded = (states or {}).get(version.number, {}).get("state") == "AVAILABLE"
+        if is_loaded or (states is None and _age(version) >= SEEN_AFTER_SECONDS):
+            break
+    return earlier
 
 
 def refresh(run: Run, moves: Mapping[str, int] | None = None) -> None:
@@ -111,7 +149,7 @@ def refresh(run: Run, moves: Mapping[str, int] | None = None) -> None:
 
     Every command that serves or publishes does this, so a kill just after a move is made good.
     """
-    with run.changing_versions():
+    with run.changing_versions() as versions:
         if not (served := run.served):
             return
         usable = {number for number in run.exported() if number <= served.number}
@@ -121,9 +159,8 @@ def refresh(run: Run, moves: Mapping[str, int] | None = None) -> None:
             label: number if number in usable else served.number
             for label, number in (labels | dict(moves or {})).items()
         }
-        # The version before stays loaded, so that going back to it takes no time.
-        standby = usable & stored.versions & {served.previous}
-        write_server_files(run.folder, {served.number} | standby, labels)
+        listed = {served.number} | _standing_by(run, usable & stored.versions, stored.name)
+        write_server_files(run.folder, versions.written, listed, labels, usable)
         requests = f"{run.folder.export(served.number)}/{REQUESTS}"
         if names := files.children(requests):
             for name in {*names, *files.children(f"{run.folder.serving}/requests")}:

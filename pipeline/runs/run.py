@@ -22,6 +22,7 @@ class Run:
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
+        self.server: str | None = None  # the config's `export.server`
         self._entries: dict[str, Entry] = {}
         self._read()
 
@@ -34,6 +35,7 @@ class Run:
                 "evaluate --data, recommend and serve; this needs the run's config"
             )
         run = cls(RunFolder.of(config))
+        run.server = config.export.server
         source, owner = config.source, run._config_file()
         by_accident = source.path and not source.gives_name and owner not in (None, source.path)
         if by_accident and _differ(str(owner), str(source.path)):

@@ -1,6 +1,7 @@
 """The files that start TF Serving, and tell it which versions to load."""
 
-from typing import NamedTuple
+import re
+from typing import Any, NamedTuple
 
 import yaml
 from google.protobuf import text_format
@@ -8,6 +9,7 @@ from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 
 from pipeline.errors import UserError
 from pipeline.runs.layout import RunFolder
+from pipeline.runs.ledger import Written
 from pipeline.runtime import files
 
 GRPC_PORT, REST_PORT = 8500, 8501
@@ -18,12 +20,14 @@ max_batch_size { value: 1024 }
 batch_timeout_micros { value: 500 }
 max_enqueued_batches { value: 128 }
 """
+MONITORING = 'prometheus_config { enable: true path: "/monitoring/prometheus/metrics" }\n'
+IMAGE = "tensorflow/serving:2.20.0"
 
 
 class ModelsConfig(NamedTuple):
     versions: set[int]
     labels: dict[str, int]
-    base_path: str
+    name: str
 
 
 def models_config_path(folder: RunFolder) -> str:
@@ -34,40 +38,68 @@ def compose_path(folder: RunFolder) -> str:
     return files.absolute(f"{folder.serving}/compose.yaml")
 
 
-def read_models_config(folder: RunFolder) -> ModelsConfig:
-    path, stored = models_config_path(folder), ModelServerConfig()
+def parse_models_config(path: str) -> Any:
     try:
-        text_format.Parse(files.read_bytes(path) if files.exists(path) else "", stored)
-    except text_format.ParseError as error:
+        return text_format.Parse(files.read_bytes(path), ModelServerConfig())
+    except (text_format.ParseError, UnicodeDecodeError) as error:
         raise UserError(f"{path}: {error}") from None
-    models = stored.model_config_list.config
-    model = models[0] if models else models.add()
+
+
+def _stored(folder: RunFolder) -> tuple[Any, Any]:
+    """The whole file, and this run's model in it, which a user may have renamed."""
+    path = models_config_path(folder)
+    server = parse_models_config(path) if files.exists(path) else ModelServerConfig()
+    models, exports = server.model_config_list.config, f"/{folder.name}/export"
+    own = [m for m in models if m.name == folder.name] or [
+        m for m in models if m.base_path.endswith(exports)
+    ]
+    own = own or [m for m in models if {"stable", "canary"} <= set(m.version_labels)]
+    return server, own[0] if own else models.add(name=folder.name, model_platform="tensorflow")
+
+
+def read_models_config(folder: RunFolder) -> ModelsConfig:
+    _, model = _stored(folder)
     listed = set(model.model_version_policy.specific.versions)
-    return ModelsConfig(listed, dict(model.version_labels), model.base_path)
+    return ModelsConfig(listed, dict(model.version_labels), model.name)
 
 
-def write_server_files(folder: RunFolder, versions: set[int], labels: dict[str, int]) -> None:
-    """Have the server load these versions and the labelled ones."""
-    stored = read_models_config(folder)
-    wanted = ModelsConfig(versions | set(labels.values()), labels, files.absolute(folder.exports))
-    # These two are the user's to edit.
-    if not files.exists(batching := f"{folder.serving}/batching.config"):
-        files.write_bytes(batching, BATCHING.encode())
+def write_server_files(
+    folder: RunFolder,
+    written: Written,
+    versions: set[int],
+    labels: dict[str, int],
+    usable: set[int],
+) -> None:
+    """Have the server load these versions, labelled ones, and `usable` ones that the user added.
+
+    All else that differs from what was last `written` is the user's too, and is kept.
+    """
+    (server, model), exports, path = (
+        _stored(folder),
+        files.absolute(folder.exports),
+        models_config_path(folder),
+    )
+    for name, text in (("batching.config", BATCHING), ("monitoring.config", MONITORING)):
+        if not files.exists(f"{folder.serving}/{name}"):
+            files.write_bytes(f"{folder.serving}/{name}", text.encode())
+    last_path = written.base_path or model.base_path
     if not files.exists(compose := compose_path(folder)):
         files.write_bytes(compose, _compose(folder).encode())
-    elif stored.base_path not in ("", wanted.base_path):
-        _follow_move(compose, stored.base_path, wanted.base_path)
-    if wanted == stored:
-        return
-    server = ModelServerConfig()
-    model = server.model_config_list.config.add(
-        name=folder.name,
-        base_path=wanted.base_path,
-        model_platform="tensorflow",
-        version_labels=labels,
+    elif last_path not in ("", exports):
+        _follow_move(compose, last_path, exports)
+    before, listed = (
+        text_format.MessageToString(server),
+        model.model_version_policy.specific.versions,
     )
-    model.model_version_policy.specific.versions.extend(sorted(wanted.versions))
-    files.write_bytes(models_config_path(folder), text_format.MessageToString(server).encode())
+    added = usable & set(listed) - set(written.versions) if written.base_path else set()
+    written.versions, written.base_path = sorted((versions | set(labels.values())) - added), exports
+    listed[:] = sorted({*written.versions, *added})
+    model.base_path = exports if model.base_path in ("", last_path) else model.base_path
+    model.version_labels.update(labels)
+    if (text := text_format.MessageToString(server)) != before:
+        old = files.read_bytes(path).decode() if files.exists(path) else ""
+        comments = re.findall(r"""(?m)^(?:[^#"'\n]|"[^"\n]*"|'[^'\n]*')*(#.*)""", old)
+        files.write_bytes(path, "\n".join([*comments, text]).encode())
 
 
 def server_flags(
@@ -79,6 +111,7 @@ def server_flags(
         f"--model_config_file={models_config_path(folder)}",
         f"--model_config_file_poll_wait_seconds={POLL_SECONDS}",
         "--allow_version_labels_for_unavailable_models=true",
+        f"--monitoring_config_file={files.absolute(folder.serving)}/monitoring.config",
     ]
 
 
@@ -86,7 +119,7 @@ def _compose(folder: RunFolder) -> str:
     # The folders keep their paths in the container, so one models.config serves both ways.
     mounted = map(files.absolute, [folder.exports, folder.serving])
     service = {
-        "image": "tensorflow/serving:latest",
+        "image": IMAGE,
         "entrypoint": ["tensorflow_model_server"],
         "command": server_flags(folder),
         "ports": [f"127.0.0.1:{port}:{port}" for port in (GRPC_PORT, REST_PORT)],

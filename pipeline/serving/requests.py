@@ -10,6 +10,7 @@ from tensorflow_serving.apis import prediction_log_pb2
 from pipeline.config.inputs import Inputs
 from pipeline.features.records import frame
 
+WARMUP = "assets.extra/tf_serving_warmup_requests"
 Request = dict[str, np.ndarray]
 
 

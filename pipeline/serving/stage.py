@@ -23,11 +23,11 @@ from pipeline.runtime.console import say, size
 from pipeline.serving import exports
 from pipeline.serving.description import describe
 from pipeline.serving.exports import Export
-from pipeline.serving.requests import made_up_rows, requests_for, rest_body, warmup_records
+from pipeline.serving.requests import WARMUP, made_up_rows, requests_for, rest_body, warmup_records
 from pipeline.serving.side_tables import current_tables
 from pipeline.serving.signatures import Signatures
 from pipeline.serving.tables import as_served
-from pipeline.serving.verify import WARMUP, verify
+from pipeline.serving.verify import verify
 
 
 def export_settings(config: Config) -> Settings:

@@ -21,10 +21,9 @@ from pipeline.reading.spelling import as_numbers
 from pipeline.reading.times import as_times
 from pipeline.runtime import listing
 from pipeline.serving.exports import Export
-from pipeline.serving.requests import Request, made_up_rows, read_warmup, requests_for
+from pipeline.serving.requests import WARMUP, Request, made_up_rows, read_warmup, requests_for
 from pipeline.serving.side_tables import Prepared
 
-WARMUP = "assets.extra/tf_serving_warmup_requests"
 SAMPLE_ROWS = 64
 TOLERANCE = 1e-4
 

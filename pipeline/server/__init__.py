@@ -1,0 +1,1 @@
+"""Starting TF Serving, and a small server that speaks its protocol."""
