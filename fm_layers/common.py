@@ -13,13 +13,18 @@ Shape = tuple[Any, ...]
 serializable = keras.saving.register_keras_serializable(package="fm_layers")
 
 
+def constant(numbers: Any, like: Tensor) -> Tensor:
+    """In that tensor's type, whatever the backend and the dtype policy."""
+    return ops.cast(ops.convert_to_tensor(np.asarray(numbers, "float32")), like.dtype)
+
+
 def pool(embeddings: Tensor, fields: Sequence[int], field_count: int) -> Tensor:
     """Sum each field's slots: (batch, slots, width) -> (batch, field_count, width)."""
     if list(fields) == list(range(field_count)):
         return embeddings
     if field_count == 1:
         return ops.sum(embeddings, axis=1, keepdims=True)
-    membership = np.eye(field_count, dtype="float32")[list(fields)]
+    membership = constant(np.eye(field_count)[list(fields)], embeddings)
     return ops.einsum("bsk,sf->bfk", embeddings, membership)
 
 

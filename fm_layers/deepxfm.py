@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import keras
 from keras import ops
+from keras.backend import standardize_dtype
 
 from fm_layers.common import Tensor, serializable
 from fm_layers.embedding import FeatureTable
@@ -50,9 +51,12 @@ class DeepXFM(keras.Model):
         super().__init__(**kwargs)
         self.activation = activation
         slots = range(fields) if isinstance(fields, int) else fields
-        self.head = Head(slots, dim, interaction, tower, linear)
-        self.linear_table = FeatureTable(rows, self.head.linear_width, init_scale=0.0)
-        self.factor_table = FeatureTable(rows, self.head.factor_width, init_scale)
+        self.head = Head(slots, dim, interaction, tower, linear, dtype=self.dtype_policy)
+        self.linear_table = FeatureTable(rows, self.head.linear_width, 0.0, dtype=self.dtype_policy)
+        self.factor_table = FeatureTable(
+            rows, self.head.factor_width, init_scale, dtype=self.dtype_policy
+        )
+        self._input_dtypes = ["int32"]
 
     def build(self, input_shape: Any = None) -> None:
         for layer in (self.linear_table, self.factor_table, self.head):
@@ -62,6 +66,9 @@ class DeepXFM(keras.Model):
     def call(self, inputs: Tensor | tuple[Tensor, Tensor], training: bool = False) -> Tensor:
         ids, values = inputs if isinstance(inputs, tuple | list) else (inputs, None)
         slots = len(self.head.fields)
+        self._input_dtypes = [
+            standardize_dtype(each.dtype) for each in (ids, values) if each is not None
+        ]
         if ids.shape[-1] != slots:
             raise ValueError(f"expected {slots} slots per row, but ids has the shape {ids.shape}")
         flat = ops.reshape(ids, (-1, slots))
@@ -72,6 +79,23 @@ class DeepXFM(keras.Model):
         )
         scores = ops.reshape(scores, (-1, 1) if len(ids.shape) == 2 else ops.shape(ids)[:-1])
         return keras.activations.get(self.activation)(scores)
+
+    def export(
+        self,
+        filepath: Any,
+        format: str = "tf_saved_model",
+        verbose: bool | None = None,
+        input_signature: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        """By default for inputs like its last ones. Keras would take ids for floats."""
+        shape = None, len(self.head.fields)
+        specs = [
+            keras.InputSpec(dtype, shape, name=name)
+            for dtype, name in zip(self._input_dtypes, ("ids", "values"), strict=False)
+        ]
+        given = input_signature or [tuple(specs) if specs[1:] else specs[0]]
+        super().export(filepath, format, verbose, given, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
         table = self.factor_table

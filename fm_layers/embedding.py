@@ -35,10 +35,11 @@ class FeatureTable(keras.layers.Layer):
             name="table",
             shape=(self.rows, self.width),
             initializer=random if self.init_scale else "zeros",
+            autocast=False,  # only the rows that are looked up need casting
         )
 
     def call(self, ids: Tensor) -> Tensor:
         dtype = keras.backend.standardize_dtype(ids.dtype)
         if "int" not in dtype:
             raise TypeError(f"ids must be integers, but they are {dtype}")
-        return ops.take(self.table, ids, axis=0)
+        return ops.cast(ops.take(self.table, ids, axis=0), self.compute_dtype)

@@ -64,10 +64,17 @@ class Head(keras.layers.Layer):
         super().__init__(**kwargs)
         self.fields, self.field_count, self.dim = tuple(fields), max(fields) + 1, dim
         self.interaction, self.tower = interaction, tower
-        self.linear = LinearTerm(fields, dim, linear)
+        self.linear = LinearTerm(fields, dim, linear, dtype=self.dtype_policy)
         self.linear_width = self.linear.width
         self.factor_width = 0 if (interaction, tower, linear) == (None, None, "weight") else dim
+        for layer in filter(None, (interaction, tower)):
+            _adopt_policy(layer, self.dtype_policy)
         if isinstance(interaction, Interaction):
+            if interaction.fields and tuple(interaction.fields) != self.fields:
+                raise ValueError(
+                    f"{interaction.name} has the fields {tuple(interaction.fields)}, and the model "
+                    f"{self.fields}. Give each model a layer of its own, with no fields"
+                )
             interaction.fields = self.fields
             self.factor_width *= interaction.vectors_per_feature()
 
@@ -81,21 +88,33 @@ class Head(keras.layers.Layer):
         )
         self.linear.build()
         if self.interaction is not None:  # a call also builds the sublayers of a user's layer
-            self.interaction(ops.zeros((1, len(self.fields), self.factor_width)))
+            self.interaction(
+                ops.zeros((1, len(self.fields), self.factor_width), self.compute_dtype)
+            )
         if self.tower is not None and not self.tower.built:
             self.tower.build((None, self.field_count * self.dim))
 
     def call(
-        self, weights: Tensor, factors: Tensor, values: Tensor | None = None, training: bool = False
+        self,
+        weights: Tensor,
+        factors: Tensor,
+        values: Tensor | None = None,
+        training: bool = False,
+        factors_mask: Tensor | None = None,
     ) -> Tensor:
+        if factors_mask is not None:
+            values = ops.cast(factors_mask, factors.dtype) * (1 if values is None else values)
         rows = Gathered(weights, factors, values)
         embeddings = rows.embeddings
         total = ops.sum(self.linear_contributions(rows, self.fields), axis=1)
         if self.interaction is not None:
             total += self.interact(embeddings, training)
         if self.tower is not None:
-            total += self.tower(self.tower_input(embeddings, self.fields), training=training)
+            total += self.tower(self.tower_input(embeddings, self.fields), training=training)[:, 0]
         return self.calibrate(total)
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None) -> None:
+        """The slots are gone, and so is their mask."""
 
     @property
     def needs_only_sums(self) -> bool:
@@ -147,6 +166,15 @@ class Head(keras.layers.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         return cls(**with_layers(config))
+
+
+def _adopt_policy(layer: keras.layers.Layer, policy: keras.DTypePolicy) -> None:
+    """For a layer that has no weights yet, and only the global policy."""
+    if not layer.weights and layer.dtype_policy == keras.config.dtype_policy() != policy:
+        layer.dtype_policy = policy
+        for inner in keras.tree.flatten([v for k, v in vars(layer).items() if k[0] != "_"]):
+            if isinstance(inner, keras.layers.Layer):
+                _adopt_policy(inner, policy)
 
 
 def with_layers(config: dict[str, Any]) -> dict[str, Any]:

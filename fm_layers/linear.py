@@ -48,8 +48,18 @@ class LinearTerm(keras.layers.Layer):
                 initializer=keras.initializers.RandomNormal(stddev=0.3),
             )
 
-    def call(self, weights: Tensor, embeddings: Tensor, values: Tensor | None = None) -> Tensor:
-        return self.contributions(weights, embeddings, values, self.fields)
+    def call(
+        self,
+        weights: Tensor,
+        embeddings: Tensor,
+        values: Tensor | None = None,
+        embeddings_mask: Tensor | None = None,
+    ) -> Tensor:
+        terms = self.contributions(weights, embeddings, values, self.fields)
+        return terms if embeddings_mask is None else terms * ops.cast(embeddings_mask, terms.dtype)
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None) -> None:
+        """Masked slots are already zero."""
 
     def contributions(
         self, weights: Tensor, embeddings: Tensor, values: Tensor | None, fields: Sequence[int]

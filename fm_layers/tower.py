@@ -17,7 +17,7 @@ class Tower(keras.layers.Layer):
 
         h <- dropout(relu(batch_norm(h W + b))) for each of `layers`;   s = <p, h>
 
-    `(batch, inputs)` -> `(batch,)`. Parameters and cost are the sum of the products of
+    `(batch, inputs)` -> `(batch, 1)`. Parameters and cost are the sum of the products of
     neighbouring widths. Guo et al. 2017, "DeepFM".
 
     Args:
@@ -38,8 +38,11 @@ class Tower(keras.layers.Layer):
     ) -> None:
         super().__init__(**kwargs)
         self.widths, self.dropout, self.batch_norm = tuple(layers), dropout, batch_norm
-        self.norms = [keras.layers.BatchNormalization(momentum=0.9) for _ in layers if batch_norm]
-        self.dropouts = [keras.layers.Dropout(dropout) for _ in layers if dropout]
+        policy = {"dtype": self.dtype_policy}
+        self.norms = [
+            keras.layers.BatchNormalization(momentum=0.9, **policy) for _ in layers if batch_norm
+        ]
+        self.dropouts = [keras.layers.Dropout(dropout, **policy) for _ in layers if dropout]
 
     def build(self, input_shape: Shape) -> None:
         shapes = list(pairwise((input_shape[-1], *self.widths, 1)))
@@ -72,4 +75,4 @@ class Tower(keras.layers.Layer):
             if self.dropouts:
                 hidden = self.dropouts[depth](hidden, training=training)
             hidden = ops.matmul(hidden, self.kernels[depth + 1])
-        return ops.squeeze(hidden, -1)
+        return hidden

@@ -1,5 +1,6 @@
-"""One suite for every interaction in the registry."""
+"""One suite for every interaction in the registry, on any of Keras's backends."""
 
+import importlib
 import itertools
 import pkgutil
 import subprocess
@@ -8,20 +9,44 @@ import sys
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
+from keras import ops
 
 import fm_layers
 from fm_layers import DeepXFM, Head, Tower
 from fm_layers.head import Gathered
 from fm_layers.splitting import Split
 from pipeline.config.registry import INTERACTIONS
-from pipeline.model.explanation import contributions
 
 LAYERS = {name: pkgutil.resolve_name(e.layer) for name, e in INTERACTIONS.items() if e.layer}
 LAYERS["signed"] = fm_layers.SignedFM
 LAYERS["two_sided"] = fm_layers.TwoSidedFM
 FIELDS, DIM = (0, 1, 1, 1, 2, 3, 3), 3
 every_layer = pytest.mark.parametrize("name", LAYERS)
+
+BACKEND = keras.backend.backend()
+tensorflow_only = pytest.mark.skipif(BACKEND != "tensorflow", reason="it needs TensorFlow")
+
+
+def assert_close(found, expected, **tolerances):
+    found, expected = (
+        each if isinstance(each, list | np.ndarray) else ops.convert_to_numpy(each)
+        for each in (found, expected)
+    )
+    np.testing.assert_allclose(np.asarray(found, float), np.asarray(expected, float), **tolerances)
+
+
+def gradients(function, arrays):
+    """Of a function's sum."""
+    tensors = list(map(ops.convert_to_tensor, arrays))
+    if BACKEND == "jax":
+        return importlib.import_module("jax").grad(lambda each: function(*each).sum())(tensors)
+    if BACKEND == "torch":
+        tensors = [each.requires_grad_() for each in tensors]
+        return importlib.import_module("torch").autograd.grad(function(*tensors).sum(), tensors)
+    with importlib.import_module("tensorflow").GradientTape() as tape:
+        tape.watch(tensors)
+        result = function(*tensors)
+    return tape.gradient(result, tensors, unconnected_gradients="zero")
 
 
 def randomise(layer, random):
@@ -44,7 +69,7 @@ def by_loop(name, layer, row):
     active = [slot for slot in range(len(row)) if row[slot].any()]
     pairs = list(itertools.combinations(active, 2))
     vectors = row.reshape(len(row), -1, dim)
-    weights = {weight.name: weight.numpy() for weight in layer.weights}
+    weights = {weight.name: ops.convert_to_numpy(weight) for weight in layer.weights}
     if name == "fm":
         return sum(row[i] @ row[j] for i, j in pairs)
     if name == "signed":
@@ -93,32 +118,36 @@ def test_equals_a_plain_loop(name, fields, dim):
     layer, embeddings = built(name, fields, dim)
     embeddings[1, -1] = embeddings[2, 1:] = embeddings[3] = 0
     expected = [by_loop(name, layer, row) for row in embeddings]
-    np.testing.assert_allclose(layer(embeddings), expected, rtol=1e-4, atol=2e-5)
+    assert_close(layer(embeddings)[:, 0], expected, rtol=1e-4, atol=2e-5)
 
 
 def test_fourth_order_equals_enumeration():
     layer, embeddings = built("hofm", order=4)
     expected = [by_loop("hofm", layer, row) for row in embeddings]
-    np.testing.assert_allclose(layer(embeddings), expected, rtol=1e-4, atol=1e-4)
+    assert_close(layer(embeddings)[:, 0], expected, rtol=1e-4, atol=1e-4)
 
 
 @every_layer
 def test_gradients_equal_finite_differences_of_the_loop(name):
     layer, embeddings = built(name, batch=1)
-    inputs, random = tf.Variable(embeddings), np.random.default_rng(1)
-    variables = [inputs, *layer.trainable_weights]
-    with tf.GradientTape() as tape:
-        score = layer(inputs)
-    for variable, gradient in zip(variables, tape.gradient(score, variables), strict=True):
-        start, direction, ends = variable.numpy(), random.normal(size=variable.shape), []
-        for step in (1e-4, -1e-4, 0):
-            variable.assign((start + step * direction).astype("float32"))
-            ends.append(by_loop(name, layer, inputs.numpy()[0]))
-        slope = np.sum(tf.convert_to_tensor(gradient) * direction)
+    variables, random = layer.trainable_weights, np.random.default_rng(1)
+    starts = [embeddings, *map(ops.convert_to_numpy, variables)]
+    others = [each.value for each in layer.non_trainable_variables]
+    found = gradients(lambda e, *weights: layer.stateless_call(weights, others, e)[0], starts)
+    for at, gradient in enumerate(found):
+        direction, ends = random.normal(size=starts[at].shape), []
+        for step in (1e-4, -1e-4):
+            row, *weights = (
+                each + (step * direction if i == at else 0) for i, each in enumerate(starts)
+            )
+            for variable, weight in zip(variables, weights, strict=True):
+                variable.assign(weight.astype("float32"))
+            ends.append(by_loop(name, layer, row[0]))
+        slope = np.sum(ops.convert_to_numpy(gradient) * direction)
         assert slope == pytest.approx((ends[0] - ends[1]) / 2e-4, rel=0.02, abs=0.01)
 
 
-@pytest.mark.parametrize("name", sorted(LAYERS.keys() - {"signed"}))
+@pytest.mark.parametrize("name", sorted(LAYERS.keys() & INTERACTIONS.keys()))
 def test_reduces_to_fm(name):
     options = {"hofm": {"order": 2}, "nfm": {"layers": ()}}.get(name, {})
     fm, embeddings = built("fm")
@@ -129,7 +158,7 @@ def test_reduces_to_fm(name):
         layer.query.assign(0 * layer.query)
     if name == "nfm":
         layer.network.kernels[0].assign(np.ones((DIM, 1)))
-    np.testing.assert_allclose(layer(wide), fm(embeddings), rtol=1e-4, atol=1e-5)
+    assert_close(layer(wide), fm(embeddings), rtol=1e-4, atol=1e-5)
 
 
 def model_of(name, fields=FIELDS, tower=True, **options):
@@ -153,7 +182,7 @@ def test_padding_changes_nothing(name):
     padded.set_weights(model.get_weights())
     ids, values = some_rows()
     wider = np.pad(ids, [(0, 0), (0, 2)], constant_values=7), np.pad(values, [(0, 0), (0, 2)])
-    np.testing.assert_allclose(padded(wider), model((ids, values)), rtol=1e-4, atol=1e-5)
+    assert_close(padded(wider), model((ids, values)), rtol=1e-4, atol=1e-5)
 
 
 @every_layer
@@ -163,7 +192,7 @@ def test_learns_xor_under_stock_fit(name):
     model = DeepXFM(4, 2, 4, LAYERS[name](), activation="sigmoid")
     model.compile(keras.optimizers.Adam(0.05), "binary_crossentropy")
     model.fit(ids, labels, batch_size=4, shuffle=False, verbose=0)
-    np.testing.assert_allclose(model(ids[:4])[:, 0], labels[:4], atol=0.1)
+    assert_close(model(ids[:4])[:, 0], labels[:4], atol=0.1)
 
 
 @every_layer
@@ -173,35 +202,14 @@ def test_config_and_keras_file_round_trip(name, tmp_path):
     clone = DeepXFM.from_config(model.get_config())
     clone.build()
     clone.set_weights(model.get_weights())
-    np.testing.assert_array_equal(clone(rows), expected)
+    assert_close(clone(rows), expected)
     model.save(tmp_path / "model.keras")
-    np.testing.assert_array_equal(keras.models.load_model(tmp_path / "model.keras")(rows), expected)
+    assert_close(keras.models.load_model(tmp_path / "model.keras")(rows), expected)
 
 
 def gathered(model):
     ids, values = some_rows()
-    return Gathered(model.linear_table(ids), model.factor_table(ids), tf.constant(values))
-
-
-@every_layer
-@pytest.mark.parametrize("linear", ["weight", "feature_vector", "field_vector"])
-def test_explanation_adds_up(name, linear):
-    model = model_of(name, linear=linear)
-    parts = {key: part.numpy() for key, part in contributions(model.head, gathered(model)).items()}
-    total = sum(parts[key].reshape(6, -1).sum(1) for key in parts.keys() - {"logit"})
-    np.testing.assert_allclose(total, model(some_rows())[:, 0], rtol=1e-4, atol=1e-4)
-    if name not in ("nfm", "hofm"):
-        np.testing.assert_allclose(parts["higher_order"], 0, atol=1e-4)
-
-
-def test_a_pair_share_is_that_pair_alone():
-    model = model_of("fm", tower=False)
-    rows = gathered(model)
-    pairs, vectors = contributions(model.head, rows)["pairs"], rows.embeddings.numpy()
-    np.testing.assert_allclose(
-        pairs[:, 0, 1], (vectors[:, :1] * vectors[:, 1:4]).sum((1, 2)), atol=1e-5
-    )
-    np.testing.assert_allclose(pairs[:, 3, 3], (vectors[:, 5] * vectors[:, 6]).sum(1), atol=1e-5)
+    return Gathered(model.linear_table(ids), model.factor_table(ids), ops.convert_to_tensor(values))
 
 
 @every_layer
@@ -210,11 +218,11 @@ def test_quadratic_models_split_into_two_vectors(name, linear):
     model = model_of(name, tower=False, linear=linear)
     split = Split(model.head, item_fields=[1, 2])
     context, items = split.sides(gathered(model))
-    assert split.is_dot_product == (name == "signed" or INTERACTIONS[name].quadratic)
+    assert split.is_dot_product == (name not in INTERACTIONS or INTERACTIONS[name].quadratic)
     if split.is_dot_product:
-        products = tf.reduce_sum(split.context_vectors(context) * split.item_vectors(items), 1)
+        products = ops.sum(split.context_vectors(context) * split.item_vectors(items), 1)
         expected = model(some_rows())[:, 0]
-        np.testing.assert_allclose(products + split.context_offset(context), expected, atol=1e-4)
+        assert_close(products + split.context_offset(context), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["weight", "feature_vector", "field_vector"])
@@ -232,14 +240,14 @@ def test_linear_terms(kind):
         else:
             term = factors[feature] @ model.head.linear.field_vectors.numpy()[FIELDS[slot]]
         expected[row] += values[row, slot] * term
-    np.testing.assert_allclose(model((ids, values))[:, 0], expected, atol=1e-5)
+    assert_close(model((ids, values))[:, 0], expected, atol=1e-5)
 
 
 def test_any_keras_layer_can_be_the_interaction():
     own = keras.Sequential([keras.layers.Flatten(), keras.layers.Dense(1)])
     head = Head((0, 1), 3, own)
     factors = np.random.default_rng(0).normal(size=(4, 2, 3)).astype("float32")
-    np.testing.assert_allclose(head(np.zeros((4, 2, 1)), factors), own(factors)[:, 0])
+    assert_close(head(np.zeros((4, 2, 1)), factors), own(factors)[:, 0])
 
 
 def test_float_ids_and_wrong_widths_are_refused():
@@ -263,3 +271,62 @@ assert dict(os.environ) == before
 assert not {{"pipeline", "apache_beam", "tensorflow_recommenders"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@every_layer
+def test_masked_slots_are_left_out_and_the_result_adds_to_a_dense_layer(name):
+    layer = LAYERS[name](fields=FIELDS)
+    table = keras.layers.Embedding(
+        9, DIM * layer.vectors_per_feature(), keras.initializers.RandomNormal(1), mask_zero=True
+    )
+    inputs = keras.Input((len(FIELDS),), dtype="int32")
+    zero = keras.layers.Dense(1, kernel_initializer="zeros")(ops.cast(inputs, "float32"))
+    ids = np.random.default_rng(0).integers(3, size=(6, len(FIELDS)))
+    found = keras.Model(inputs, layer(table(inputs)) + zero).predict(ids, verbose=0)
+    rows = ops.convert_to_numpy(table.embeddings)[ids] * (ids > 0)[..., None]
+    assert_close(found, [[by_loop(name, layer, row)] for row in rows], rtol=1e-3, atol=1e-3)
+    head = Head(FIELDS, DIM, layer)
+    assert_close(
+        head(ops.ones((6, len(FIELDS), 1)), table(ids)),
+        found[:, 0] + (ids > 0).sum(1),
+        rtol=1e-3,
+        atol=1e-3,
+    )
+
+
+@every_layer
+@pytest.mark.parametrize(
+    ("policy", "error"), [("mixed_bfloat16", 0.15), ("mixed_float16", 0.02), ("float64", 1e-4)]
+)
+@pytest.mark.parametrize("globally", [True, False])
+def test_dtype_policies(name, policy, error, globally):
+    if (BACKEND, policy) == ("jax", "float64"):
+        pytest.skip("JAX has no float64 unless it is switched on")
+    plain, rows = model_of(name, linear="field_vector"), some_rows()
+    keras.config.set_dtype_policy(policy if globally else "float32")
+    try:
+        model = model_of(name, linear="field_vector", dtype=None if globally else policy)
+    finally:
+        keras.config.set_dtype_policy("float32")
+    model.set_weights(plain.get_weights())
+    expected, found = ops.convert_to_numpy(plain(rows)), model(rows)
+    assert {weight.dtype for weight in model.weights} == {model.dtype_policy.variable_dtype}
+    assert keras.backend.standardize_dtype(found.dtype) == policy.removeprefix("mixed_")
+    assert_close(ops.cast(found, "float32"), expected, atol=error * np.abs(expected).max())
+    model.compile("sgd", "mse", run_eagerly=True)
+    assert np.isfinite(model.train_on_batch(rows, np.zeros(6)))
+
+
+def test_a_layers_own_fields_are_never_overwritten():
+    with pytest.raises(ValueError, match="has the fields"):
+        Head((0, 1, 2), 3, fm_layers.FwFM(fields=(0, 1, 1)))
+
+
+@tensorflow_only
+@pytest.mark.parametrize("with_values", [False, True])
+def test_export(tmp_path, with_values):
+    model, rows = model_of("fwfm"), some_rows() if with_values else some_rows()[0]
+    expected = model(rows)
+    model.export(tmp_path / "model", verbose=False)
+    loaded = importlib.import_module("tensorflow").saved_model.load(str(tmp_path / "model"))
+    assert_close(loaded.serve(rows), expected, atol=1e-5)

@@ -82,7 +82,7 @@ def test_a_large_sketch_is_the_exact_learner(logistic):
         linear, matrix = linear - 0.01 * g * a, matrix - 0.01 * g * np.outer(a, a)
     assert loss == pytest.approx(expected)
     bias, weights, factors = solver.as_signed_fm()
-    served = bias + dense[:, :6] @ weights + SignedFM()(factors[ids] * values[..., None])
+    served = bias + dense[:, :6] @ weights + SignedFM()(factors[ids] * values[..., None])[:, 0]
     np.testing.assert_allclose(served, dense @ linear + (dense @ matrix * dense).sum(1), atol=1e-4)
 
 

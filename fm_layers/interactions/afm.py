@@ -6,10 +6,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from fm_layers.common import Tensor, serializable
+from fm_layers.common import Tensor, constant, serializable
 from fm_layers.interactions.base import Interaction
 
-MASKED = -1e9  # finite, so that a row with no pair gives 0 and not NaN
+MASKED = -1e4  # finite even in float16, so that a row with no pair gives 0 and not NaN
 
 
 @serializable
@@ -18,7 +18,7 @@ class AFM(Interaction):
 
         z_ij = e_i * e_j;   a = softmax_ij <h, relu(z_ij W + b)>;   s = P <p, sum_{i<j} a_ij z_ij>
 
-    `(batch, slots, dim)` -> `(batch,)`. kA + 2A + k parameters, with A = `attention`; cost
+    `(batch, slots, dim)` -> `(batch, 1)`. kA + 2A + k parameters, with A = `attention`; cost
     O(m^2 k A). Pairs with a zero embedding, such as padding, are masked before the softmax.
     The factor P, the row's number of pairs, is not in the paper: with it, even attention is
     exactly FM, so a trained FM is a good start. `dropout` acts on the pooled vector.
@@ -34,7 +34,10 @@ class AFM(Interaction):
 
     def __init__(self, attention: int = 16, dropout: float = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.attention, self.dropout = attention, keras.layers.Dropout(dropout)
+        self.attention, self.dropout = (
+            attention,
+            keras.layers.Dropout(dropout, dtype=self.dtype_policy),
+        )
 
     def create_weights(self) -> None:
         size, add = self.attention, self.add_weight
@@ -46,11 +49,11 @@ class AFM(Interaction):
     def floats_per_row(self, width: int) -> int:
         return len(self.fields) ** 2 * max(width, self.attention)
 
-    def call(self, embeddings: Tensor, training: bool = False) -> Tensor:
+    def score(self, embeddings: Tensor, training: bool = False) -> Tensor:
         return ops.sum(self._pair_terms(embeddings, training), axis=1)
 
     def field_pair_contributions(self, embeddings: Tensor) -> Tensor:
-        membership = np.eye(self.field_count, dtype="float32")[list(self.fields)]
+        membership = constant(np.eye(self.field_count)[list(self.fields)], embeddings)
         first, second = (ops.take(membership, slots, axis=0) for slots in self._pairs())
         terms = ops.einsum("bpf,ph->bfh", self._pair_terms(embeddings)[..., None] * first, second)
         return (terms + ops.transpose(terms, (0, 2, 1))) / 2

@@ -11,10 +11,10 @@ from fm_layers.common import Shape, Tensor
 
 
 class Interaction(keras.layers.Layer):
-    """Turns embeddings `(batch, slots, width)` into one number per row, `(batch,)`.
+    """Turns embeddings `(batch, slots, width)` into one number per row, `(batch, 1)`.
 
-    A padded slot's embedding is zero. `fields` gives the field of each slot; by default every
-    slot is a field, and a `Head` fills it in.
+    A padded slot's embedding is zero, or masked. `fields` gives the field of each slot; by default
+    every slot is a field, and a `Head` fills it in.
     """
 
     def __init__(self, fields: Sequence[int] | None = None, **kwargs: Any) -> None:
@@ -41,6 +41,20 @@ class Interaction(keras.layers.Layer):
 
     def create_weights(self) -> None:
         """Add the layer's own weights; `dim` and `field_count` are known by now."""
+
+    def call(
+        self, embeddings: Tensor, mask: Tensor | None = None, training: bool = False
+    ) -> Tensor:
+        if mask is not None:
+            embeddings = ops.where(mask[..., None], embeddings, ops.zeros((), embeddings.dtype))
+        return self.score(embeddings, training)[:, None]
+
+    def score(self, embeddings: Tensor, training: bool = False) -> Tensor:
+        """The layer's equation, as `(batch,)`."""
+        raise NotImplementedError
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None) -> None:
+        """The slots are gone, and so is their mask."""
 
     def floats_per_row(self, width: int) -> int:
         """The size of the largest thing computed for one row, by which callers size batches."""
@@ -70,7 +84,7 @@ class SumsInteraction(Interaction):
     def from_sums(self, total: Tensor, squares: Tensor, training: bool = False) -> Tensor:
         raise NotImplementedError
 
-    def call(self, embeddings: Tensor, training: bool = False) -> Tensor:
+    def score(self, embeddings: Tensor, training: bool = False) -> Tensor:
         total, squares = ops.sum(embeddings, axis=1), ops.sum(ops.square(embeddings), axis=1)
         return self.from_sums(total, squares, training)
 
@@ -91,7 +105,7 @@ class QuadraticInteraction(Interaction):
     def pair_term(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
         return _half_product(embeddings, self.partner(ops.stop_gradient(embeddings), fields))
 
-    def call(self, embeddings: Tensor, training: bool = False) -> Tensor:
+    def score(self, embeddings: Tensor, training: bool = False) -> Tensor:
         return self.pair_term(embeddings, self.fields)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from keras import ops
 
-from fm_layers.common import Tensor, pool, serializable, spread
+from fm_layers.common import Tensor, constant, pool, serializable, spread
 from fm_layers.interactions.base import QuadraticInteraction
 
 
@@ -15,7 +15,7 @@ class FFM(QuadraticInteraction):
 
         s = sum_{i<j} <e_i[f(j)], e_j[f(i)]>
 
-    `(batch, slots, F * dim)` -> `(batch,)`. The table is F times as wide as FM's; cost O(mFk).
+    `(batch, slots, F * dim)` -> `(batch, 1)`. The table is F times as wide as FM's; cost O(mFk).
     Unlike libffm, rows are not scaled to unit length.
     Juan et al. 2016, "Field-aware Factorization Machines for CTR Prediction".
 
@@ -33,5 +33,5 @@ class FFM(QuadraticInteraction):
         count, dim = self.field_count, self.dim
         pooled = ops.reshape(pool(embeddings, fields, count), (-1, count, count, dim))
         facing = ops.reshape(ops.transpose(pooled, (0, 2, 1, 3)), (-1, count, count * dim))
-        own_field = np.eye(count, dtype="float32")[list(fields)].repeat(dim, axis=1)
+        own_field = constant(np.eye(count)[list(fields)].repeat(dim, axis=1), embeddings)
         return spread(facing, fields) - embeddings * own_field

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from fm_layers.common import Tensor, pool, spread
+from fm_layers.common import Tensor, constant, pool, spread
 from fm_layers.interactions.base import QuadraticInteraction
 
 
@@ -41,15 +41,14 @@ class FieldPairInteraction(QuadraticInteraction):
         first, second = np.triu_indices(self.field_count)
         pair_index = np.empty((self.field_count, self.field_count), "int32")
         pair_index[first, second] = pair_index[second, first] = np.arange(len(first))
-        return ops.take(self.pair_weights, pair_index, axis=0)
+        kernels = ops.take(self.pair_weights, pair_index.ravel(), axis=0)
+        return ops.reshape(kernels, (*pair_index.shape, *kernels.shape[1:]))
 
     def partner(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
         count, kernels = self.field_count, self.kernels()
         pooled = pool(embeddings, fields, count)
-        others = (1 - np.eye(count, dtype="float32")).reshape(
-            count, count, *[1] * (len(kernels.shape) - 2)
-        )
-        partners = spread(self.across(pooled, kernels * others), fields)
+        others = (1 - np.eye(count)).reshape(count, count, *[1] * (len(kernels.shape) - 2))
+        partners = spread(self.across(pooled, kernels * constant(others, kernels)), fields)
         if len(set(fields)) == len(fields):
             return partners
         flat = ops.reshape(kernels, (count * count, *kernels.shape[2:]))

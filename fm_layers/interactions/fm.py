@@ -14,7 +14,7 @@ class FM(SumsInteraction, QuadraticInteraction):
 
         s = sum_{i<j} <e_i, e_j> = (|sum_i e_i|^2 - sum_i |e_i|^2) / 2
 
-    `(batch, slots, dim)` -> `(batch,)`. No parameters of its own; cost O(mk).
+    `(batch, slots, dim)` -> `(batch, 1)`. No parameters of its own; cost O(mk).
     Rendle 2010, "Factorization Machines".
 
     Example:
@@ -27,7 +27,7 @@ class FM(SumsInteraction, QuadraticInteraction):
         return ops.sum(ops.square(total) - squares, axis=-1) / 2
 
     def pair_term(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
-        return self.call(embeddings)
+        return self.score(embeddings)
 
     def partner(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
         return ops.sum(embeddings, axis=1, keepdims=True) - embeddings

@@ -3,7 +3,7 @@
 import numpy as np
 from keras import ops
 
-from fm_layers.common import Tensor, serializable
+from fm_layers.common import Tensor, constant, serializable
 from fm_layers.interactions.field_pairs import FieldPairInteraction
 
 
@@ -13,7 +13,7 @@ class FmFM(FieldPairInteraction):
 
         s = sum_{i<j} <e_i M_f(i)f(j), e_j>,   with M_hf the transpose of M_fh
 
-    `(batch, slots, dim)` -> `(batch,)`. k^2 F(F+1)/2 parameters; cost O(F^2 k^2). All fields
+    `(batch, slots, dim)` -> `(batch, 1)`. k^2 F(F+1)/2 parameters; cost O(F^2 k^2). All fields
     have the same k. Sun et al. 2021, "FM2: Field-matrixed Factorization Machines".
 
     Example:
@@ -32,5 +32,5 @@ class FmFM(FieldPairInteraction):
         stored = super().kernels()
         # 1 above the diagonal, 0 below it, and 1/2 on it, which makes M_ff symmetric.
         upright = np.triu(np.ones((self.field_count,) * 2)) - np.eye(self.field_count) / 2
-        upright = upright.astype("float32")[..., None, None]
+        upright = constant(upright[..., None, None], stored)
         return stored * upright + ops.transpose(stored, (0, 1, 3, 2)) * (1 - upright)

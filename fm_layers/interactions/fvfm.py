@@ -13,7 +13,7 @@ class FvFM(FieldPairInteraction):
 
         s = sum_{i<j} <e_i * d_f(i)f(j), e_j>
 
-    `(batch, slots, dim)` -> `(batch,)`. kF(F+1)/2 parameters; cost O(F^2 k).
+    `(batch, slots, dim)` -> `(batch, 1)`. kF(F+1)/2 parameters; cost O(F^2 k).
     Sun et al. 2021, "FM2: Field-matrixed Factorization Machines".
 
     Example:

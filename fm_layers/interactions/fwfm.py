@@ -13,7 +13,7 @@ class FwFM(FieldPairInteraction):
 
         s = sum_{i<j} r_f(i)f(j) <e_i, e_j>
 
-    `(batch, slots, dim)` -> `(batch,)`. F(F+1)/2 parameters; cost O(F^2 k).
+    `(batch, slots, dim)` -> `(batch, 1)`. F(F+1)/2 parameters; cost O(F^2 k).
     Pan et al. 2018, "Field-weighted Factorization Machines".
 
     Example:

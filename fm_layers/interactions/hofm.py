@@ -15,7 +15,7 @@ class HigherOrderFM(Interaction):
 
         s = sum_{d=2..order} sum_{i_1<...<i_d} <e_i1[d], ..., e_id[d]>
 
-    `(batch, slots, (order - 1) * dim)` -> `(batch,)`. No parameters of its own; cost O(mkd) for
+    `(batch, slots, (order - 1) * dim)` -> `(batch, 1)`. No parameters of its own; cost O(mkd) for
     order d. Blondel et al. 2016, "Higher-Order Factorization Machines".
 
     Args:
@@ -38,7 +38,7 @@ class HigherOrderFM(Interaction):
         # The higher orders start small, but not at zero, where they would have no gradient.
         return np.concatenate([factors, *[factors / 10] * (self.order - 2)], axis=1)
 
-    def call(self, embeddings: Tensor) -> Tensor:
+    def score(self, embeddings: Tensor, training: bool = False) -> Tensor:
         blocks = ops.split(embeddings, self.order - 1, axis=-1)
         terms = [_subset_products(block, size) for size, block in enumerate(blocks, start=2)]
         return ops.sum(sum(terms), axis=-1)

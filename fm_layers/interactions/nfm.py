@@ -17,7 +17,7 @@ class NFM(SumsInteraction):
 
         z = sum_{i<j} e_i * e_j;   s = tower(dropout(batch_norm(z)))
 
-    `(batch, slots, dim)` -> `(batch,)`. Cost O(mk) plus the network's, whose parameters do not
+    `(batch, slots, dim)` -> `(batch, 1)`. Cost O(mk) plus the network's, whose parameters do not
     depend on the number of fields. He and Chua 2017, "Neural Factorization Machines for Sparse
     Predictive Analytics".
 
@@ -38,9 +38,10 @@ class NFM(SumsInteraction):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.norm = keras.layers.BatchNormalization(momentum=0.9) if batch_norm else None
-        self.pair_dropout = keras.layers.Dropout(pair_dropout)
-        self.network = Tower(layers, dropout, batch_norm)
+        policy = {"dtype": self.dtype_policy}
+        self.norm = keras.layers.BatchNormalization(momentum=0.9, **policy) if batch_norm else None
+        self.pair_dropout = keras.layers.Dropout(pair_dropout, **policy)
+        self.network = Tower(layers, dropout, batch_norm, **policy)
 
     def create_weights(self) -> None:
         for layer in filter(None, (self.norm, self.network)):
@@ -50,7 +51,7 @@ class NFM(SumsInteraction):
         pairs = (ops.square(total) - squares) / 2
         if self.norm is not None:
             pairs = self.norm(pairs, training=training)
-        return self.network(self.pair_dropout(pairs, training=training), training=training)
+        return self.network(self.pair_dropout(pairs, training=training), training=training)[:, 0]
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {

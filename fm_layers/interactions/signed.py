@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from keras import ops
 
-from fm_layers.common import Tensor, serializable
+from fm_layers.common import Tensor, constant, serializable
 from fm_layers.interactions.base import QuadraticInteraction
 
 
@@ -15,7 +15,7 @@ class SignedFM(QuadraticInteraction):
 
         s = |sum_i p_i|^2 - |sum_i n_i|^2,   where e_i = (p_i, n_i)
 
-    `(batch, slots, 2 * dim)` -> `(batch,)`. No parameters of its own; cost O(mk).
+    `(batch, slots, 2 * dim)` -> `(batch, 1)`. No parameters of its own; cost O(mk).
     Luo et al. 2018, "Sketched Follow-The-Regularized-Leader for Online Factorization Machine".
 
     Example:
@@ -28,5 +28,5 @@ class SignedFM(QuadraticInteraction):
         return 2
 
     def partner(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
-        signs = np.repeat(np.array([2, -2], "float32"), self.dim)
+        signs = constant(np.repeat([2, -2], self.dim), embeddings)
         return ops.sum(embeddings, axis=1, keepdims=True) * signs + ops.zeros_like(embeddings)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from fm_layers.common import Tensor, serializable
+from fm_layers.common import Tensor, constant, serializable
 from fm_layers.interactions.base import QuadraticInteraction
 
 
@@ -16,7 +16,7 @@ class TwoSidedFM(QuadraticInteraction):
 
         s = <sum_{i in context} e_i, sum_{j in item} e_j>
 
-    `(batch, slots, dim)` -> `(batch,)`. No parameters of its own; cost O(mk).
+    `(batch, slots, dim)` -> `(batch, 1)`. No parameters of its own; cost O(mk).
     Chen et al. 2012, "SVDFeature: A Toolkit for Feature-based Collaborative Filtering".
 
     Args:
@@ -33,12 +33,11 @@ class TwoSidedFM(QuadraticInteraction):
         self.item_fields = tuple(item_fields)
 
     def partner(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
-        is_item = np.isin(fields, self.item_fields)[:, None]
+        is_item = constant(np.isin(fields, self.item_fields)[:, None], embeddings)
         context, item = (
-            ops.sum(ops.where(side, embeddings, 0), axis=1, keepdims=True)
-            for side in (~is_item, is_item)
+            ops.sum(embeddings * side, axis=1, keepdims=True) for side in (1 - is_item, is_item)
         )
-        return ops.where(is_item, context, item)
+        return is_item * context + (1 - is_item) * item
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"item_fields": self.item_fields}

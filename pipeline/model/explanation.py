@@ -23,7 +23,7 @@ def contributions(head: Head, rows: Gathered) -> dict[str, tf.Tensor]:
         upper = np.triu(np.ones((count, count), np.float32)) - np.eye(count, dtype=np.float32) / 2
         pairs = (halves + tf.transpose(halves, [0, 2, 1])) * upper
     if head.tower is not None:
-        tower = head.tower(head.tower_input(embeddings, head.fields))
+        tower = head.tower(head.tower_input(embeddings, head.fields))[:, 0]
     scaled = {
         "fields": head.linear_contributions(rows, head.fields) @ membership,
         "pairs": pairs,
