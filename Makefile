@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow lint wheel-check bench bench-accuracy test-runner
+.PHONY: install demo test test-slow lint wheel-check bench bench-accuracy test-runner test-backends
 
 install: .venv/installed
 
@@ -32,14 +32,29 @@ wheel-check: install
 	cd "$$folder"; venv/bin/xfm demo; \
 	venv/bin/xfm init xfm-demo/next-day.csv --label click > own.yaml; venv/bin/xfm run own.yaml
 
-# Two worker processes, and then Prism, which Go builds at the version of the installed Beam.
-test-runner: install
-	XFM_BEAM_ARGS="--direct_running_mode=multi_processing --direct_num_workers=2" \
-		$(BIN)/pytest tests/test_preprocess.py -k portable_runner
+$(BIN)/fake-gcs-server: | install
+	GOBIN=$(CURDIR)/$(BIN) go install github.com/fsouza/fake-gcs-server@v1.56.1
+
+$(BIN)/prism: | install
 	GOBIN=$(CURDIR)/$(BIN) go install github.com/apache/beam/sdks/v2/go/cmd/prism@v$$($(BIN)/python \
 		-c "from importlib.metadata import version; print(version('apache-beam'))")
-	XFM_BEAM_ARGS="--runner=PrismRunner --prism_location=$(CURDIR)/$(BIN)/prism --environment_type=LOOPBACK" \
+
+# Go builds Prism, and a GCS server.
+test-runner: $(BIN)/prism $(BIN)/fake-gcs-server
+	XFM_BEAM_ARGS="--direct_running_mode=multi_processing --direct_num_workers=2" \
 		$(BIN)/pytest tests/test_preprocess.py -k portable_runner
+	XFM_BEAM_ARGS="--runner=PrismRunner --prism_location=$(CURDIR)/$(BIN)/prism --environment_type=LOOPBACK" \
+		$(BIN)/pytest tests/test_preprocess.py tests/test_runners.py tests/test_buckets.py -k "runner or buckets"
+
+.venv-backends/installed: constraints.txt
+	$(PYTHON) -m venv .venv-backends
+	.venv-backends/bin/pip install --quiet --constraint $< keras jax torch pytest pyarrow pydantic pyyaml
+	touch $@
+
+test-backends: .venv-backends/installed
+	for backend in jax torch; do \
+		KERAS_BACKEND=$$backend .venv-backends/bin/python -m pytest --noconftest tests/test_interactions.py || exit; \
+	done
 
 # xLearn is compiled on install, and needs cmake and a C++ compiler.
 .venv-peers/installed: benchmarks/peers/requirements.txt

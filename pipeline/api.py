@@ -1,6 +1,6 @@
 """The commands as Python functions, for notebooks and schedulers.
 
-Each takes a `Config` from `load_config`, and raises `UserError` for a mistake in it or the data.
+Each takes a `Config`, or what `load_config` takes, and raises `UserError` for a user's mistake.
 """
 
 from collections.abc import Sequence
@@ -9,20 +9,24 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
+from pydantic import PositiveInt
 
 from pipeline.runtime.process import contained, import_tensorflow
 
 import_tensorflow()  # before any module that would import it aloud
 
 from fm_layers import DeepXFM
+from pipeline.arguments import AnyConfig, Frame, Path, checked
 from pipeline.config import Config, load_config
 from pipeline.errors import UserError
+from pipeline.estimators import XFMClassifier, XFMRanker, XFMRegressor
+from pipeline.evaluation.report import Page
 from pipeline.evaluation.versions import evaluate_version
 from pipeline.model.checkpoints import Trained
-from pipeline.runs import pointer
-from pipeline.runs.commands import prune, rollback, status
+from pipeline.runs import commands, pointer
 from pipeline.runs.matching import entry_of
 from pipeline.runs.run import Run
+from pipeline.runtime import files
 from pipeline.runtime.console import say
 from pipeline.serving.batch import Scorer
 from pipeline.serving.outputs import check_output, recommendations, write_tables
@@ -31,21 +35,27 @@ from pipeline.serving.stage import write_item_vectors
 from pipeline.stages import Stages
 from pipeline.workflows.compare import compare_models
 from pipeline.workflows.daily import next_day
+from pipeline.workflows.init import drafted_config
 from pipeline.workflows.planning import planning, prepared_records
 
 __all__ = [
     "Config",
     "UserError",
+    "XFMClassifier",
+    "XFMRanker",
+    "XFMRegressor",
     "compare",
     "evaluate",
     "explain",
     "export",
+    "init",
     "load_config",
     "load_model",
     "predict",
     "preprocess",
     "prune",
     "recommend",
+    "report",
     "rollback",
     "run",
     "status",
@@ -55,7 +65,38 @@ __all__ = [
 ]
 
 
-def run(config: Config, beam_args: Sequence[str] = (), restart: bool = False) -> dict[str, Any]:
+@checked
+def init(
+    data: Path | Frame,
+    label: str | int | None = None,
+    objective: str | None = None,
+    implicit: bool = False,
+    tables: Sequence[Path] = (),
+    workdir: Path | None = None,
+) -> Config:
+    """The config that `xfm init` drafts.
+
+    Args:
+        data: a file, folder or glob; or rows, which are then saved in the workdir.
+        label: the column to predict; with no header, its number.
+        objective: by default, the one that suits the label.
+        implicit: whether every row is a user choosing an item.
+        tables: files to join to the log.
+        workdir: by default, a folder in `runs`.
+
+    Returns:
+        The config.
+
+    Example:
+        run(init(frame, label="click"))
+    """
+    return drafted_config(
+        data, None if label is None else str(label), objective, implicit, tables, workdir
+    )
+
+
+@checked
+def run(config: AnyConfig, beam_args: Sequence[str] = (), restart: bool = False) -> dict[str, Any]:
     """All four stages, skipping what is up to date.
 
     Args:
@@ -73,12 +114,19 @@ def run(config: Config, beam_args: Sequence[str] = (), restart: bool = False) ->
         return Stages(planner, partial(choose, True)).all(restart)
 
 
-def update(config: Config, data: str | Sequence[str], force: bool = False) -> dict[str, Any]:
+@checked
+def update(
+    config: AnyConfig,
+    data: Path | Sequence[Path],
+    force: bool = False,
+    beam_args: Sequence[str] = (),
+) -> dict[str, Any]:
     """Continue the served model on the logs that are new to it, and publish the next version.
 
     Args:
         data: files, folders or globs.
         force: whether to publish although the checks fail.
+        beam_args: Beam's own options, such as `--runner=...`.
 
     Returns:
         The metrics of the model that is now served.
@@ -86,7 +134,7 @@ def update(config: Config, data: str | Sequence[str], force: bool = False) -> di
     Example:
         update(config, "logs/")["before_update"]["logloss"]
     """
-    with planning(config, build=True) as planner:
+    with planning(config, build=True, beam_args=beam_args) as planner:
         today = next_day(planner.run, planner.config, [data] if isinstance(data, str) else data)
         stages = Stages(planner, partial(planner.update, today, force), force)
         if stages.plan.is_served:
@@ -97,7 +145,8 @@ def update(config: Config, data: str | Sequence[str], force: bool = False) -> di
         return stages.all()
 
 
-def preprocess(config: Config, beam_args: Sequence[str] = ()) -> dict[str, Any]:
+@checked
+def preprocess(config: AnyConfig, beam_args: Sequence[str] = ()) -> dict[str, Any]:
     """Raw files to records, unless they are up to date.
 
     Args:
@@ -112,7 +161,8 @@ def preprocess(config: Config, beam_args: Sequence[str] = ()) -> dict[str, Any]:
     return prepared_records(config, beam_args).report
 
 
-def train(config: Config) -> pd.DataFrame:
+@checked
+def train(config: AnyConfig) -> pd.DataFrame:
     """Train on the records, or resume.
 
     Returns:
@@ -129,8 +179,9 @@ def train(config: Config) -> pd.DataFrame:
     return pd.json_normalize(history).set_axis(pd.RangeIndex(1, len(history) + 1, name="epoch"))
 
 
+@checked
 def evaluate(
-    config: Config, data: str | Sequence[str] | None = None, version: int | None = None
+    config: AnyConfig, data: Path | Sequence[Path] | None = None, version: int | None = None
 ) -> dict[str, Any]:
     """Write metrics.json and report.html, or measure an export on other rows.
 
@@ -155,7 +206,24 @@ def evaluate(
         return results
 
 
-def export(config: Config, item_vectors: str | None = None) -> str:
+@checked
+def report(config: AnyConfig) -> Page:
+    """The report of the model trained with this config, or else of the served one.
+
+    Returns:
+        Its HTML, as text that a notebook shows as a page.
+
+    Example:
+        report(config)
+    """
+    run = Run.of(config)
+    if not files.exists(path := f"{run.folder.training(entry_of(run, config).id)}/report.html"):
+        raise UserError("this model has no report yet. Call `run` or `evaluate` first")
+    return Page(files.read_bytes(path).decode())
+
+
+@checked
+def export(config: AnyConfig, item_vectors: Path | None = None) -> str:
     """Check the trained model, and publish it as the next version.
 
     Args:
@@ -181,8 +249,9 @@ def export(config: Config, item_vectors: str | None = None) -> str:
         return folder
 
 
+@checked
 @contained()
-def predict(config: Config, rows: pd.DataFrame, version: int | None = None) -> pd.DataFrame:
+def predict(config: AnyConfig, rows: Frame, version: int | None = None) -> pd.DataFrame:
     """Score rows with an export.
 
     Args:
@@ -199,8 +268,9 @@ def predict(config: Config, rows: pd.DataFrame, version: int | None = None) -> p
     return scorer.score(scorer.read_frame(rows)).to_pandas().set_axis(rows.index)
 
 
+@checked
 @contained()
-def explain(config: Config, rows: pd.DataFrame, version: int | None = None) -> pd.DataFrame:
+def explain(config: AnyConfig, rows: Frame, version: int | None = None) -> pd.DataFrame:
     """Divide each row's logit among its fields and their pairs.
 
     Args:
@@ -217,12 +287,13 @@ def explain(config: Config, rows: pd.DataFrame, version: int | None = None) -> p
     return scorer.explain(scorer.read_frame(rows), rows.index)
 
 
+@checked
 @contained()
 def recommend(
-    config: Config,
-    rows: pd.DataFrame | str | None = None,
+    config: AnyConfig,
+    rows: Path | Frame | None = None,
     k: int = 10,
-    output: str | None = None,
+    output: Path | None = None,
     include_seen: bool = False,
     version: int | None = None,
     beam_args: Sequence[str] = (),
@@ -257,7 +328,8 @@ def recommend(
     return None
 
 
-def compare(config: Config, models: Sequence[str]) -> pd.DataFrame:
+@checked
+def compare(config: AnyConfig, models: Sequence[str]) -> pd.DataFrame:
     """Train several models and the linear baseline on the same records.
 
     Args:
@@ -272,7 +344,8 @@ def compare(config: Config, models: Sequence[str]) -> pd.DataFrame:
     return compare_models(config, models)
 
 
-def tune(config: Config, trials: int, keep_model: bool = False) -> Config:
+@checked
+def tune(config: AnyConfig, trials: PositiveInt, keep_model: bool = False) -> Config:
     """Search the model's settings on the validation rows.
 
     Args:
@@ -290,8 +363,9 @@ def tune(config: Config, trials: int, keep_model: bool = False) -> Config:
     return tune_model(config, trials, keep_model)
 
 
+@checked
 @contained()
-def load_model(config: Config) -> DeepXFM:
+def load_model(config: AnyConfig) -> DeepXFM:
     """The model trained with this config, or else the served one.
 
     Returns:
@@ -302,3 +376,10 @@ def load_model(config: Config) -> DeepXFM:
     """
     run = Run.of(config)
     return Trained(run.folder.training(entry_of(run, config).id)).model.to_keras()
+
+
+status, rollback, prune = (
+    checked(commands.status),
+    checked(commands.rollback),
+    checked(commands.prune),
+)

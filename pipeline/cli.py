@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -63,6 +64,12 @@ def with_config(command: Callable[..., None]) -> Callable[..., None]:
     vars(load_and_run)["__signature__"] = inspect.Signature([path, *others, sets])
     app.command(command.__name__, help=command.__doc__)(load_and_run)
     return command
+
+
+def _apart(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Paths, and the Beam options that follow them."""
+    paths = list(takewhile(lambda word: not word.startswith("--"), arguments))
+    return paths, arguments[len(paths) :]
 
 
 def _show_metrics(results: dict[str, Any]) -> None:
@@ -183,11 +190,16 @@ def export(
 @with_config
 def update(
     config: Config,
-    data: Annotated[list[str], typer.Argument(metavar="DATA...", help="The new logs.")],
+    data: Annotated[
+        list[str], typer.Argument(metavar="DATA... [-- BEAM_OPTIONS]", help="The new logs.")
+    ],
     force: Annotated[bool, typer.Option("--force", help="Publish although checks fail.")] = False,
 ) -> None:
     """Continue the served model on new logs, and export the next version."""
-    _show_metrics(api.update(config, data, force))
+    logs, beam_args = _apart(data)
+    if not logs:
+        raise UserError("name the new logs before Beam's options")
+    _show_metrics(api.update(config, logs, force, beam_args))
 
 
 @with_config
@@ -243,13 +255,12 @@ def recommend(
     version: Version = None,
 ) -> None:
     """Write the best items for every known user, or for each row of a file."""
-    given = arguments or []
-    rows = given.pop(0) if given and not given[0].startswith("--") else None
-    if given and not given[0].startswith("--"):
-        raise UserError(f"unexpected argument {given[0]!r}. Quote a glob for the shell")
+    rows, beam_args = _apart(arguments or [])
+    if rows[1:]:
+        raise UserError(f"unexpected argument {rows[1]!r}. Quote a glob for the shell")
     if not output:
         raise UserError("name a file for the recommendations with --output")
-    api.recommend(config, rows, k, output, include_seen, version, given)
+    api.recommend(config, next(iter(rows), None), k, output, include_seen, version, beam_args)
 
 
 @with_config

@@ -10,6 +10,7 @@ import tensorflow as tf
 from pipeline.config.loading import changed, to_yaml, validate
 from pipeline.features.records import SPLITS, Records, concatenate
 from pipeline.model.checkpoints import Trained
+from pipeline.reading import cutting, split_file
 from pipeline.runs.matching import entry_of
 from pipeline.runs.run import Run
 
@@ -115,3 +116,9 @@ def records_dir(config):
 def trained_of(config):
     run = Run.of(config)
     return Trained(run.folder.training(entry_of(run, config).id))
+
+
+def cut_file(*arguments):
+    """`split_file`, as a job on several workers cuts it."""
+    stretches = cutting.stretches([[(0, chunk) for chunk in split_file(*arguments)]])
+    return [chunk for _, chunk in cutting.join(map(cutting.survey, stretches))]

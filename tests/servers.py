@@ -38,9 +38,9 @@ class Server:
 
 
 @contextmanager
-def serving(config):
+def serving(config, cwd=None):
     command = [*XFM, "serve", str(config), "--builtin", "--port", "0", "--grpc-port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=cwd) as process:
         try:
             lines = (re.search(r"(http\S+/(\S+)):predict.* (\d+)", line) for line in process.stdout)
             yield Server(*next(filter(None, lines)).groups())

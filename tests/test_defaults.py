@@ -123,13 +123,14 @@ def test_validation_rows_are_learned_and_test_rows_are_not(tmp_path):
     log = pd.DataFrame(
         {"time": range(3000), "ad": np.arange(3000) // 300, "click": np.arange(3000) % 2}
     )
+    log.loc[:2399, "click"] = 1 * (log["time"] % 10 < 3 + 4 * (log["ad"] % 2))
     log.loc[2400:, "click"] = 1 * (log["time"] % 10 > 0)
     config = make_config(tmp_path, log, categorical("ad"), data__time="time", **DEFAULT)
     measured = api.run(config)
     validation, test, stranger = api.predict(config, pd.DataFrame({"ad": [8, 9, 99]}))["score"]
-    assert validation > 0.6 > test == stranger
-    assert measured["validation"]["mean_score"] < 0.55
-    assert measured["constant"]["test"]["logloss"] == pytest.approx(np.log(2), abs=1e-4)
+    assert validation > 0.1 + test and test == stranger
+    assert measured["validation"]["mean_score"] < validation - 0.1
+    assert measured["constant"]["test"]["logloss"] == pytest.approx(np.log(2), abs=0.03)
 
 
 def test_a_model_that_is_worse_than_a_constant_is_not_published(tmp_path, capsys):

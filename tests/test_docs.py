@@ -1,5 +1,7 @@
 """The docs' `python` and `sh` blocks run, and the config reference is complete."""
 
+import ast
+import json
 import os
 import re
 import shlex
@@ -9,10 +11,13 @@ import typing
 from pathlib import Path
 
 import keras
+import nbclient
+import nbformat
 import numpy as np
 import pytest
 import yaml
 from pydantic import BaseModel
+from servers import serving
 from typer.testing import CliRunner
 
 import fm_layers
@@ -52,6 +57,49 @@ def test_examples_run(page, tmp_path, monkeypatch):
             check=True,
             env=os.environ | {"TF_USE_LEGACY_KERAS": "1"},
         )
+
+
+@pytest.mark.slow
+def test_the_notebook_runs(tmp_path):
+    notebook = nbformat.read(ROOT / "docs/walkthrough.ipynb", 4)
+    nbclient.execute(notebook, cwd=str(tmp_path))
+    shown = [
+        out["data"] for cell in notebook.cells for out in cell.get("outputs", ()) if "data" in out
+    ]
+    ours, linear = ast.literal_eval(shown[1]["text/plain"])
+    assert ours > linear
+    assert any("<iframe" in each.get("text/html", "") for each in shown)
+
+
+@pytest.mark.slow
+def test_the_readme_leads_to_scores_and_the_clients_run(tmp_path):
+    """On free ports, and with this environment in place of the one that `make demo` installs."""
+    demo, start, *request = blocks(ROOT / "README.md", "console")[0].splitlines()
+    (tmp_path / ".venv").symlink_to(sys.prefix)
+    make = [*shlex.split(demo, comments=True), "-f", ROOT / "Makefile", "--assume-old=install"]
+    subprocess.run(make, cwd=tmp_path, check=True)
+    program, command, config, _ = start.split()
+    assert (tmp_path / program).exists() and command == "serve"
+    with serving(config, cwd=tmp_path) as server:
+
+        def printed(*command):
+            ports = {
+                "localhost:8501": server.url.split("/")[2],
+                "localhost:8500": server.grpc_address,
+            }
+            code = re.sub("|".join(ports), lambda found: ports[found[0]], command[-1])
+            options = {"cwd": tmp_path, "env": os.environ | {"no_proxy": "127.0.0.1"}, "text": True}
+            return subprocess.check_output([*command[:-1], code], **options)
+
+        scores = json.loads(printed("sh", "-c", "\n".join(request)))["predictions"]
+        assert len(scores) == 2 and all(0 < score < 1 for score in scores)
+        clients = "\n".join(blocks(ROOT / "docs/serving.md", "py"))
+        by_rest, by_grpc = map(json.loads, printed(sys.executable, "-c", clients).splitlines())
+        assert 0 < by_rest[0] == pytest.approx(by_grpc[0], abs=1e-6)
+    write_demo(tmp_path / "small/xfm-demo", rows=6000)
+    [example] = blocks(ROOT / "README.md", "python")
+    subprocess.run([sys.executable, "-c", example], cwd=tmp_path / "small", check=True)
+    assert (tmp_path / "small/models/ads/1/saved_model.pb").exists()
 
 
 @pytest.mark.parametrize(

@@ -101,7 +101,7 @@ def test_records_and_checkpoint(config):
 
 def test_the_schema_still_means_the_same_rows(config):
     run = Run.of(config)
-    export_model(run, config, run.model_entry(), trained_of(config), None)
+    export_model(run, config, run.model_entry(), trained_of(config), None, False)
     [score] = api.predict(config, pd.DataFrame([RAW]))["score"]
     assert score == pytest.approx(expit(expected_logit()), abs=1e-5)
 

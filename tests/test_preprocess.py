@@ -15,6 +15,7 @@ from helpers import (
     all_rows,
     categorical,
     change,
+    cut_file,
     make_config,
     read_split,
     records_dir,
@@ -26,7 +27,7 @@ from pipeline.errors import UserError
 from pipeline.features.records import SPLITS, Records
 from pipeline.preprocess import parse, shards, write
 from pipeline.preprocess.stage import Order, make_job
-from pipeline.reading import framing, split_file
+from pipeline.reading import framing
 from pipeline.runs.ledger import InputFile
 
 
@@ -262,10 +263,10 @@ def test_a_retried_bundle_changes_nothing(ads, tmp_path):
     config = make_config(tmp_path, ads)
     order = Order(config, [InputFile(split="train", path=config.data.train[0])])
     job = pickle.loads(pickle.dumps(make_job(order, str(tmp_path / "staging"))))
-    chunks = list(split_file(job.inputs[0].path, job.data, job.columns, scan=True))
+    chunks = cut_file(job.inputs[0].path, job.data, job.columns)
 
     def attempt():
-        parts = [part for chunk in chunks for part, _ in parse.parse_chunk((0, chunk), job)]
+        parts = [part for chunk in chunks for part in parse.parse_chunk((0, chunk), job)[1]]
         return repr(parts), {path: path.read_bytes() for path in Path(job.scratch).iterdir()}
 
     assert len(chunks) > 1

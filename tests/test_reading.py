@@ -4,13 +4,13 @@ import io
 import json
 import re
 from contextlib import suppress
-from functools import partial
 from itertools import takewhile
 from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from helpers import cut_file
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -161,7 +161,7 @@ def test_noise_is_read_the_same_however_it_is_cut(folder, content, size):
     whole = read(folder / "noise.csv", CLEAN + content)
     with mock.patch.object(framing, "PIECE_BYTES", size):
         assert read(folder / "noise.csv") == whole
-        with mock.patch.object(sources, "split_file", partial(sources.split_file, scan=True)):
+        with mock.patch.object(sources, "split_file", cut_file):
             assert read(folder / "noise.csv") == whole
     assert whole[0][:3] == ROWS
 
@@ -308,9 +308,10 @@ def test_spellings_of_a_time(folder, spelling):
 
 
 def test_an_ambiguous_date_needs_its_format(folder):
-    columns = [Column("_t", "t", "time")]
+    columns = [Column("_time", "t", "time")]
     assert "data.time_format" in read(folder / "t.csv", b"y,t\n1,05/03/2024\n", columns)[1][2]
-    assert read(folder / "t.csv", None, columns, time_format="%d/%m/%Y")[0] == [(1709596800,)]
+    columns = [Column("_time", "t", "time", form="%d/%m/%Y")]
+    assert read(folder / "t.csv", None, columns)[0] == [(1709596800,)]
 
 
 def test_an_overlong_list_is_a_bad_row(folder):

@@ -5,7 +5,6 @@ import gzip
 import io
 import json
 from decimal import Decimal
-from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -13,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import all_rows, categorical, change, config_file, make_config
+from helpers import all_rows, categorical, change, config_file, cut_file, make_config
 from hypothesis import given
 from hypothesis import strategies as st
 from test_reading import CLEAN, COLUMNS, ROWS, read
@@ -47,10 +46,9 @@ def test_stray_quotes_never_swallow_rows(folder, separator, lines, columns, size
     rows = [[f"a{row}", f"b{row}", f"c{row}"] for row in range(31)]
     rows[lines[0]][columns[0]], rows[lines[1]][columns[1]] = '"Best deal', '55"'
     content = "\n".join(map(separator.join, ["abc", *rows])).encode()
-    scanning = partial(sources.split_file, scan=True)
     with (
         mock.patch.object(framing, "PIECE_BYTES", size),
-        mock.patch.object(sources, "split_file", scanning),
+        mock.patch.object(sources, "split_file", cut_file),
     ):
         found, rejects = read(folder / "log.csv", content, texts(*"abc"))
     if separator != "\t":

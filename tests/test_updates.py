@@ -212,7 +212,8 @@ def test_implicit_updates_add_every_item_and_are_checked(tmp_path, no_report):
     api.update(config, saved(tmp_path, 1, pd.concat([plays(1), rare])))
     names = trained_of(config).model.feedback.catalogue.names.to_pylist()
     assert sorted(map(int, names)) == [*range(120), *range(500, 540)]
-    assert api.evaluate(config, saved(tmp_path, 2, plays(1)))["recall@10"] > 0.5
+    top = api.recommend(config, k=5, include_seen=True).astype({"user": int, "film": int})
+    assert (top["user"] % 5 == top["film"] % 5).mean() > 0.8
 
 
 def summary(rows, mean=0.1, files=1, is_update=True):

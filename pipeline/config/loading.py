@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,11 +47,11 @@ for _tag, _pattern in {
         _side.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
 
 
-def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+def load_config(path: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
     """Read and check a config.
 
     Args:
-        path: a YAML file, or the folder of an export.
+        path: a YAML file, the same keys as a dict, or the folder of an export.
         overrides: each is `dotted.key=value`, with a YAML value.
 
     Returns:
@@ -59,28 +60,56 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
     Example:
         load_config("ads.yaml", ["model.dim=32"])
     """
-    is_export = "://" in str(path) or os.path.isdir(path)
-    settings = standalone.read(str(path)) if is_export else _read(Path(path), ())
+    settings, source = _settings_of(path)
+    if not isinstance(overrides, list | tuple) or not all(isinstance(o, str) for o in overrides):
+        raise UserError(f"overrides are a list, as in ['model.dim=32'], and not {overrides!r:.60}")
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals or not key:
             raise UserError(f"--set {override!r}: expected dotted.key=value")
         _assign(settings, key, _parse(value, f"--set {key}"))
-    source, stem = Source(os.path.abspath(path), gives_name="name" in settings), Path(path).stem
-    source = Source(export=settings["workdir"]) if is_export else source
+    stem = Path(source.path or "model").stem
+    source = replace(source, gives_name="name" in settings)
     settings.setdefault(
         "name", stem if re.fullmatch(r"[\w.-]+", stem, re.ASCII) else field_name_for(stem)
     )
-    config = validate(settings, str(path))
+    config = validate(settings, str(path) if isinstance(path, str | Path) else "the config")
     config._source = source
     return config
+
+
+def _settings_of(given: object) -> tuple[dict[str, Any], Source]:
+    if isinstance(given, Mapping):
+        return _extended(_plain(given), Path(), ()), Source()
+    if not isinstance(given, str | Path):
+        raise UserError(
+            f"a config is a YAML file, a dict or an export's folder, and not {given!r:.60}"
+        )
+    if "://" in str(given) or os.path.isdir(given):
+        return (settings := standalone.read(str(given))), Source(export=settings["workdir"])
+    return _read(Path(given), ()), Source(os.path.abspath(given))
+
+
+def _plain(value: Any) -> Any:
+    """A copy, with paths, tuples and NumPy's numbers as YAML would have them."""
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def from_yaml(text: str) -> dict[str, Any]:
+    return dict(_parse(text, "the draft"))
 
 
 def changed(config: Config, changes: Mapping[str, Any]) -> Config:
     """`config` with the value of each dotted key replaced, checked again."""
     settings = config.model_dump()
     for key, value in changes.items():
-        _assign(settings, key, value)
+        _assign(settings, key, _plain(value))
     result = validate(settings, config.name)
     result._source = config.source
     return result
@@ -130,10 +159,14 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         raise UserError(f"cannot read the config {path}: {reason}") from None
     if not isinstance(settings, dict):
         raise UserError(f"{path}: expected keys such as workdir, data and fields")
+    return _extended(settings, path.parent, (*children, path.resolve()))
+
+
+def _extended(settings: dict[str, Any], folder: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     parents = settings.pop("extends", None) or []
     merged: dict[str, Any] = {}
     for parent in parents if isinstance(parents, list) else [parents]:
-        merged = _merge(merged, _read(path.parent / str(parent), (*children, path.resolve())))
+        merged = _merge(merged, _read(folder / str(parent), children))
     merged.pop("name", None)  # inherited, it would send two configs to one run folder
     return _merge(merged, settings)
 

@@ -1,5 +1,6 @@
 """`report.html`: one page that needs nothing else."""
 
+import html
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,16 @@ class Panel(NamedTuple):
     title: str
     note: str
     content: str | pd.DataFrame  # a picture or a table
+
+
+class Page(str):
+    """HTML that a notebook shows, in a frame that keeps its styles to itself."""
+
+    def _repr_html_(self) -> str:
+        return f'<iframe sandbox width="100%" height="900" srcdoc="{html.escape(self)}"></iframe>'
+
+    def __repr__(self) -> str:
+        return f"<a report of {len(self):,} characters>"
 
 
 def describe(config: Config) -> str:

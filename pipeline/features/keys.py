@@ -7,6 +7,7 @@ the admitted keys in rising order: the n-th has the id n + 2. Keys that wait for
 import posixpath
 from collections.abc import Iterable
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -34,13 +35,22 @@ class KeySet(BaseModel):
     day: int
     digest: str = ""  # of the whole file
     path: str = Field(default="", exclude=True)
+    held: Any = Field(default=None, exclude=True)  # the batch, once it must outlast the file
+
+    def hold(self) -> None:
+        self.held = self._batch().take(np.arange(self.admitted))
+
+    def _batch(self) -> pa.RecordBatch:
+        return (
+            _read(self.path, self.digest).get_batch(self.batch) if self.held is None else self.held
+        )
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, KeySet) and self.model_dump() == other.model_dump()
 
     def counts(self, waiting: bool = False) -> Counts:
         """The columns of the admitted keys, or of the others."""
-        batch = _read(self.path, self.digest).get_batch(self.batch)
+        batch = self._batch()
         return columns_of(batch[self.admitted :] if waiting else batch[: self.admitted])
 
     @property

@@ -118,6 +118,10 @@ class FieldKind(Section):
         """`look_up`, from Arrow."""
         return self.look_up([field], tf.constant(prepared.to_numpy()[None]))
 
+    def row_names(self, field: Field) -> list[str]:
+        """For people: what the ids from 1 on stand for."""
+        return [f"#{number}" for number in range(1, field.table_rows)]
+
     def collision_share(self, field: Field, profile: FieldProfile) -> float:
         """The share of distinct values that would need an id to themselves, and have none."""
         return 0.0

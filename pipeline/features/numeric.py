@@ -99,6 +99,11 @@ class Numeric(FieldKind):
         below = tf.raw_ops.LowerBound(sorted_inputs=edges, values=prepared)
         return tf.where(missing, 0, below + 1), None
 
+    def row_names(self, field: Field) -> list[str]:
+        if self.has_values or field.knots:
+            return [f"{knot:g}" for knot in field.knots] or ["(the value)"]
+        return [f"up to {edge:g}" for edge in (*field.boundaries, np.inf)]
+
 
 SCALING = ("low", "high", "center", "spread")
 

@@ -110,6 +110,10 @@ class Schema(BaseModel):
         return np.where(unknown[fields] < 0, ids, unknown[fields])
 
     @property
+    def digest(self) -> str:
+        return files.digest(self.model_dump())
+
+    @property
     def key_sets(self) -> list[KeySet]:
         return [field.key_set for field in self.fields if field.key_set]
 

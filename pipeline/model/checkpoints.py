@@ -96,7 +96,7 @@ def restore(
     The archive's checksums reveal any damage.
     """
     try:
-        with files.open_file(path) as file, np.lib.npyio.NpzFile(file) as archive:
+        with files.on_disk(path) as file, np.lib.npyio.NpzFile(file) as archive:
             stored = json.loads(archive["progress"].item())
             if stored["version"] == 1:  # it has the dense weights end to end, in Keras's order
                 arrays: Arrays = {"dense": model.dense, **state}

@@ -1,6 +1,7 @@
 """The times at which the validation rows and the test rows start. Equal times stay together."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -20,10 +21,10 @@ class Cutoffs:
         return np.asarray((times >= self.times[:, np.searchsorted(self.users, groups)]).sum(axis=0))
 
 
-def find(samples: list[tuple[np.ndarray, np.ndarray]], job: Job) -> Cutoffs | None:
+def find(samples: list[list[tuple[np.ndarray, np.ndarray]]], job: Job) -> Cutoffs | None:
     """From times and their groups. None stands for rows at random: a day's log, which an update
     learns, often has only its date for a time."""
-    times, groups = map(np.concatenate, zip(*samples, strict=True))
+    times, groups = map(np.concatenate, zip(*chain.from_iterable(samples), strict=True))
     return _by_user(times, groups, job) if job.data.implicit else _overall(np.sort(times), job)
 
 

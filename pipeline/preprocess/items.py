@@ -23,7 +23,7 @@ KEYS = {"item": "_item", "context": "_group"}  # by side
 
 def shard_members(
     shard: shards.Shard, job: Job, side: str, cutoffs: shards.Cutoffs | None
-) -> pa.Table | None:
+) -> tuple[pa.Table | None, None]:
     fields, key, tables = [n for n, kind in job.fields.items() if kind.side == side], KEYS[side], []
     for table in shards.load(shard) if shard.source == "train" else ():
         keys, training = table[key].to_numpy(), shards.assign(table, shard, job, cutoffs) == 0
@@ -33,7 +33,7 @@ def shard_members(
         members = members.append_column("_count", [np.bincount(places, training[::-1]).astype(int)])
         named = pc.not_equal(pc.utf8_trim_whitespace(members["_name"]), "")
         tables.append(members.filter(named))
-    return merge_members(tables)
+    return merge_members(tables), None
 
 
 def merge_members(tables: Iterable[pa.Table | None]) -> pa.Table | None:

@@ -20,7 +20,7 @@ class Job:
     learn_all: bool = False  # the held-out rows will be learned in the end
     grow: bool = False  # new values may join the keys of `frozen`
     has_users: bool = False
-    distributed: bool = False  # only then is it worth a scan to cut a text file into chunks
+    distributed: bool = False  # only then is it worth a survey to cut a text file into chunks
 
     @property
     def scratch(self) -> str:

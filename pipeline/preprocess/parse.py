@@ -1,6 +1,6 @@
 """Parsing a chunk once, into a spill file of fingerprints and numbers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,13 +42,14 @@ class Part:
 
 def parse_chunk(
     numbered: tuple[int, Chunk], job: Job, tables: object = None
-) -> Iterator[tuple[Part, Names]]:
+) -> tuple[Names, list[Part]]:
     """`tables` is there only to make the runner prepare those first."""
     file, chunk = numbered
     readers = block_readers(chunk, job.data, job.columns_to_read)
     # With fewer files than cores, each file has to keep several busy.
     threads = max(THREADS // sum(each.split == "train" for each in job.inputs), 1)
-    return filter(None, ahead(lambda read: _spill(read(), file, job), readers, threads))
+    spilled = list(filter(None, ahead(lambda read: _spill(read(), file, job), readers, threads)))
+    return merge_names([names for _, names in spilled]), [part for part, _ in spilled]
 
 
 def _spill(block: Block, file: int, job: Job) -> tuple[Part, Names] | None:
@@ -112,7 +113,7 @@ def _prepare(table: pa.Table, job: Job) -> tuple[pa.Table, Names]:
     return pa.table(arrays), names
 
 
-def merge_names(many: list[Names]) -> Names:
+def merge_names(many: Iterable[Names]) -> Names:
     merged: Names = {}
     for names in many:
         for field, values in names.items():

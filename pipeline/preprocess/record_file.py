@@ -28,6 +28,7 @@ class Written:
     binary: bool
     magnitudes: np.ndarray  # of the labels
     unknown: np.ndarray  # for each slot, how often it has its field's unknown row
+    schema: str  # the digest of the one that it was written under
 
 
 class RecordFile:
@@ -73,5 +74,5 @@ class RecordFile:
         terms = np.stack([np.ones(len(labels)), labels, labels**2, labels > 0])
         sums, extremes = (terms * weights).sum(axis=1), (labels.min(), labels.max())
         binary = bool(np.isin(labels, (-1, 0, 1)).all())
-        described = sums, extremes, binary, magnitudes(labels), self.unknown
+        described = sums, extremes, binary, magnitudes(labels), self.unknown, self.schema.digest
         return Written(self.split, self.name, self.index, self.checksum, *described)

@@ -6,12 +6,14 @@ depend on the format, on how the rows are spread over files, or on the runner.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from pipeline.errors import UserError
-from pipeline.features.cross import Boundaries
+from pipeline.features.cross import Boundaries, boundaries_of
 from pipeline.features.fingerprints import MISSING
 from pipeline.features.kind import FieldKind
 from pipeline.features.records import SPLITS
@@ -39,8 +41,9 @@ class Shard:
     crossing: tuple[dict[str, FieldKind], Boundaries] | None = None
 
 
-def plan_shards(parts: list[Part], job: Job) -> Iterator[Shard]:
-    parts = sorted(parts, key=lambda part: (part.file, part.line))
+def plan_shards(parsed: list[list[Part]], job: Job) -> Iterator[Shard]:
+    """Fails if too many rows were bad."""
+    parts = list(chain.from_iterable(parsed))
     for source in dict.fromkeys(file.split for file in job.inputs):
         source_parts = [part for part in parts if job.inputs[part.file].split == source]
         _check_rows(source_parts, source, job)
@@ -93,8 +96,11 @@ def load(shard: Shard) -> Iterator[pa.Table]:
         yield _divided(table, shard.dividing) if shard.dividing else table
 
 
-def to_be_crossed(shard: Shard, job: Job, boundaries: Boundaries) -> Shard:
-    return replace(shard, crossing=(job.fields, boundaries))
+def plan_crossed(parsed: list[list[Part]], job: Job, profile: Any) -> Iterator[Shard]:
+    """`profile` is that of the numbers in crosses, if they are new."""
+    known = job.frozen.crossed_boundaries if job.frozen else {}
+    crossing = job.fields, boundaries_of(job.fields, profile) if profile else known
+    return (replace(shard, crossing=crossing) for shard in plan_shards(parsed, job))
 
 
 def _divided(table: pa.Table, job: Job) -> pa.Table:
@@ -130,14 +136,16 @@ def sampled(table: pa.Table, shard: Shard, job: Job) -> np.ndarray:
     return _chance(table["_row"].to_numpy(), SAMPLING, job) < SAMPLE_ROWS / shard.total
 
 
-def sample_times(shard: Shard, job: Job) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def sample_times(shard: Shard, job: Job) -> list[tuple[np.ndarray, np.ndarray]]:
     """Times and their groups: of implicit data all, since each user has cutoffs."""
+    samples = []
     for table in load(shard) if shard.source == "train" else ():
         times = table["_time"].to_numpy()
         if job.data.implicit:
-            yield times, table["_group"].to_numpy()
+            samples.append((times, table["_group"].to_numpy()))
         else:
-            yield times[sampled(table, shard, job)], times[:0]
+            samples.append((times[sampled(table, shard, job)], times[:0]))
+    return samples
 
 
 def assign(table: pa.Table, shard: Shard, job: Job, cutoffs: Cutoffs | None) -> np.ndarray:

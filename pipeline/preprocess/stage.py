@@ -131,12 +131,19 @@ def make_records(order: Order, beam_args: Sequence[str] = ()) -> Records:
 
 def write_records(order: Order, folder: str, beam_args: Sequence[str] = ()) -> Records:
     """Run the Beam job."""
-    from pipeline.preprocess.transforms import Preprocess
+    from pipeline.preprocess.transforms import preprocess
     from pipeline.runtime.beam import run_beam
 
     job = replace(make_job(order, folder), distributed=bool(beam_args))
-    run_beam(Preprocess(job), beam_args)
+    run_beam(partial(preprocess, job=job), beam_args)
     files.remove(job.scratch)
+    arrived = set(files.children(folder))
+    splits = Records(folder).manifest["splits"] if RECORDS_MARKER in arrived else {}
+    if not (splits and all(arrived.issuperset(names) for names in splits.values())):
+        raise UserError(
+            f"the records did not reach {order.config.workdir}. Beam's workers must share its disk "
+            "or bucket"
+        )
     return Records(folder)
 
 

@@ -1,5 +1,6 @@
 """The files that describe finished records: schema, manifest and data report."""
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,17 +20,20 @@ from pipeline.runtime import files
 
 
 def write_summary(
-    written: list[Written],
+    by_task: list[list[Written]],
     job: Job,
     decided: list[Decided],
     schema: Schema,
     profile: Profile,
-    parts: list[Part],
+    parsed: list[list[Part]],
     names: Names,
-    tables: dict[str, Any] | None = None,
+    tables: list[dict[str, Any]],
 ) -> None:
     _check_keys_exist(profile, job)
-    written = sorted(written, key=lambda file: file.name)
+    written = sorted(chain.from_iterable(by_task), key=lambda file: file.name)
+    parts = list(chain.from_iterable(parsed))
+    if {file.schema for file in written} != {schema.digest}:
+        raise UserError("the Beam runner wrote the records under several schemas. Use another")
     by_split = {
         split: [file for file in written if file.split == split] for split in records.SPLITS
     }
@@ -55,7 +59,7 @@ def write_summary(
         "table_rows": schema.table_rows,
         "slots": len(schema.slot_fields),
     }
-    for name, table in (tables or {}).items():
+    for name, table in zip(job.data.tables, tables, strict=True):
         share = sum(part.unmatched[name] for part in parts) / sum(part.rows for part in parts)
         if share == 1 and not job.frozen:
             key = job.data.tables[name].key

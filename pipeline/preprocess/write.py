@@ -1,8 +1,9 @@
 """Which rows go into which file of records, and in what order."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import ExitStack
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -42,29 +43,43 @@ def write_shard(
 
 def scatter_groups(
     shard: shards.Shard, job: Job, cutoffs: shards.Cutoffs | None
-) -> Iterator[tuple[PartitionKey, str]]:
+) -> list[tuple[PartitionKey, int]]:
     """Spill the shard's rows again, each group to the partition that will hold all of it.
 
     A group's rows past `GROUP_ROWS` in this shard go to a partition of the shard's own, so no
     partition grows with one huge group.
     """
-    count = -(-shard.total // PARTITION_ROWS)
+    count, spilled = -(-shard.total // PARTITION_ROWS), []
     for split, table in shards.by_split(shard, job, cutoffs):
         table, indices = _by_group(table)
         partitions = table["_group"].to_numpy() % count
         partitions[indices >= GROUP_ROWS] = count + shard.number
         for partition in np.unique(partitions).tolist():
-            path = f"{job.scratch}/{split}-{partition}/{shard.number}.arrow"
-            spill.write(path, table.filter(partitions == partition))
-            yield (split, partition), path
+            spilled.append(((split, partition), shard.number))
+            spill.write(_path(*spilled[-1], job), table.filter(partitions == partition))
+    return spilled
+
+
+def gather_groups(
+    scattered: list[list[tuple[PartitionKey, int]]],
+) -> Iterable[tuple[PartitionKey, list[int]]]:
+    """Each partition, and the shards that have rows for it."""
+    gathered = defaultdict(list)
+    for key, shard in chain.from_iterable(scattered):
+        gathered[key].append(shard)
+    return gathered.items()
+
+
+def _path(key: PartitionKey, shard: int, job: Job) -> str:
+    return f"{job.scratch}/{key[0]}-{key[1]}/{shard}.arrow"
 
 
 def write_partition(
-    gathered: tuple[PartitionKey, Iterable[str]], job: Job, schema: Schema
-) -> Written:
+    gathered: tuple[PartitionKey, list[int]], job: Job, schema: Schema
+) -> list[Written]:
     """No list is cut by the end of a block."""
-    (split, partition), paths = gathered
-    table, indices = _by_group(spill.read_all(sorted(set(paths))))
+    (split, partition), paths = gathered[0], [_path(gathered[0], n, job) for n in gathered[1]]
+    table, indices = _by_group(spill.read_all(paths))
     list_starts, size = np.flatnonzero(indices % GROUP_ROWS == 0), records.block_rows(schema)
     _, first_lists = np.unique(list_starts // size, return_index=True)
     bounds = np.append(list_starts[first_lists], len(table))
@@ -76,7 +91,7 @@ def write_partition(
             rows = encode_rows(table.slice(edges[0], edges[-1] - edges[0]), schema)
             for start, stop in pairwise(edges - edges[0]):
                 file.write(records.take(rows, slice(start, stop)))
-        return file.finish()
+        return [file.finish()]
 
 
 def _by_group(table: pa.Table) -> tuple[pa.Table, np.ndarray]:

@@ -15,11 +15,12 @@ from pipeline.reading.sparse_text import Words
 from pipeline.runtime.threads import ahead
 
 DENSE_INDICES = 256
+BAG = {"type": "multi", "separator": " ", "weighted": True, "pooling": "sum"}
 
 
 def sparse_fields(paths: Sequence[str], data: DataConfig) -> dict[str, FieldKind]:
     """A field for each libffm field or libsvm index; one bag for libsvm with many indices."""
-    bag = Multi(type="multi", separator=" ", weighted=True, pooling="sum")
+    bag = Multi.model_validate(BAG)
     keys: set[int] = set()
     file_format = format_of(paths[0], data.format)
     for chunk in filter(

@@ -46,6 +46,10 @@ class Chunk:
     constants: dict[str, str] = field(default_factory=dict)  # columns that its folders give
     beside: dict[str, str] = field(default_factory=dict)  # sources, and their side files' columns
 
+    @property
+    def marks(self) -> framing.Marks:
+        return self.dialect.marks if self.dialect else framing.LINES
+
 
 def whole_file(path: str, data: DataConfig, columns: Sequence[Column]) -> Chunk | None:
     """The file as one chunk, after checking that it has the columns. None if it is empty."""
@@ -128,10 +132,8 @@ def absent_keys(chunk: Chunk, columns: Sequence[Column]) -> tuple[list[str], int
     return absent if rows else [], rows
 
 
-def split_file(
-    path: str, data: DataConfig, columns: Sequence[Column], scan: bool = False
-) -> Iterator[Chunk]:
-    """Chunks in the file's order. Text stays whole, unless it is `scan`ned for where to cut."""
+def split_file(path: str, data: DataConfig, columns: Sequence[Column]) -> Iterator[Chunk]:
+    """Chunks in the file's order. Text stays whole."""
     if (whole := whole_file(path, data, columns)) is None:
         return
     with reading(path):
@@ -140,12 +142,6 @@ def split_file(
             for group in range(metadata.num_row_groups):
                 yield replace(whole, start=group, line=line)
                 line += metadata.row_group(group).num_rows
-        elif scan and not (files.compression_of(path) or whole.beside) and whole.row_depth is None:
-            start = _mark_length(path)
-            for piece in pieces_of(whole):
-                length, line = int(piece.bounds[-1]), int(piece.lines[0])
-                yield replace(whole, start=start, length=length, line=line)
-                start += length
         else:
             yield whole
 
@@ -189,10 +185,10 @@ def read_files(
 
 
 def pieces_of(chunk: Chunk, size: int | None = None) -> Iterator[framing.Piece]:
-    marks = chunk.dialect.marks if chunk.dialect else framing.LINES
+    marks = chunk.marks
     if chunk.length is None:
         with files.open_stream(chunk.path) as stream:
-            stream.read(_mark_length(chunk.path))
+            stream.read(mark_length(chunk.path))
             if chunk.row_depth is not None:
                 stream = json_arrays.AsLines(stream, chunk.path, chunk.row_depth)
             yield from framing.pieces(stream, chunk.path, chunk.line, marks, size)
@@ -214,6 +210,6 @@ def _parse(piece: framing.Piece, chunk: Chunk, columns: Sequence[Column]) -> Blo
     return block
 
 
-def _mark_length(path: str) -> int:
+def mark_length(path: str) -> int:
     with files.open_stream(path) as stream:
         return 3 if stream.read(3) == codecs.BOM_UTF8 else 0

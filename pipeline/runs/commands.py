@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pipeline.config import Config
+from pipeline.arguments import AnyConfig
 from pipeline.errors import UserError
 from pipeline.runs import pointer, pruning
 from pipeline.runs.run import Run
@@ -11,7 +11,7 @@ from pipeline.runtime import files
 from pipeline.runtime.console import say, size
 
 
-def status(config: Config) -> dict[str, Any]:
+def status(config: AnyConfig) -> dict[str, Any]:
     """The run's versions: parent, data, metrics, state and disk use.
 
     Returns:
@@ -23,7 +23,7 @@ def status(config: Config) -> dict[str, Any]:
     return status_of(Run.of(config))
 
 
-def rollback(config: Config, to: int | None = None) -> int:
+def rollback(config: AnyConfig, to: int | None = None) -> int:
     """Serve an earlier version. The next update builds on it.
 
     Args:
@@ -41,7 +41,7 @@ def rollback(config: Config, to: int | None = None) -> int:
     return number
 
 
-def route(config: Config, moves: dict[str, int]) -> None:
+def route(config: AnyConfig, moves: dict[str, int]) -> None:
     """Point the server's labels at versions, and serve the highest of them."""
     run = Run.of(config)
     labels = sorted(pointer.route(run, moves).items())
@@ -49,7 +49,7 @@ def route(config: Config, moves: dict[str, int]) -> None:
     say("route", ", ".join([*described, f"version {run.versions.served} is served"]))
 
 
-def prune(config: Config, keep: int) -> list[int]:
+def prune(config: AnyConfig, keep: int) -> list[int]:
     """Delete older versions, and never a served or labelled one.
 
     Args:

@@ -3,8 +3,9 @@
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 import pyarrow as pa
 import xxhash
@@ -17,6 +18,7 @@ from pipeline.runtime import files, listing
 from pipeline.runtime.threads import ahead
 
 READ_BYTES = 1 << 20
+LAUNCHER_BYTES = 1 << 32  # reading more takes longer than starting a job to do it
 
 Stamp = list[int]
 
@@ -35,22 +37,21 @@ def input_paths(settings: Settings, missing_ok: bool = False) -> list[tuple[str,
     return inputs
 
 
-def identify(inputs: list[tuple[str, str]], workdir: Workdir) -> list[InputFile]:
+def identify(
+    inputs: list[tuple[str, str]], workdir: Workdir, beam_args: Sequence[str] = ()
+) -> list[InputFile]:
     """Each (split, path) with its content. Only files that may have changed are read."""
     known = {}
     with suppress(OSError, UserError):  # it only saves time
         known = files.read_json(workdir.contents)
-
-    def look_up(path: str) -> tuple[str, list]:
-        stamp = _settled_stamp(path)
-        if path in known and known[path][0] == stamp:
-            return path, known[path]
-        [(size, content)] = prefix_digests(path, [math.inf])
-        if _stamp(path) != stamp:
+    paths = [path for _, path in inputs]
+    stamps = dict(zip(paths, ahead(_settled_stamp, paths), strict=True))
+    seen = {path: known[path] for path in paths if path in known and known[path][0] == stamps[path]}
+    unknown = [path for path in stamps if path not in seen]
+    for path, (size, content) in zip(unknown, _digests(unknown, workdir, beam_args), strict=True):
+        if _stamp(path) != stamps[path]:
             raise still_written(path)
-        return path, [stamp, content, size]
-
-    seen = dict(ahead(look_up, [path for _, path in inputs]))
+        seen[path] = [stamps[path], content, size]
     if any(known.get(path) != entry for path, entry in seen.items()):
         with suppress(UserError):
             files.write_json(workdir.contents, known | seen)
@@ -64,6 +65,27 @@ def identify(inputs: list[tuple[str, str]], workdir: Workdir) -> list[InputFile]
         )
         for split, path in inputs
     ]
+
+
+def _digest(path: str) -> tuple[int, str]:
+    [whole] = prefix_digests(path, [math.inf])
+    return whole
+
+
+def _digests(paths: list[str], workdir: Workdir, beam_args: Sequence[str]) -> Iterable[Any]:
+    if not beam_args or sum(files.info(path).size for path in paths) <= LAUNCHER_BYTES:
+        return ahead(_digest, paths)
+    from pipeline.runtime.beam import beam_results
+
+    folder = files.aside(workdir.contents)
+    try:
+        return list(
+            beam_results(
+                lambda flow: flow.each(_digest, flow.spread(iter, paths)), folder, beam_args
+            )
+        )
+    finally:
+        files.remove(folder)
 
 
 def of_tables(config: Config) -> str | None:

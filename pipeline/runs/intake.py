@@ -1,7 +1,7 @@
 """Which files of an update are new to the served model."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from pipeline.config import Config
 from pipeline.errors import UserError
@@ -15,9 +15,13 @@ LASTING_FAULTS = {"label", "fields", "scores"}
 MIN_MARKS = 8
 
 
-def new_files(run: Run, parent: Entry, config: Config, force: bool) -> list[InputFile]:
+def new_files(
+    run: Run, parent: Entry, config: Config, force: bool, beam_args: Sequence[str]
+) -> list[InputFile]:
     """The config's files, less those that `parent` has learned or that were turned away."""
-    inputs = contents.identify(contents.input_paths(asked_for(config)), run.folder.workdir)
+    inputs = contents.identify(
+        contents.input_paths(asked_for(config)), run.folder.workdir, beam_args
+    )
     learned = run.learned(parent)
     owners = {file.content: entry for entry, file in learned if file.rows != 0}
     empty = [(entry, file) for entry, file in learned if file.rows == 0]

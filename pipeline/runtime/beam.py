@@ -1,30 +1,86 @@
-"""Running a Beam transform, in this process unless Beam's own options say otherwise."""
+"""Running a Beam job, in this process unless Beam's own options say otherwise."""
 
+import difflib
+import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
 
-from pipeline.errors import UserError
+from pipeline.errors import Interrupted, UserError, suggest
+from pipeline.runtime import files, process
+from pipeline.runtime.console import say
+from pipeline.runtime.flow import Flow, Later
 from pipeline.runtime.threads import THREADS
 
+LOCAL_RUNNER = "FnApiRunner"  # Beam's default would download Prism, and its other modes open ports
+LOCAL = [f"--runner={LOCAL_RUNNER}", "--direct_running_mode=in_memory", "--no_pipeline_type_check"]
 
-def run_beam(transform: beam.PTransform, beam_args: Sequence[str] = ()) -> None:
-    # Beam's default runner would download Prism, and its other local modes open ports.
-    local = [
-        "--runner=FnApiRunner",
-        "--direct_running_mode=in_memory",
-        f"--direct_num_workers={THREADS}",
-    ]
+
+def run_beam(steps: Callable[[Flow], object], beam_args: Sequence[str] = ()) -> None:
+    options = PipelineOptions([*LOCAL, f"--direct_num_workers={THREADS}", *beam_args])
+    runner = _checked_runner(options) if beam_args else LOCAL_RUNNER
     try:
-        with beam.Pipeline(
-            options=PipelineOptions([*local, "--no_pipeline_type_check", *beam_args])
-        ) as pipeline:
-            _ = pipeline | transform
+        pipeline = beam.Pipeline(options=options)
+    except ValueError as error:
+        raise UserError(f"Beam: {error}") from None
+    steps(Flow(pipeline))
+    try:
+        _wait(pipeline.run(), runner)
+    except Interrupted:
+        raise
     except Exception as error:
         # Runners add the step's name to the message, or wrap it in a traceback of their own.
         text = f"{type(error).__name__}: {error}"
         if messages := re.findall(r"UserError: (.*?)(?: \[while running|\Z)", text, re.DOTALL):
             raise UserError(messages[-1].strip()) from None
-        raise
+        if runner == LOCAL_RUNNER:
+            raise
+        raise UserError(f"the job failed on {runner}, and nothing was written: {text}") from error
+
+
+def beam_results(steps: Callable[[Flow], Later], folder: str, beam_args: Sequence[str]) -> Any:
+    """Run a job, and bring its JSON result back through a folder."""
+    path = f"{folder}/results.json"
+    run_beam(lambda flow: flow.once(files.write_json, path, steps(flow)), beam_args)
+    if not files.exists(path):
+        raise UserError(
+            f"the job's results did not reach {posixpath.dirname(folder)}, so nothing was written. "
+            "Beam's workers must share that disk or bucket"
+        )
+    return files.read_json(path)
+
+
+def _checked_runner(options: PipelineOptions) -> str:
+    """Beam passes over an option that it does not know, since a remote runner may know it."""
+    known = options.get_all_options()
+    runner = str(known["runner"])
+    if "dask" in runner.lower():
+        raise UserError("Beam's Dask runner repeats and drops steps, and would corrupt the output")
+    for name in options.get_all_options(retain_unknown_options=True).keys() - known.keys():
+        if runner == LOCAL_RUNNER or difflib.get_close_matches(name, known, cutoff=0.9):
+            raise UserError(f"Beam has no option --{name}. {suggest(name, known)}")
+    return runner
+
+
+def _wait(job: Any, runner: str) -> None:
+    if runner == LOCAL_RUNNER:
+        job.wait_until_finish()
+        return
+    name = job.job_id() if hasattr(job, "job_id") else getattr(job, "_job_id", "")
+    say("beam", f"job {name} is running on {runner}")
+    try:
+        with process.termination_as_interrupt():
+            state = job.wait_until_finish()
+    except KeyboardInterrupt:
+        try:
+            job.cancel()
+        except Exception as error:
+            raise Interrupted(
+                f"stop job {name} on {runner}: it was not cancelled ({error})"
+            ) from None
+        raise Interrupted(f"job {name} is cancelled") from None
+    if state != "DONE":
+        raise RuntimeError(f"job {name} is {state}")

@@ -6,6 +6,8 @@ import json
 import os
 import posixpath
 import re
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,9 +18,11 @@ import pyarrow as pa
 from pyarrow import fs
 
 from pipeline.errors import UserError
+from pipeline.runtime.threads import ahead
 
 LOCAL = fs.LocalFileSystem()
 CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}
+LARGEST_MOVE = 5 << 30  # bytes; S3 moves an object in one request, and refuses a larger one
 Stream = Any
 
 
@@ -56,9 +60,11 @@ def exists(path: str) -> bool:
 def children(folder: str, recursive: bool = False) -> list[str]:
     """Names in `folder`, sorted; with `recursive`, the relative paths of its files."""
     system, inner = _resolve(folder)
-    listing = system.get_file_info(fs.FileSelector(inner, True, recursive))
-    kept = (entry for entry in listing if entry.is_file or not recursive)
-    return sorted(posixpath.relpath(entry.path, inner) for entry in kept)
+    # GCS's own listing of one level leaves out the folders that have no marker object.
+    deep = recursive or system.type_name == "gcs"
+    listing = system.get_file_info(fs.FileSelector(inner, True, deep))
+    names = (posixpath.relpath(entry.path, inner) for entry in listing if entry.is_file or not deep)
+    return sorted({name if recursive else name.partition("/")[0] for name in names})
 
 
 def compression_of(path: str) -> str | None:
@@ -80,6 +86,21 @@ def open_file(path: str) -> Stream:
     """Read the stored bytes, at any position."""
     system, inner = _resolve(path)
     return system.open_input_file(inner)
+
+
+@contextmanager
+def on_disk(path: str) -> Iterator[Stream]:
+    """The file or a local copy, for a reader that takes many small bites, some past the end."""
+    with open_file(path) if is_local(path) else tempfile.TemporaryFile() as file:
+        if not is_local(path):
+            _pour(path, file)
+        yield file
+
+
+def _pour(path: str, target: Stream) -> None:
+    system, inner = _resolve(path)
+    with system.open_input_stream(inner, compression=None) as stream:
+        shutil.copyfileobj(stream, target, 1 << 22)
 
 
 def read_bytes(path: str) -> bytes:
@@ -123,7 +144,10 @@ def writing(path: str) -> Iterator[Stream]:
             system.create_dir(posixpath.dirname(inner))
         with system.open_output_stream(inner) as stream:
             yield stream
-        system.move(inner, _resolve(path)[1])
+        if is_local(path) or info(partial).size <= LARGEST_MOVE:
+            system.move(inner, _resolve(path)[1])
+        else:
+            fs.copy_files(inner, _resolve(path)[1], system, system, chunk_size=1 << 24)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno else error
         raise UserError(f"cannot write {path}: {reason}") from None
@@ -172,13 +196,17 @@ def remove(path: str) -> None:
     system, inner = _resolve(path)
     if is_link(path):
         os.unlink(path)
-    elif exists(path):
-        (system.delete_file if info(path).is_file else system.delete_dir)(inner)
+    elif (kind := info(path).type) == fs.FileType.File:
+        system.delete_file(inner)
+    elif kind == fs.FileType.Directory and system.type_name != "gcs":
+        system.delete_dir(inner)
+    elif kind == fs.FileType.Directory:  # there `delete_dir` fails with no marker object
+        list(ahead(system.delete_file, [posixpath.join(inner, n) for n in children(path, True)]))
 
 
 def copy(source: str, target: str) -> None:
-    with open_file(source) as file, writing(target) as stream:
-        stream.upload(file)
+    with writing(target) as stream:
+        _pour(source, stream)
 
 
 def copy_folder(source: str, target: str, last: str | None = None) -> None:

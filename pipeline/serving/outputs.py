@@ -1,6 +1,6 @@
 """Writing scores to a file, from this process or from a Beam job."""
 
-import posixpath
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from pipeline.config import DataConfig
 from pipeline.errors import UserError
+from pipeline.reading import Chunk, cutting
 from pipeline.reading.formats import format_by_extension
 from pipeline.reading.spelling import DECIMAL
 from pipeline.runtime import files, listing
@@ -39,7 +40,7 @@ def check_output(data: DataConfig, source: str | None, output: str) -> None:
 def recommendations(
     recommender: Recommender, source: str | None, output: str | None, beam_args: Sequence[str]
 ) -> Iterator[pa.Table]:
-    tasks = recommender.tasks(source, scan=bool(beam_args))
+    tasks = recommender.tasks(source)
     if beam_args and output:
         return _by_beam(recommender.run, tasks, output, beam_args)
     return (table for task in tasks for table in recommender.run(task))
@@ -52,7 +53,7 @@ def predict_file(
     check_output(scorer.data, source, output)
     scorer.check_keys(source)
     scored = (
-        _by_beam(scorer.score_chunk, list(scorer.chunks(source, scan=True)), output, beam_args)
+        _by_beam(scorer.score_chunk, list(scorer.chunks(source)), output, beam_args)
         if beam_args
         else scorer.score_all(scorer.chunks(source))
     )
@@ -103,36 +104,35 @@ def _inert(table: pa.Table) -> pa.Table:
     return table
 
 
-def _run_task(numbered: tuple[int, Any], work: Work, folder: str) -> None:
-    """Its parts, and then how many they are."""
-    number, task = numbered
-    count = 0
-    for count, table in enumerate(work(task), 1):
-        write_tables([table], f"{folder}/{number}-{count}.parquet")
-    files.write_json(f"{folder}/{number}.json", count)
+def _run_task(numbered: tuple[int, Any], work: Work, folder: str) -> list[str]:
+    """Returns the names of its files."""
+    names = []
+    for table in work(numbered[1]):
+        names.append(f"{uuid.uuid4().hex}.parquet")
+        write_tables([table], f"{folder}/{names[-1]}")
+    return names
 
 
 def _by_beam(
     work: Work, tasks: list[Any], output: str, beam_args: Sequence[str]
 ) -> Iterator[pa.Table]:
-    import apache_beam as beam
+    from pipeline.runtime.beam import beam_results
 
-    from pipeline.runtime.beam import run_beam
+    def steps(flow: Any) -> Any:
+        numbered = list(enumerate(tasks))
+        are_files = all(isinstance(task, Chunk) for task in tasks)
+        spread = cutting.cut(flow, [numbered]) if are_files else flow.spread(iter, numbered)
+        return flow.each(_run_task, spread, work, folder)
 
     folder = files.aside(output)
     try:
-        run_beam(
-            beam.Create(list(enumerate(tasks))) | "Work" >> beam.Map(_run_task, work, folder),
-            beam_args,
-        )
-        for number in range(len(tasks)):
-            if not files.exists(done := f"{folder}/{number}.json"):
-                raise UserError(
-                    f"part {number + 1} of {len(tasks)} did not reach {posixpath.dirname(folder)}. "
-                    "Nothing was written: Beam's workers must share the output's disk or bucket"
-                )
-            for part in range(1, files.read_json(done) + 1):
-                yield pq.read_table(files.open_file(f"{folder}/{number}-{part}.parquet"))
+        names = list(chain.from_iterable(beam_results(steps, folder, beam_args)))
+        if lost := set(names) - set(files.children(folder)):
+            raise UserError(
+                f"{len(lost)} of {len(names)} parts did not arrive, so {output} was not written. "
+                "Beam's workers must share its disk or bucket"
+            )
+        yield from (pq.read_table(files.open_file(f"{folder}/{name}")) for name in names)
     finally:
         files.remove(folder)
 

@@ -11,11 +11,12 @@ import tensorflow as tf
 from pipeline.config import Config, DataConfig
 from pipeline.config.inputs import Inputs
 from pipeline.errors import UserError
-from pipeline.features.schema import columns_of
+from pipeline.features.schema import Schema, columns_of
 from pipeline.reading import Block, Chunk, Column, block_readers, cells, split_file
 from pipeline.reading.block import locate
 from pipeline.reading.coded import distinct_of
 from pipeline.reading.formats import format_by_extension
+from pipeline.reading.frames import as_array
 from pipeline.reading.sources import absent_keys
 from pipeline.runtime import listing
 from pipeline.runtime.console import say
@@ -28,12 +29,16 @@ class Reader:
     """Of the export's inputs, or those of one `side`, and of columns to copy to the output."""
 
     def __init__(self, config: Config, version: int | None = None, side: str | None = None) -> None:
-        self.export = export = Export.of(config, version)
-        self.folder, self.about, self.inputs = export.folder, export.about, export.inputs
-        self.data, self.fields = config.data, export.schema.settings
+        self.export = Export.of(config, version)
+        self.folder, self.about = self.export.folder, self.export.about
+        self.choose_columns(config, self.export.schema, side)
+
+    def choose_columns(self, config: Config, schema: Schema, side: str | None = None) -> None:
+        self.data, self.fields = config.data, schema.settings
+        self.inputs = Inputs(self.fields, self.about.get("keys", {}))
         self.kinds = self.inputs.side(side) if side else self.inputs.kinds
         # The config may have renamed a column since the export.
-        now = Inputs(export.schema.with_columns(config.fields), self.about.get("keys", {}))
+        now = Inputs(schema.with_columns(config.fields), self.about.get("keys", {}))
         sources = {name: now.kinds[now.of[field]].column for field, name in self.inputs.of.items()}
         self.columns = [replace(c, source=sources[c.name]) for c in columns_of(self.kinds)]
         self.keys: list[str] = []
@@ -53,12 +58,12 @@ class Reader:
             for name, (values, indices) in coded.items()
         }
 
-    def chunks(self, pattern: str, scan: bool = False) -> Iterator[Chunk]:
+    def chunks(self, pattern: str) -> Iterator[Chunk]:
         for path in listing.expand([pattern]):
             data: DataConfig = self.data
             if format_by_extension(path):  # new rows need not come in the training logs' format
                 data = data.model_copy(update={"format": None})
-            yield from split_file(path, data, self.columns, scan)
+            yield from split_file(path, data, self.columns)
 
     def check_keys(self, pattern: str) -> None:
         """JSON has no header, so a field that a file has lost would pass for missing values."""
@@ -78,11 +83,5 @@ class Reader:
 
     def read_frame(self, frame: pd.DataFrame) -> Block:
         indices = locate(self.columns, [str(name) for name in frame.columns], "the DataFrame")
-        arrays = {}
-        for source, index in indices.items():
-            column = frame.iloc[:, index]
-            try:
-                arrays[source] = pa.array(column, from_pandas=True)
-            except (pa.ArrowException, OverflowError):  # mixed types, or integers beyond 64 bits
-                arrays[source] = pa.array(column.astype("string"), from_pandas=True)
+        arrays = {source: as_array(frame.iloc[:, index]) for source, index in indices.items()}
         return cells.typed(Block(pa.table(arrays), np.arange(len(frame))), self.columns, self.data)

@@ -82,10 +82,10 @@ class Recommender(Reader):
     def held(self) -> Held:
         return _held(self.export.module)
 
-    def tasks(self, pattern: str | None, scan: bool = False) -> list[range | Chunk]:
+    def tasks(self, pattern: str | None) -> list[range | Chunk]:
         if pattern:
             self.check_keys(pattern)
-            return list(self.chunks(pattern, scan))
+            return list(self.chunks(pattern))
         names, items = self.held["user_names"], len(self.held["item_names"])
         if not len(names) or not names[0].as_py():
             raise UserError(

@@ -14,6 +14,7 @@ from pipeline.features import vector
 from pipeline.features.encoder import Encoder, Tensors
 from pipeline.features.keys import UNKNOWN
 from pipeline.features.kind import FieldKind
+from pipeline.features.schema import Field
 from pipeline.model.explanation import contributions
 from pipeline.model.model import Model
 from pipeline.serving.retrieval import Retrieval
@@ -59,13 +60,7 @@ class Signatures:
 
     def explain(self, raw: Tensors) -> Tensors:
         rows = self.encode(raw)
-        ids, parts = rows["ids"], contributions(self.head, self._looked_up(rows))
-        unknown = [f.offset + UNKNOWN if f.has_unknown_row else -1 for f in self.fields]
-        membership = np.eye(len(self.fields), dtype=np.float32)[slots := list(self.head.fields)]
-        parts["unknown"] = tf.cast(ids == np.array(unknown)[slots], tf.float32) @ membership
-        # One copy a row, since every output of a batched request needs the same first dimension.
-        names = tf.tile([[field.name for field in self.fields]], [tf.size(parts["logit"]), 1])
-        return parts | {"score": self.model.link(parts["logit"]), "field_names": names}
+        return explained(self.model, self.fields, rows["ids"], self._looked_up(rows))
 
     def retrieve(self, raw: Tensors) -> Tensors:
         assert self.retrieval
@@ -129,6 +124,18 @@ class Signatures:
     def _looked_up(self, rows: Tensors, side: str | None = None) -> Gathered:
         fields = self.tables.schema.side(side) if side else self.fields
         return Gathered(*vector.gather(rows, fields, self.tables))
+
+
+def explained(model: Model, fields: list[Field], ids: tf.Tensor, rows: Gathered) -> Tensors:
+    parts = contributions(
+        model.head, Gathered(*(p if p is None else tf.convert_to_tensor(p) for p in rows))
+    )
+    unknown = [f.offset + UNKNOWN if f.has_unknown_row else -1 for f in fields]
+    membership = np.eye(len(fields), dtype=np.float32)[slots := list(model.head.fields)]
+    parts["unknown"] = tf.cast(ids == np.array(unknown)[slots], tf.float32) @ membership
+    # One copy a row, since every output of a batched request needs the same first dimension.
+    names = tf.tile([[field.name for field in fields]], [tf.size(parts["logit"]), 1])
+    return parts | {"score": model.link(parts["logit"]), "field_names": names}
 
 
 def _specs(inputs: dict[str, FieldKind], shape: list[None]) -> list[tf.TensorSpec]:

@@ -41,6 +41,28 @@ def export_model(
     run: Run, config: Config, entry: Entry, trained: Trained, records: Records | None, force: bool
 ) -> str:
     """Publish the next version, and return its folder. The caller holds the run folder's lock."""
+    staging = files.aside(run.folder.exports)
+    # TensorFlow writes to a local folder; for a bucket that is a temporary one.
+    with tempfile.TemporaryDirectory() as scratch:
+        local = staging if files.is_local(staging) else f"{scratch}/export"
+        try:
+            written = write_export(local, config, entry, trained, records, force)
+            folder = run.folder.export(pointer.publish(run, entry, export_settings(config), local))
+        finally:
+            files.remove(local)
+    say("export", f"{folder}, checked in a Session; tables {size(written)}")
+    return files.absolute(folder)
+
+
+def write_export(
+    folder: str,
+    config: Config,
+    entry: Entry,
+    trained: Trained,
+    records: Records | None = None,
+    force: bool = False,
+) -> int:
+    """Write a SavedModel to a local folder, and check it. Returns the bytes in its tables."""
     model, precision = trained.model, config.export.precision
     served = as_served(model, precision)
     if served is not model and records and records.rows("validation"):
@@ -48,22 +70,11 @@ def export_model(
         before, after = (_measured(each, key, config, records) for each in (model, served))
         say("export", f"{precision} moves validation {key} by {after - before:+.5f}")
     model.feedback = model.feedback and model.feedback.completed(records, config)
-    staging = files.aside(run.folder.exports)
-    # TensorFlow writes to a local folder; for a bucket that is a temporary one.
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        current_tables(config, model.schema, records, force) as sides,
-    ):
+    with current_tables(config, model.schema, records, force) as sides:
         signatures = Signatures(model, served, config, sides)
-        local = staging if files.is_local(staging) else f"{scratch}/export"
-        try:
-            _write(signatures, local, config, trained, entry)
-            verify(Export(local), served, config, sides)
-            folder = run.folder.export(pointer.publish(run, entry, export_settings(config), local))
-        finally:
-            files.remove(local)
-    say("export", f"{folder}, checked in a Session; tables {size(signatures.tables.bytes)}")
-    return files.absolute(folder)
+        _write(signatures, folder, config, trained, entry)
+        verify(Export(folder), served, config, sides)
+    return signatures.tables.bytes
 
 
 def _write(

@@ -3,21 +3,26 @@
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
 import numpy as np
+import pandas as pd
+import xxhash
 import yaml
 
-from pipeline.config import DataConfig, limits
+from pipeline.config import Config, DataConfig, limits, load_config
 from pipeline.config.inputs import field_name_for
+from pipeline.config.loading import from_yaml
 from pipeline.errors import UserError, suggest
+from pipeline.reading import frames
 from pipeline.reading.block import same_name
 from pipeline.reading.cells import as_labels, plain_spelling
 from pipeline.reading.sample import Sample, sample_files
 from pipeline.reading.sources import SPARSE
 from pipeline.reading.spelling import as_numbers
+from pipeline.runtime import files
 from pipeline.workflows.guessing import Cells, Guess, Settings, guess_vector
 
 QUERY_NAME = re.compile(r"(?i)^(qid|query|(query|search|srch)[ _]?id)$")
@@ -41,12 +46,31 @@ def draft_config(
     return draft.yaml({"workdir": f"runs/{_name_for(pattern)}"}, {"train": pattern})
 
 
+def drafted_config(
+    data: str | pd.DataFrame,
+    label: str | None,
+    objective: str | None,
+    implicit: bool,
+    tables: Sequence[str],
+    workdir: str | None,
+) -> Config:
+    """Rows are saved under a name that follows from them, so that no others are replaced."""
+    if isinstance(data, pd.DataFrame):
+        workdir = workdir or "runs/frame"
+        saved = frames.save(frames.as_table(data), files.aside(f"{workdir}/rows.parquet"))
+        data = f"{workdir}/rows-{xxhash.xxh3_64_hexdigest(files.mapped(saved))}.parquet"
+        files.mirror(saved, data)
+        files.remove(saved)
+    settings = from_yaml(draft_config(data, label, objective, implicit, tables))
+    return load_config(settings | ({"workdir": workdir} if workdir else {}))
+
+
 def _name_for(pattern: str) -> str:
     stem = re.sub(r"[*?\[].*", "", pattern).rstrip("/")
     return field_name_for(PurePath(stem).name.partition(".")[0] or "model")
 
 
-def _looked_at(sample: Sample) -> tuple[dict[str, Cells], dict[str, Guess]]:
+def looked_at(sample: Sample) -> tuple[dict[str, Cells], dict[str, Guess]]:
     table, decimal = sample.table, sample.settings.get("decimal", ".")
     cells = {
         name: Cells(name, table[name].combine_chunks(), decimal) for name in table.column_names
@@ -63,7 +87,7 @@ class Draft:
     ) -> None:
         self.sample, self.data, self.notes = sample, dict(sample.settings), dict[str, str]()
         table, self.joined = sample.table, dict[str, dict[str, Guess]]()
-        self.cells, self.guesses = _looked_at(sample)
+        self.cells, self.guesses = looked_at(sample)
         for at in () if implicit else same_name("label", table.column_names):
             self.data.setdefault("label", table.column_names[at])
         label = self.cells.pop(self.data["label"]) if "label" in self.data else None
@@ -203,7 +227,7 @@ class Draft:
     def _add_table(self, pattern: str) -> None:
         """Its key is a column that the log has too, and that has no value twice."""
         sample = sample_files(pattern, None)
-        cells, guesses = _looked_at(sample)
+        cells, guesses = looked_at(sample)
         shared = [name for name in cells if same_name(name, list(self.cells))]
         if not shared:
             raise UserError(f"{pattern} shares no column with the log, so it has no key to join by")
@@ -219,25 +243,6 @@ class Draft:
     def _columns(self) -> list[tuple[str | None, str, Guess]]:
         by_table = [(None, self.guesses), *self.joined.items()]
         return [(table, *pair) for table, guesses in by_table for pair in guesses.items()]
-
-    def fields(self) -> dict[str, tuple[Settings, str]]:
-        """Each one's settings and note, by its name."""
-        fields: dict[str, tuple[Settings, str]] = {}
-        for table, column, guess in self._columns():
-            named = {f"{column}_{part}": settings for part, settings in guess.parts.items()}
-            for name, settings in ({column: guess.settings} if guess.settings else named).items():
-                name = field_name_for(name)
-                while name.lower() in map(str.lower, fields):
-                    name += "_"
-                source = ({} if name == column else {"column": column}) | (
-                    {"table": table} if table else {}
-                )
-                fields[name] = settings | source, guess.note
-        if not fields:
-            raise UserError(
-                "no column can be a field: each is constant, unique or gives the label away"
-            )
-        return fields
 
     def yaml(self, top: Settings, data: Settings) -> str:
         sample = self.sample
@@ -256,7 +261,7 @@ class Draft:
             lines.append("# The fields come from the file.")
         else:
             lines.append("fields:")
-            for name, (settings, note) in self.fields().items():
+            for name, (settings, note) in named_fields(self._columns()).items():
                 lines.append(f"  {_quoted(name)}: {_quoted(settings)}  # {note}")
             unused = [
                 (name, g.note) for _, name, g in self._columns() if not (g.settings or g.parts)
@@ -264,6 +269,28 @@ class Draft:
             lines += [f"  # {_quoted(name)} is left out: {why}" for name, why in unused]
         lines += ["model:", "  interaction: fm  # `xfm compare` tries others"]
         return "\n".join([*lines, "train:", f"  objective: {_quoted(self.objective)}", ""])
+
+
+def named_fields(
+    columns: Iterable[tuple[str | None, str, Guess]],
+) -> dict[str, tuple[Settings, str]]:
+    """From each column's table, name and guess: the fields' settings and notes, by their names."""
+    fields: dict[str, tuple[Settings, str]] = {}
+    for table, column, guess in columns:
+        named = {f"{column}_{part}": settings for part, settings in guess.parts.items()}
+        for name, settings in ({column: guess.settings} if guess.settings else named).items():
+            name = field_name_for(name)
+            while name.lower() in map(str.lower, fields):
+                name += "_"
+            source = ({} if name == column else {"column": column}) | (
+                {"table": table} if table else {}
+            )
+            fields[name] = settings | source, guess.note
+    if not fields:
+        raise UserError(
+            "no column can be a field: each is constant, unique or gives the label away"
+        )
+    return fields
 
 
 def _follows(cells: Cells, owners: np.ndarray) -> bool:

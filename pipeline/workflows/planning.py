@@ -120,7 +120,7 @@ class Planner:
         parent = Trained(run.folder.training(base.id))
         if not parent.finished:
             raise UserError(f"{parent.folder} is gone, so there is no model to continue")
-        if not (inputs := intake.new_files(run, base, config, force)):
+        if not (inputs := intake.new_files(run, base, config, force, self.beam_args)):
             return self._nothing_new(base)
         records = self.records(Order(config, inputs, parent.schema, learn_all=True, grow=True))
         for earlier in run.lineage(base):
@@ -201,7 +201,7 @@ class Planner:
             if self.build:
                 raise
             return []
-        return contents.identify(paths, self.workdir)
+        return contents.identify(paths, self.workdir, self.beam_args)
 
     def _nothing_new(self, base: Entry) -> Plan:
         say("update", "nothing new to learn")

@@ -1,0 +1,258 @@
+"""What the three estimators share."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+from pipeline.arguments import as_frame
+from pipeline.config import Config, load_config
+from pipeline.config.loading import changed, to_yaml
+from pipeline.errors import UserError
+from pipeline.estimators import columns
+from pipeline.estimators.fitted import Fitted
+from pipeline.reading import frames
+from pipeline.runtime import files
+from pipeline.runtime.console import quiet
+from pipeline.runtime.process import contained
+
+FEWEST_VALIDATION_ROWS = 10
+
+
+class InputError(UserError, ValueError):
+    """scikit-learn expects a ValueError."""
+
+
+class XFM(BaseEstimator):
+    """`xfm run` on rows in memory. A parameter that is None is chosen from the data.
+
+    Args:
+        interaction, dim: as in the config's `model`.
+        deep: True for a tower, or the widths of its layers.
+        fields: by column, a type such as "numeric", a field's settings, or None to leave it out.
+            Other columns are inferred as by `xfm init`.
+        group: the column of X that holds each row's query or user.
+        epochs, learning_rate, l2: as in the config's `train`.
+        validation_fraction: of the rows, held out to stop on and learned in the end.
+        settings: any others, by dotted key, as in {"train.optimizer": "ftrl"}.
+        random_state: for the split and the training.
+        verbose: whether to print what `xfm run` does.
+    """
+
+    objective = "logistic"
+    _from_frame: list[str]  # the columns, if it was fitted on a DataFrame
+
+    def __init__(
+        self,
+        interaction: str = "fm",
+        dim: int | None = None,
+        deep: bool | Sequence[int] = False,
+        fields: Mapping[str, Any] | None = None,
+        group: str | None = None,
+        epochs: int | None = None,
+        learning_rate: float | None = None,
+        l2: float | None = None,
+        validation_fraction: float = 0.1,
+        settings: Mapping[str, Any] | None = None,
+        random_state: Any = 0,
+        verbose: bool = False,
+    ) -> None:
+        self.interaction, self.dim, self.deep = interaction, dim, deep
+        self.fields, self.group, self.validation_fraction = fields, group, validation_fraction
+        self.epochs, self.learning_rate, self.l2 = epochs, learning_rate, l2
+        self.settings, self.random_state, self.verbose = settings, random_state, verbose
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.target_tags.required = True
+        return tags
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None, groups: Any = None
+    ) -> Self:
+        """Train.
+
+        Args:
+            X: a DataFrame, records, an array or a sparse matrix.
+            y, sample_weight, groups: one for each row.
+            eval_set: `(X, y)` or `(X, y, groups)` to stop on, in place of held-out rows.
+        """
+        if y is None:
+            raise InputError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None"
+            )
+        with self._as_in_sklearn(), TemporaryDirectory() as folder:
+            rows = self._checked(X, reset=True)
+            table = columns.as_table(rows)
+            targets = self._targets(rows, y, sample_weight, groups, True)
+            taken = {name.casefold() for name in table.column_names}
+            given = {"label": y, "weight": sample_weight, "group": groups}
+            names = {key: _free_name(given[key], key, taken) for key in targets}
+
+            def saved(split: str, table: pa.Table, targets: dict[str, Any]) -> str:
+                for key, name in names.items():
+                    table = table.append_column(name, targets.get(key, pa.repeat(1, len(table))))
+                return frames.save(table, f"{folder}/{split}.parquet")
+
+            data = {"group": self.group, **names, "train": saved("train", table, targets)}
+            if eval_set is not None:
+                data["validation"] = saved("validation", *self._held_out(eval_set, groups))
+            unused = [self.group] if self.group and self.group not in (self.fields or {}) else []
+            fields = columns.fields_for(rows, table, str(data["train"]), self.fields or {}, unused)
+            keys = table[self.group] if self.group in table.column_names else targets.get("group")
+            units = len(table) if keys is None else 2 * len(keys.unique())
+            few = units * self.validation_fraction < FEWEST_VALIDATION_ROWS
+            self.model_ = Fitted(self._config(folder, data, fields, few), table)
+        if self.model_.fault:
+            warnings.warn(self.model_.fault, stacklevel=2)
+        self.metrics_ = (self.model_.entry.metrics or {})["validation"]
+        return self
+
+    def _held_out(self, eval_set: Any, groups: Any) -> tuple[pa.Table, dict[str, pa.Array]]:
+        """As in LightGBM, it may be in a list."""
+        X, y, *more = eval_set[-1] if isinstance(eval_set[0], tuple) else eval_set
+        if bool(more) != (groups is not None):
+            raise UserError("eval_set needs groups, as (X, y, groups), exactly if fit has them")
+        rows = self._checked(X, reset=False)
+        return columns.as_table(rows), self._targets(rows, y, None, next(iter(more), None), False)
+
+    def _config(
+        self, folder: str, data: dict[str, Any], fields: dict[str, Any], few: bool
+    ) -> Config:
+        seed = self.random_state
+        seed = (
+            seed if isinstance(seed, int | np.integer) else check_random_state(seed).randint(2**31)
+        )
+        split = {"validation": 0 if few else self.validation_fraction, "test": 0, "seed": seed}
+        deep = {} if self.deep is True else {"layers": self.deep} if self.deep else None
+        train = {
+            "epochs": self.epochs,
+            "learning_rate": self.learning_rate,
+            "l2": self.l2,
+            "seed": seed,
+        }
+        config = load_config(
+            {
+                "workdir": folder,
+                "data": data | {"split": split, "max_bad_share": 0},
+                "fields": fields,
+                "model": {"interaction": self.interaction, "dim": self.dim, "deep": deep},
+                "train": train | {"objective": self.objective},
+            }
+        )
+        return changed(config, self.settings or {})
+
+    def _checked(self, X: Any, reset: bool) -> Any:
+        if (isinstance(X, list) and X and isinstance(X[0], Mapping)) or hasattr(X, "to_pandas"):
+            X = as_frame(X)
+        if not isinstance(X, pd.DataFrame):
+            if not reset and self._from_frame:
+                return pd.DataFrame(
+                    validate_data(self, X, reset=False, dtype=None, ensure_all_finite=False),
+                    columns=self._from_frame,
+                )
+            if reset:
+                self._from_frame = []
+            return validate_data(
+                self, X, reset=reset, accept_sparse="csr", ensure_all_finite="allow-nan"
+            )
+        if reset:
+            self._from_frame = list(map(str, X.columns))
+        elif not self._from_frame:
+            return self._checked(X.to_numpy(), reset)
+        if reset or set(X.columns) != set(getattr(self, "feature_names_in_", ())):
+            validate_data(self, X, reset=reset, skip_check_array=True)
+        return X
+
+    def _targets(
+        self, rows: Any, y: Any, weights: Any, groups: Any, reset: bool
+    ) -> dict[str, pa.Array]:
+        check_consistent_length(rows, y := column_or_1d(y, warn=True), weights, groups)
+        targets = {"label": pa.array(self._labels(y, reset))}
+        if weights is not None:
+            weights = check_array(weights, ensure_2d=False, dtype=float, input_name="sample_weight")
+            if weights.ndim != 1 or not weights.any():
+                raise UserError("sample_weight needs one weight for each row, and not all zero")
+            targets["weight"] = pa.array(weights)
+        return targets | ({} if groups is None else {"group": frames.as_array(pd.Series(groups))})
+
+    def _labels(self, y: np.ndarray, reset: bool) -> np.ndarray:
+        return np.asarray(check_array(y, ensure_2d=False, dtype=float, input_name="y"))
+
+    @contextmanager
+    def _as_in_sklearn(self) -> Iterator[None]:
+        try:
+            with quiet(not self.verbose), contained():
+                yield
+        except UserError as error:
+            raise InputError(str(error)) from None
+
+    def _scores(self, X: Any) -> np.ndarray:
+        check_is_fitted(self, "model_")
+        with self._as_in_sklearn():
+            return self.model_.scores(columns.as_table(self._checked(X, reset=False)))
+
+    def explain(self, X: Any) -> pd.DataFrame:
+        """Each row's logit, divided among its fields and their pairs, as by `api.explain`."""
+        check_is_fitted(self, "model_")
+        with self._as_in_sklearn():
+            table = columns.as_table(rows := self._checked(X, reset=False))
+            index = rows.index if isinstance(rows, pd.DataFrame) else range(len(table))
+            return self.model_.explain(self.model_.read_table(table), index)
+
+    def vectors(self) -> pd.DataFrame:
+        """The learned weight and factors of each field's values."""
+        check_is_fitted(self, "model_")
+        return self.model_.vectors()
+
+    def export(self, folder: Any) -> str:
+        """Write a checked SavedModel into a new folder, such as `models/ads/1`, and return that."""
+        check_is_fitted(self, "model_")
+        with self._as_in_sklearn():
+            self.model_.write(str(folder))
+        return str(folder)
+
+    def to_config(self, train: Any, save: Any = None, **data: Any) -> Config:
+        """The config that trains this model on files with the same columns.
+
+        Args:
+            train: a file, folder or glob, or a list of them.
+            save: a YAML file to write it to.
+            data: other keys of `data`, such as `label` if y had no name.
+        """
+        check_is_fitted(self, "model_")
+        settings = self.model_.config.model_dump(exclude_defaults=True, exclude={"name"})
+        kept = {
+            key: value
+            for key, value in settings["data"].items()
+            if key not in ("validation", "max_bad_share")
+        }
+        settings |= {
+            "workdir": "runs",
+            "data": kept | self._label_settings() | {"train": train} | data,
+        }
+        if save is None:
+            return load_config(settings)
+        text = to_yaml(load_config(settings), everything=False)
+        files.write_bytes(str(save), text.partition("\n")[2].encode())  # its name is the file's
+        return load_config(save)
+
+    def _label_settings(self) -> dict[str, Any]:
+        return {}
+
+
+def _free_name(given: Any, usual: str, taken: set[str]) -> str:
+    """That of a Series, so that the config suits the files which it came from."""
+    name = given.name if isinstance(given, pd.Series) and isinstance(given.name, str) else usual
+    while name.casefold() in taken:
+        name += "_"
+    taken.add(name.casefold())
+    return str(name)

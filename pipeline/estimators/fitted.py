@@ -1,0 +1,156 @@
+"""A finished training that is held in memory, and leaves no file behind."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.config import Config
+from pipeline.errors import UserError
+from pipeline.evaluation import baseline
+from pipeline.features.encoder import Encoder
+from pipeline.features.fingerprints import as_tensor, fingerprint
+from pipeline.features.schema import Field
+from pipeline.model.checkpoints import Trained
+from pipeline.model.model import Model
+from pipeline.reading import Block, cells
+from pipeline.reading.block import locate
+from pipeline.reading.coded import distinct_of
+from pipeline.reading.parquet import leaves
+from pipeline.reading.spelling import DECIMAL
+from pipeline.runs.layout import EXPORT_MARKER
+from pipeline.runtime import files
+from pipeline.runtime.process import contained
+from pipeline.serving.batch import Scorer
+from pipeline.serving.signatures import explained
+from pipeline.serving.stage import write_export
+from pipeline.stages import Stages
+from pipeline.workflows.planning import planning
+
+
+class Fitted(Scorer):
+    """It scores as an export does, with the same readers and encoder, but has not been traced."""
+
+    def __init__(self, config: Config, table: pa.Table) -> None:
+        """Train. `table` has the rows of the config's files."""
+        with planning(config, build=True) as planner:
+            stages = Stages(planner, planner.plan)
+            stages.train()
+            trained, self.entry, self.config = stages.plan.trained, stages.entry, config
+            self.fault = baseline.check(trained, stages.plan.needed_records(), config)
+        self.stored = {
+            n: files.read_bytes(f"{trained.folder}/{n}") for n in files.children(trained.folder)
+        }
+        self.entry.metrics, self.entry.inputs = {"validation": trained.validation}, []
+        self._hold(trained.model)
+        typed = self.read_table(table).table
+        self.values = {
+            f.name: _distinct(typed[f.name], f)
+            for f in self.model.schema.fields
+            if f.settings.reads in ("text", "list") and not f.settings.parts
+        }
+
+    def _hold(self, model: Model) -> None:
+        for key_set in model.schema.key_sets:
+            key_set.hold()
+        self.model, self.about, self.encode = model, {"batch_rows": 1 << 16}, Encoder(model.schema)
+        self.choose_columns(self.config, model.schema)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("config", "entry", "fault", "stored", "values")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        with self._on_disk() as trained:
+            self._hold(trained.model)
+
+    @contextmanager
+    def _on_disk(self) -> Iterator[Trained]:
+        with contained(), TemporaryDirectory() as folder:
+            for name, content in self.stored.items():
+                files.write_bytes(f"{folder}/{self.entry.id}/{name}", content)
+            yield Trained(f"{folder}/{self.entry.id}")
+
+    def read_table(self, table: pa.Table) -> Block:
+        known = leaves(table, [column.source for column in self.columns])
+        places = locate(self.columns, [leaf.name for leaf in known], "X")
+        found = pa.table({source: known[at].cells for source, at in places.items()})
+        return cells.typed(Block(found, np.arange(len(table))), self.columns, self.data)
+
+    def run(self, signature: str, table: pa.Table, step: int) -> dict[str, np.ndarray]:
+        model, results = self.model, []
+        for start in range(0, len(table), step):
+            encoded = self.encode(self.tensors(table.slice(start, step)))
+            rows = {name: part.numpy() for name, part in encoded.items()}
+            if signature == "explain":
+                model.update_head()
+                results.append(
+                    explained(model, model.schema.fields, encoded["ids"], model.gather(rows))
+                )
+            else:
+                results.append({"score": model.link(model.logits(rows))})
+        return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
+
+    def scores(self, table: pa.Table) -> np.ndarray:
+        block = self.read_table(table)
+        for row, reason in sorted(block.rejects.items()):
+            raise UserError(f"cannot score row {row}: {reason}")
+        if not len(table):
+            return np.zeros(0)
+        return self.run("serving_default", block.table, self.about["batch_rows"])["score"].astype(
+            float
+        )
+
+    def vectors(self) -> pd.DataFrame:
+        model = self.model
+        names: dict[int, tuple[str, str]] = {}
+        for field in model.schema.fields:
+            if (texts := self.values.get(field.name)) is not None and field.key_set:
+                ids = field.key_set.find(fingerprint(as_tensor(texts)).numpy())
+                own = dict(zip(ids.tolist(), texts.to_pylist(), strict=True)) | {1: "(unknown)"}
+            else:
+                own = dict(enumerate(field.settings.row_names(field), 1))
+            names |= {
+                field.offset + id_: (field.name, name)
+                for id_, name in (own | {0: "(missing)"}).items()
+            }
+        ids = np.array([id_ for id_ in sorted(names) if model.table.live[id_]])
+        weights, factors = model.values_of(ids)
+        index = pd.MultiIndex.from_tuples([names[id_] for id_ in ids], names=["field", "value"])
+        weight = (
+            ["weight"] if weights.shape[1] == 1 else [f"weight{n}" for n in range(weights.shape[1])]
+        )
+        return pd.DataFrame(
+            np.hstack([weights, factors]),
+            index,
+            [*weight, *(f"v{n}" for n in range(factors.shape[1]))],
+        )
+
+    def write(self, folder: str) -> None:
+        if self.fault:
+            raise UserError(f"the export is withheld: {self.fault}")
+        if files.exists(folder) and (files.info(folder).is_file or files.children(folder)):
+            raise UserError(
+                f"{folder} is not empty. A version is never replaced: name a new folder"
+            )
+        with self._on_disk() as trained:
+            staging = files.aside(folder) if files.is_local(folder) else f"{trained.folder}/export"
+            try:
+                write_export(staging, self.config, self.entry, trained)
+                files.publish(staging, files.absolute(folder), EXPORT_MARKER)
+            finally:
+                files.remove(staging)
+
+
+def _distinct(column: pa.ChunkedArray, field: Field) -> pa.Array:
+    texts, separator = distinct_of(column)[0], field.settings.column_to_read(field.name).separator
+    if field.settings.reads == "list":
+        texts = pc.split_pattern(texts, separator).flatten()
+        if getattr(field.settings, "weighted", False):
+            texts = pc.replace_substring_regex(texts, f":{DECIMAL}$", "")
+    return pc.utf8_trim_whitespace(texts).unique()

@@ -1,0 +1,106 @@
+"""The three shapes that our Beam steps have. Each is one ParDo, and counts its parts."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import apache_beam as beam
+from apache_beam.pvalue import AsList, AsSingleton, PCollection, TaggedOutput
+
+from pipeline.errors import UserError
+
+Function = Callable[..., Any]
+
+
+class Later(NamedTuple):
+    """A result. A step that takes it as an argument gets its value, as a side input."""
+
+    view: Any
+    unpack: Function
+
+
+class Part(NamedTuple):
+    number: int
+    total: int
+    value: Any
+
+
+class Flow:
+    """Beam takes about 15 ms to build a ParDo, so its composite transforms, which have several
+    each, would take a small job longer than its work."""
+
+    def __init__(self, pipeline: beam.Pipeline) -> None:
+        self.start = pipeline | beam.Impulse()
+        self.numbers = itertools.count(1)
+
+    def once(self, function: Function, *arguments: Any) -> Later:
+        """`function(*arguments)`, on one worker."""
+        return Later(
+            AsSingleton(self.start | self._step(_once, function, arguments)), itemgetter(0)
+        )
+
+    def spread(self, function: Function, *arguments: Any) -> PCollection:
+        """The tasks that `function(*arguments)` yields, spread over the workers."""
+        step = self._step(_spread, function, arguments).with_output_types(tuple[int, Any])
+        return self.start | step | f"{step.label}: spread" >> beam.GroupByKey()
+
+    def each(self, function: Function, tasks: PCollection, *arguments: Any) -> Later:
+        """The list of `function(task, *arguments)`, in the tasks' order."""
+        return Later(AsList(tasks | self._step(_each, function, arguments)), _whole)
+
+    def each_merged(
+        self, function: Function, merge: Function, tasks: PCollection, *arguments: Any
+    ) -> tuple[Later, Later]:
+        """For a function that returns pairs: the first halves merged, and a list of the others."""
+        step = self._step(_each_merged, function, arguments)
+        rests, firsts = tasks | step.with_outputs("first", main="rest")
+        merged = firsts | f"{step.label}: merge" >> beam.CombinePerKey(merge)
+        return Later(AsList(merged), _only), Later(AsList(rests), _whole)
+
+    def _step(self, shape: Function, function: Function, arguments: tuple[Any, ...]) -> Any:
+        unpackers = [each.unpack if isinstance(each, Later) else None for each in arguments]
+
+        def process(element, *given):  # type: ignore[no-untyped-def]  # Beam reads annotations
+            pairs = zip(unpackers, given, strict=True)
+            return shape(element, function, [unpack(a) if unpack else a for unpack, a in pairs])
+
+        step = beam.FlatMap(process, *(a.view if isinstance(a, Later) else a for a in arguments))
+        step.label = f"{next(self.numbers)} {function.__name__}"
+        return step
+
+
+def _once(_: bytes, function: Function, arguments: list[Any]) -> Iterator[Any]:
+    yield (function(*arguments),)
+
+
+def _spread(_: bytes, function: Function, arguments: list[Any]) -> Iterator[tuple[int, Part]]:
+    tasks = list(function(*arguments))
+    return ((number, Part(number, len(tasks), task)) for number, task in enumerate(tasks))
+
+
+def _each(
+    grouped: tuple[int, Iterable[Part]], function: Function, arguments: list[Any]
+) -> list[Part]:
+    task = next(iter(grouped[1]))
+    return [task._replace(value=function(task.value, *arguments))]
+
+
+def _each_merged(grouped: Any, function: Function, arguments: list[Any]) -> Iterator[Any]:
+    [part] = _each(grouped, function, arguments)
+    yield TaggedOutput("first", (0, part.value[0]))
+    yield part._replace(value=part.value[1])
+
+
+def _only(merged: list[tuple[int, Any]]) -> Any:
+    return merged[0][1] if merged else None
+
+
+def _whole(parts: list[Part]) -> list[Any]:
+    parts = sorted(parts, key=itemgetter(0))
+    if parts and [part.number for part in parts] != list(range(parts[0].total)):
+        raise UserError(
+            f"the Beam runner gave {len(parts)} results for {parts[0].total} parts, so nothing "
+            "was written. Use another runner"
+        )
+    return [part.value for part in parts]
