@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, Self
 import keras
 from keras import ops
 
-from fm_layers.common import Shape, Tensor, pool, serializable
-from fm_layers.interactions.base import Interaction, SumsInteraction
+from fm_layers.common import Shape, Tensor, serializable
+from fm_layers.interactions.base import Interaction
 from fm_layers.linear import LinearTerm
+from fm_layers.primitives import GroupSums, PowerSums, Primitive
 from fm_layers.tower import Tower
 
 
@@ -23,13 +24,24 @@ class Gathered(NamedTuple):
     def embeddings(self) -> Tensor:
         return self.factors if self.values is None else self.factors * self.values[..., None]
 
+    def reduce(self, primitive: Primitive) -> Tensor:
+        numbers, values = getattr(self, primitive.of), self.values
+        if primitive.magnitudes:
+            numbers, values = (
+                ops.abs(numbers),
+                values if values is None else ops.abs(ops.sign(values)),
+            )
+        return primitive(numbers if values is None else numbers * values[..., None])
 
-class Summed(NamedTuple):
-    """Each row's sums over its slots, which is all that some heads need."""
 
-    linear: Tensor  # (batch,): of x w
-    total: Tensor  # (batch, dim): of e
-    squares: Tensor  # (batch, dim): of e * e
+class Reduced(dict[Primitive, Tensor]):
+    """A batch as the results of primitives, which is all that most heads need."""
+
+    def reduce(self, primitive: Primitive) -> Tensor:
+        return self[primitive]
+
+
+WEIGHT_SUM = PowerSums(1, of="weights")
 
 
 @serializable
@@ -117,17 +129,26 @@ class Head(keras.layers.Layer):
         """The slots are gone, and so is their mask."""
 
     @property
-    def needs_only_sums(self) -> bool:
-        pairs = self.interaction is None or isinstance(self.interaction, SumsInteraction)
-        return pairs and self.tower is None and self.linear.kind == "weight"
+    def primitives(self) -> list[Primitive] | None:
+        """What `Reduced` rows must hold. None if the head needs every slot."""
+        layer, found = self.interaction, list[Primitive]([WEIGHT_SUM])
+        if isinstance(layer, Interaction) and layer.has_primitive:
+            found.append(layer.primitive(self.fields))
+        elif layer is not None:
+            return None
+        found += [] if self.tower is None else [GroupSums(self.fields, self.dim)]
+        return found if self.linear.kind == "weight" else None
 
-    def score(self, rows: Gathered | Summed, training: bool = False) -> Tensor:
+    def score(self, rows: Gathered | Reduced, training: bool = False) -> Tensor:
         """`call`, on either form of a batch."""
         if isinstance(rows, Gathered):
             return self(*rows, training=training)
-        if self.interaction is None:
-            return self.calibrate(rows.linear)
-        return self.calibrate(rows.linear + self.interaction.from_sums(*rows[1:], training))
+        layer, total = self.interaction, rows[WEIGHT_SUM][:, 0]
+        if layer is not None:
+            total += layer.finish(rows[layer.primitive(self.fields)], training)
+        if self.tower is not None:
+            total += self.tower(rows[GroupSums(self.fields, self.dim)], training=training)[:, 0]
+        return self.calibrate(total)
 
     def calibrate(self, total: Tensor) -> Tensor:
         return (total + self.bias) * self.calibration[0] + self.calibration[1]
@@ -142,10 +163,7 @@ class Head(keras.layers.Layer):
 
     def tower_input(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
         """E_f of each of `fields` in rising order, side by side."""
-        present = sorted(set(fields))
-        ranks = [present.index(field) for field in fields]
-        pooled = pool(self._one_vector(embeddings), ranks, len(present))
-        return ops.reshape(pooled, (-1, len(present) * self.dim))
+        return GroupSums(tuple(fields), self.dim)(embeddings)
 
     def _one_vector(self, embeddings: Tensor) -> Tensor:
         """Where a feature has several vectors (FFM, higher-order FM), their mean."""

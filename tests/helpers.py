@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,6 +17,12 @@ from pipeline.runs.matching import entry_of
 from pipeline.runs.run import Run
 
 XFM = [sys.executable, "-m", "pipeline"]
+SAVING_EACH_EPOCH = [
+    sys.executable,
+    "-c",
+    "from pipeline.runtime.process import take_over; take_over(); "
+    "from pipeline.training import loop; loop.BETWEEN_EPOCHS_SECONDS = 0; import pipeline.__main__",
+]
 AD_FIELDS = {
     "user": {"type": "categorical"},
     "site": {"type": "categorical", "min_count": 2},
@@ -122,3 +130,13 @@ def cut_file(*arguments):
     """`split_file`, as a job on several workers cuts it."""
     stretches = cutting.stretches([[(0, chunk) for chunk in split_file(*arguments)]])
     return [chunk for _, chunk in cutting.join(map(cutting.survey, stretches))]
+
+
+def kill_when(process, folder, pattern):
+    deadline = time.monotonic() + 200
+    while not any(Path(folder).glob(pattern)):
+        assert process.poll() is None, f"it ended before {pattern} appeared"
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+    process.kill()
+    process.wait()

@@ -386,9 +386,10 @@ def test_settings_are_stored_as_used_and_a_checkpoint_resumes_under_them(config,
 
     with monkeypatch.context() as patch:
         patch.setattr(loop.Loop, "_stale_epochs", lambda self: 1 // (1 - self.progress.epoch) - 2)
+        patch.setattr(loop, "BETWEEN_EPOCHS_SECONDS", 0)
         with pytest.raises(ZeroDivisionError):
             api.train(cut)
-    monkeypatch.setattr(base, "MIN_BATCH", 128)  # as a later release might
+    monkeypatch.setattr(base, "SMALL_BATCHES", (256, 256))  # as a later release might
     api.train(cut)
     np.testing.assert_equal(
         trained_of(cut).model.table.factors, trained_of(whole).model.table.factors

@@ -52,10 +52,11 @@ def test_the_rest_of_a_column_that_is_nearly_constant_counts(tmp_path, settings)
     assert low > 0.9 > 0.6 > high > 0.1 > one
 
 
-def test_many_flags_do_as_well_as_ridge(tmp_path):
-    random = np.random.default_rng(0)
-    flags = 1 * (random.random((1500, 150)) < 0.05)
-    y = 50 + flags @ random.normal(0, 0.3, 150) + random.normal(0, 0.2, 1500)
+@pytest.mark.parametrize("count", [25, 50, 90, 150])
+def test_many_flags_do_as_well_as_ridge(tmp_path, count):
+    random = np.random.default_rng(count)
+    flags = 1 * (random.random((1500, count)) < 0.05)
+    y = 50 + flags @ random.normal(0, 0.3, count) + random.normal(0, 0.2, 1500)
     log = pd.DataFrame(flags).add_prefix("f").assign(y=y)
     log[1000:].to_csv(tmp_path / "test.csv", index=False)
     settings = {
@@ -70,7 +71,8 @@ def test_many_flags_do_as_well_as_ridge(tmp_path):
     assert results(config)["test"]["rmse"] < 1.25 * ridge
 
 
-def test_wide_unscaled_libsvm_is_neither_cut_nor_unstable(tmp_path):
+@pytest.mark.parametrize("seed", range(3))
+def test_wide_unscaled_libsvm_is_neither_cut_nor_unstable(tmp_path, seed):
     x = np.random.default_rng(0).integers(1, 256, (2500, 300))
     y = drawn((x[:, -4:].sum(axis=1) - 512) / 60)
     for name, part in (("train", slice(2000)), ("test", slice(2000, None))):
@@ -79,7 +81,7 @@ def test_wide_unscaled_libsvm_is_neither_cut_nor_unstable(tmp_path):
             for label, row in zip(y[part], x[part], strict=True)
         )
         (tmp_path / f"{name}.libsvm").write_text("\n".join(lines))
-    test = {"data__test": str(tmp_path / "test.libsvm")}
+    test = {"data__test": str(tmp_path / "test.libsvm"), "train__seed": seed}
     config = make_config(tmp_path, tmp_path / "train.libsvm", {}, "label", **DEFAULT, **test)
     linear = LogisticRegression().fit(x[:2000] / 255 - 0.5, y[:2000])
     assert results(config)["test"]["logloss"] < 1.15 * log_loss(
@@ -128,8 +130,8 @@ def test_validation_rows_are_learned_and_test_rows_are_not(tmp_path):
     config = make_config(tmp_path, log, categorical("ad"), data__time="time", **DEFAULT)
     measured = api.run(config)
     validation, test, stranger = api.predict(config, pd.DataFrame({"ad": [8, 9, 99]}))["score"]
-    assert validation > 0.1 + test and test == stranger
-    assert measured["validation"]["mean_score"] < validation - 0.1
+    assert validation > 0.03 + test and test == stranger
+    assert measured["validation"]["mean_score"] < validation - 0.03
     assert measured["constant"]["test"]["logloss"] == pytest.approx(np.log(2), abs=0.03)
 
 

@@ -1,20 +1,20 @@
-"""The command itself: its output, being killed, and several workers."""
+"""The command itself: its output, being killed, and another device."""
 
 import json
 import os
 import re
-import socket
 import subprocess
-import time
+import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
 from helpers import (
-    XFM,
+    SAVING_EACH_EPOCH,
     change,
     config_file,
     in_session,
+    kill_when,
     make_config,
     raw_inputs,
     run_dir,
@@ -23,16 +23,6 @@ from helpers import (
 
 from pipeline import api
 from pipeline.workflows.demo import ad_log
-
-
-def kill_when(process, folder, pattern):
-    deadline = time.monotonic() + 200
-    while not any(Path(folder).glob(pattern)):
-        assert process.poll() is None, f"it ended before {pattern} appeared"
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-    process.kill()
-    process.wait()
 
 
 def test_the_demo_is_quiet_and_learns_interactions(tmp_path):
@@ -65,60 +55,30 @@ def test_a_run_killed_in_each_stage_ends_with_the_same_metrics(ads, tmp_path):
         "run/checkpoints/*/epoch-002*",
         "run/.partial-*export/variables",
     ):
-        kill_when(subprocess.Popen([*XFM, "run", path]), config.workdir, moment)
+        kill_when(subprocess.Popen([*SAVING_EACH_EPOCH, "run", path]), config.workdir, moment)
         assert not list(Path(run_dir(config)).glob("export/*"))
     assert api.run(config) == expected
     assert in_session(f"{run_dir(config)}/export/1")(raw_inputs(ads))["score"].shape == (4000,)
     assert not list(Path(config.workdir).rglob(".partial-*"))
 
 
-def start_workers(path):
-    with (
-        socket.create_server(("127.0.0.1", 0)) as one,
-        socket.create_server(("127.0.0.1", 0)) as other,
-    ):
-        cluster = {"worker": [f"127.0.0.1:{each.getsockname()[1]}" for each in (one, other)]}
-    described = (
-        json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}}) for i in range(2)
-    )
-    return [
-        subprocess.Popen(
-            [*XFM, "run", path],
-            env=os.environ | {"TF_CONFIG": text},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        for text in described
-    ]
-
-
 @pytest.mark.slow
-def test_two_workers_match_one_and_recover_from_a_kill(tmp_path):
-    # The blocks do not divide evenly, and the table is far larger than any batch.
+def test_training_on_another_device_is_the_same(tmp_path):
+    """TensorFlow's XLA_CPU keeps copies of tensors as a GPU does."""
     config = make_config(
-        tmp_path,
-        ad_log(31_000, users=50, ads=30),
-        fields__user__buckets=1_000_000,
-        train={"epochs": 4, "patience": 4, "batch_size": 256},
+        tmp_path, ad_log(20_000, users=50, ads=30), model__deep={}, train__threads=2
     )
-    alone = api.run(change(config, name="alone"))
-    path, workers = config_file(config, tmp_path / "run.yaml"), []
-    try:
-        workers = start_workers(path)
-        kill_when(workers[1], run_dir(config), "checkpoints/*/epoch-001*")
-        assert workers[0].wait(timeout=120) != 0
-        workers = start_workers(path)
-        chief, other = (worker.communicate(timeout=200)[0] for worker in workers)
-    finally:
-        for worker in workers:
-            worker.kill()
-    assert [worker.returncode for worker in workers] == [0, 0], chief + other
-    assert "resuming" in chief
-    assert "export" not in other
-    assert int(re.search(r"sent ([\d,]+) bytes", chief)[1].replace(",", "")) < 128 * 7 * 28
-    together = json.loads(Path(run_dir(config), "metrics.json").read_text())
-    assert together["train"]["progressive_logloss"] == pytest.approx(
-        alone["train"]["progressive_logloss"], abs=0.003
+    code = (
+        "from pipeline import api; from pipeline.runtime import xla; import sys; "
+        "print(api.run(sys.argv[1])['test']['logloss'], xla.accelerator())"
     )
-    assert together["test"]["auc"] == pytest.approx(alone["test"]["auc"], abs=0.01)
+    command = [
+        sys.executable,
+        "-c",
+        code,
+        config_file(change(config, name="other"), tmp_path / "x.yaml"),
+    ]
+    flags = os.environ | {"TF_XLA_FLAGS": "--tf_xla_enable_xla_devices"}
+    *_, loss, device = subprocess.check_output(command, env=flags, text=True).split()
+    assert "XLA_CPU" in device
+    assert float(loss) == pytest.approx(api.run(config)["test"]["logloss"], abs=5e-4)

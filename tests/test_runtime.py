@@ -12,8 +12,8 @@ from helpers import config_file, make_config
 from numba.core import caching
 
 from pipeline import cli
-from pipeline.runtime import files, listing, process
-from pipeline.runtime.libraries import compiled, direct_call
+from pipeline.runtime import files, listing, process, xla
+from pipeline.runtime.libraries import compiled
 
 CALLER = """
 import csv, gc, logging, os, random, signal, sys
@@ -66,7 +66,14 @@ def test_a_function_is_called_publicly_when_the_private_way_is_gone():
     bias, one = tf.Variable(2.0), tf.constant(1.0)
     function = tf.function(lambda x: [x + bias]).get_concrete_function(one)
     for callable_ in (function, lambda x: function(x)):
-        assert [float(each) for each in direct_call(callable_)(one)] == [3]
+        assert [float(each) for each in xla.run(callable_, [one], xla.CPU)] == [3]
+
+
+def test_equal_programs_are_compiled_once_and_others_apart():
+    inputs = [np.ones(3, "float32")]
+    one, again, other = (xla.compile_for(lambda x, n=n: [x * n], inputs) for n in (2, 2, 3))
+    assert one is again
+    assert xla.run(other, [tf.constant(inputs[0])], xla.CPU)[0].tolist() == [3, 3, 3]
 
 
 def test_loops_compile_with_nowhere_to_keep_a_cache(monkeypatch):

@@ -18,6 +18,7 @@ from helpers import (
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import fm_layers
 from pipeline import api
 from pipeline.errors import Diverged, Interrupted, UserError
 from pipeline.features.records import Records
@@ -50,7 +51,7 @@ def learner_of(config):
 
 def one_step(learner, rows):
     batch = learner.objective.batch(rows, np.arange(len(rows["label"])), (0,))
-    return learner.stepper.run(lambda _: batch, 1, seed=0)
+    return learner.stepper.run(lambda _: batch, [0], seed=0)
 
 
 def numbers(config):
@@ -58,7 +59,10 @@ def numbers(config):
     return [model.table.weights, model.table.factors, model.dense]
 
 
-@pytest.mark.parametrize(("interaction", "dim"), [("fwfm", 21), ("fm", 16), ("nfm", 5), ("ffm", 4)])
+@pytest.mark.parametrize(
+    ("interaction", "dim"),
+    [("fwfm", 21), ("fm", 16), ("nfm", 5), ("ffm", 4), ("afm", 3), ("hofm", 2), ("fvfm", 3)],
+)
 def test_a_step_is_one_update_from_the_summed_gradient_and_touches_no_other_row(
     config, monkeypatch, interaction, dim
 ):
@@ -143,7 +147,7 @@ def test_ftrl_at_batch_size_one_is_the_published_update(config):
         z += u - t * (np.sqrt(q + u**2) - np.sqrt(q)) / 0.1
         q += u**2
     learner.stepper.run(
-        lambda step: learner.objective.batch(rows, np.array([step]), (0,)), 150, seed=0
+        lambda step: learner.objective.batch(rows, np.array([step]), (0,)), range(150), seed=0
     )
     np.testing.assert_allclose(
         np.hstack([model.table.weights, model.table.factors]), solve()[:-1], atol=1e-5
@@ -163,13 +167,31 @@ def test_every_optimizer_learns_xor_with_its_defaults(tmp_path, optimizer):
 
 def test_one_seed_gives_one_result(config):
     runs = [
-        change(config, name=f"seed{i}", train__seed=seed, model__deep=DEEP)
+        change(config, name=f"seed{i}", train__seed=seed, model__deep=DEEP, train__threads=3)
         for i, seed in enumerate([1, 1, 2])
     ]
     for run in runs:
         api.train(run)
     np.testing.assert_equal(numbers(runs[0]), numbers(runs[1]))
     assert not np.array_equal(numbers(runs[0])[1], numbers(runs[2])[1])
+
+
+@pytest.mark.parametrize("changes", [{"train__table_l2": 1}, {"train__optimizer": "ftrl"}])
+def test_the_shards_change_nothing(config, changes):
+    sharded, whole = (learner_of(change(config, train__threads=5, **changes)) for _ in range(2))
+    for part in (whole.stepper, *whole.stepper.runners):
+        part.shards = 1
+    assert list(sharded.epoch(0, 0)) == list(whole.epoch(0, 0))
+    np.testing.assert_allclose(sharded.model.table.factors, whole.model.table.factors, atol=1e-7)
+
+
+def test_a_subclass_is_trained_by_its_own_equation():
+    class Doubled(fm_layers.FM):
+        def score(self, embeddings, training=False):
+            return 2 * super().score(embeddings)
+
+    assert fm_layers.Head([0, 1], 2, fm_layers.FM()).primitives
+    assert fm_layers.Head([0, 1], 2, Doubled()).primitives is None
 
 
 def test_the_average_is_of_the_epochs_models_and_leaves_training_alone(config):

@@ -139,9 +139,9 @@ def test_every_row_is_learned_once_an_epoch_and_none_before_it_is_measured(
 ):
     learned, learn = [], GradientLearner._learn
 
-    def counting(learner, window, random):
+    def counting(learner, window, *others):
         learned.append(len(window["label"]))
-        return learn(learner, window, random)
+        return learn(learner, window, *others)
 
     monkeypatch.setattr(GradientLearner, "_learn", counting)
     yesterday, logs = np.load(trained_of(config).checkpoint), [stream_day(day) for day in (1, 2)]

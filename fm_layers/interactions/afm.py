@@ -1,5 +1,6 @@
 """The attentional factorization machine."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -8,8 +9,7 @@ from keras import ops
 
 from fm_layers.common import Tensor, constant, serializable
 from fm_layers.interactions.base import Interaction
-
-MASKED = -1e4  # finite even in float16, so that a row with no pair gives 0 and not NaN
+from fm_layers.primitives import AttendedProducts
 
 
 @serializable
@@ -34,10 +34,8 @@ class AFM(Interaction):
 
     def __init__(self, attention: int = 16, dropout: float = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.attention, self.dropout = (
-            attention,
-            keras.layers.Dropout(dropout, dtype=self.dtype_policy),
-        )
+        self.attention = attention
+        self.dropout = keras.layers.Dropout(dropout, dtype=self.dtype_policy)
 
     def create_weights(self) -> None:
         size, add = self.attention, self.add_weight
@@ -49,35 +47,22 @@ class AFM(Interaction):
     def floats_per_row(self, width: int) -> int:
         return len(self.fields) ** 2 * max(width, self.attention)
 
-    def score(self, embeddings: Tensor, training: bool = False) -> Tensor:
-        return ops.sum(self._pair_terms(embeddings, training), axis=1)
+    def primitive(self, fields: Sequence[int]) -> AttendedProducts:
+        return AttendedProducts(variables=(self.kernel, self.bias, self.query))
+
+    def finish(self, reduced: Tensor, training: bool = False) -> Tensor:
+        return ops.sum(self.dropout(reduced, training=training) * self.projection, axis=-1)
 
     def field_pair_contributions(self, embeddings: Tensor) -> Tensor:
-        membership = constant(np.eye(self.field_count)[list(self.fields)], embeddings)
-        first, second = (ops.take(membership, slots, axis=0) for slots in self._pairs())
-        terms = ops.einsum("bpf,ph->bfh", self._pair_terms(embeddings)[..., None] * first, second)
+        primitive, slots = self.primitive(self.fields), np.triu_indices(len(self.fields), 1)
+        pairs, membership = primitive.pairs(embeddings, *slots), np.eye(self.field_count)
+        first, second = (
+            ops.take(constant(membership, embeddings), np.take(self.fields, each), axis=0)
+            for each in slots
+        )
+        shares = primitive.attention(pairs) * self.finish(pairs.products)
+        terms = ops.einsum("bpf,ph->bfh", shares[..., None] * first, second)
         return (terms + ops.transpose(terms, (0, 2, 1))) / 2
-
-    def _pairs(self) -> np.ndarray:
-        return np.array(np.triu_indices(len(self.fields), 1), "int32")
-
-    def _pair_terms(self, embeddings: Tensor, training: bool = False) -> Tensor:
-        """P a_ij <p, z_ij>, shaped `(batch, pairs)`."""
-        (first, second), slots = self._pairs(), len(self.fields)
-        products = ops.take(embeddings, first, axis=1) * ops.take(embeddings, second, axis=1)
-        hidden = ops.relu(
-            ops.matmul(ops.reshape(products, (-1, self.dim)), self.kernel) + self.bias
-        )
-        active = ops.cast(ops.any(ops.not_equal(embeddings, 0), axis=2), embeddings.dtype)
-        valid = ops.take(active, first, axis=1) * ops.take(active, second, axis=1)
-        logits = (
-            ops.reshape(ops.matmul(hidden, self.query), ops.shape(valid)) + (1 - valid) * MASKED
-        )
-        # Dropping numbers of p is dropping them from the pooled vector, which is never formed.
-        kept = self.dropout(ops.ones_like(embeddings[:, :1]) * self.projection, training=training)
-        values = ops.matmul(embeddings * kept, ops.transpose(embeddings, (0, 2, 1)))
-        values = ops.take(ops.reshape(values, (-1, slots * slots)), first * slots + second, axis=1)
-        return ops.softmax(logits) * ops.sum(valid, axis=1, keepdims=True) * values
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"attention": self.attention, "dropout": self.dropout.rate}

@@ -8,6 +8,7 @@ import numpy as np
 from keras import ops
 
 from fm_layers.common import Shape, Tensor
+from fm_layers.primitives import Primitive
 
 
 class Interaction(keras.layers.Layer):
@@ -50,8 +51,21 @@ class Interaction(keras.layers.Layer):
         return self.score(embeddings, training)[:, None]
 
     def score(self, embeddings: Tensor, training: bool = False) -> Tensor:
-        """The layer's equation, as `(batch,)`."""
+        """The layer's equation, as `(batch,)`. Write this, or `primitive` and `finish`."""
+        return self.finish(self.primitive(self.fields)(embeddings), training)
+
+    def primitive(self, fields: Sequence[int]) -> Primitive:
+        """All that the equation needs to know of these slots."""
         raise NotImplementedError
+
+    def finish(self, reduced: Tensor, training: bool = False) -> Tensor:
+        """From the primitive's result to `(batch,)`."""
+        return reduced[:, 0]
+
+    @property
+    def has_primitive(self) -> bool:
+        """A subclass does not inherit this, since it may have changed the equation."""
+        return "primitive" in vars(type(self))
 
     def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None) -> None:
         """The slots are gone, and so is their mask."""
@@ -75,20 +89,6 @@ class Interaction(keras.layers.Layer):
         return super().get_config() | {"fields": tuple(self.fields)}
 
 
-class SumsInteraction(Interaction):
-    """An interaction that depends only on sum_i e_i and sum_i e_i * e_i, each `(batch, dim)`.
-
-    A caller can form those while it gathers, and never hold a vector for each slot.
-    """
-
-    def from_sums(self, total: Tensor, squares: Tensor, training: bool = False) -> Tensor:
-        raise NotImplementedError
-
-    def score(self, embeddings: Tensor, training: bool = False) -> Tensor:
-        total, squares = ops.sum(embeddings, axis=1), ops.sum(ops.square(embeddings), axis=1)
-        return self.from_sums(total, squares, training)
-
-
 class QuadraticInteraction(Interaction):
     """An interaction of the form s = sum_i <e_i, partner(e)_i> / 2.
 
@@ -103,6 +103,8 @@ class QuadraticInteraction(Interaction):
         raise NotImplementedError
 
     def pair_term(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
+        if self.has_primitive:
+            return self.finish(self.primitive(fields)(embeddings))
         return _half_product(embeddings, self.partner(ops.stop_gradient(embeddings), fields))
 
     def score(self, embeddings: Tensor, training: bool = False) -> Tensor:

@@ -8,6 +8,7 @@ from keras import ops
 
 from fm_layers.common import Tensor, constant, pool, spread
 from fm_layers.interactions.base import QuadraticInteraction
+from fm_layers.primitives import triangle_places
 
 
 class FieldPairInteraction(QuadraticInteraction):
@@ -38,11 +39,7 @@ class FieldPairInteraction(QuadraticInteraction):
 
     def kernels(self) -> Tensor:
         """The kernel of every ordered pair: `(F, F, ...)`."""
-        first, second = np.triu_indices(self.field_count)
-        pair_index = np.empty((self.field_count, self.field_count), "int32")
-        pair_index[first, second] = pair_index[second, first] = np.arange(len(first))
-        kernels = ops.take(self.pair_weights, pair_index.ravel(), axis=0)
-        return ops.reshape(kernels, (*pair_index.shape, *kernels.shape[1:]))
+        return ops.take(self.pair_weights, triangle_places(self.field_count), axis=0)
 
     def partner(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
         count, kernels = self.field_count, self.kernels()

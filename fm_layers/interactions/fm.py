@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from keras import ops
 
 from fm_layers.common import Tensor, serializable
-from fm_layers.interactions.base import QuadraticInteraction, SumsInteraction
+from fm_layers.interactions.base import QuadraticInteraction
+from fm_layers.primitives import PowerSums
 
 
 @serializable
-class FM(SumsInteraction, QuadraticInteraction):
+class FM(QuadraticInteraction):
     """Every pair of features, through the dot product of their embeddings.
 
         s = sum_{i<j} <e_i, e_j> = (|sum_i e_i|^2 - sum_i |e_i|^2) / 2
@@ -23,11 +24,12 @@ class FM(SumsInteraction, QuadraticInteraction):
 
     tells_fields_apart = False
 
-    def from_sums(self, total: Tensor, squares: Tensor, training: bool = False) -> Tensor:
-        return ops.sum(ops.square(total) - squares, axis=-1) / 2
+    def primitive(self, fields: Sequence[int]) -> PowerSums:
+        return PowerSums(2)
 
-    def pair_term(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
-        return self.score(embeddings)
+    def finish(self, reduced: Tensor, training: bool = False) -> Tensor:
+        total, squares = ops.split(reduced, 2, axis=1)
+        return ops.sum(ops.square(total) - squares, axis=-1) / 2
 
     def partner(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
         return ops.sum(embeddings, axis=1, keepdims=True) - embeddings

@@ -1,10 +1,13 @@
 """The field-weighted factorization machine."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from keras import ops
 
 from fm_layers.common import Tensor, serializable
 from fm_layers.interactions.field_pairs import FieldPairInteraction
+from fm_layers.primitives import WeightedDots
 
 
 @serializable
@@ -21,6 +24,9 @@ class FwFM(FieldPairInteraction):
     """
 
     within = "bsk,s->bsk"
+
+    def primitive(self, fields: Sequence[int]) -> WeightedDots:
+        return WeightedDots(tuple(fields), self.dim, variables=(self.pair_weights,))
 
     def across(self, pooled: Tensor, kernels: Tensor) -> Tensor:
         return ops.matmul(kernels, pooled)  # r is symmetric

@@ -1,5 +1,6 @@
 """The higher-order factorization machine."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from keras import ops
 
 from fm_layers.common import Tensor, serializable
 from fm_layers.interactions.base import Interaction
+from fm_layers.primitives import PowerSums
 
 
 @serializable
@@ -38,23 +40,22 @@ class HigherOrderFM(Interaction):
         # The higher orders start small, but not at zero, where they would have no gradient.
         return np.concatenate([factors, *[factors / 10] * (self.order - 2)], axis=1)
 
-    def score(self, embeddings: Tensor, training: bool = False) -> Tensor:
-        blocks = ops.split(embeddings, self.order - 1, axis=-1)
-        terms = [_subset_products(block, size) for size, block in enumerate(blocks, start=2)]
+    def primitive(self, fields: Sequence[int]) -> PowerSums:
+        return PowerSums(self.order)
+
+    def finish(self, reduced: Tensor, training: bool = False) -> Tensor:
+        sums = ops.reshape(reduced, (-1, self.order, self.order - 1, self.dim))
+        terms = [_subset_products(sums[:, :, size - 2], size) for size in range(2, self.order + 1)]
         return ops.sum(sum(terms), axis=-1)
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | {"order": self.order}
 
 
-def _subset_products(embeddings: Tensor, size: int) -> Tensor:
+def _subset_products(power_sums: Tensor, size: int) -> Tensor:
     """The sum of products over all subsets of slots, by Newton's identities: `(batch, dim)`."""
-    power: Tensor = 1.0
-    power_sums: list[Tensor] = []
     subsets: list[Tensor] = [1.0]
     for degree in range(1, size + 1):
-        power = power * embeddings
-        power_sums.append(ops.sum(power, axis=1))
-        terms = ((-1) ** r * power_sums[r] * subsets[degree - 1 - r] for r in range(degree))
+        terms = ((-1) ** r * power_sums[:, r] * subsets[degree - 1 - r] for r in range(degree))
         subsets.append(sum(terms) / degree)
     return subsets[size]

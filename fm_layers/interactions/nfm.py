@@ -7,12 +7,13 @@ import keras
 from keras import ops
 
 from fm_layers.common import Tensor, serializable
-from fm_layers.interactions.base import SumsInteraction
+from fm_layers.interactions.base import Interaction
+from fm_layers.primitives import PowerSums
 from fm_layers.tower import Tower
 
 
 @serializable
-class NFM(SumsInteraction):
+class NFM(Interaction):
     """A network over the element-wise sum of all pairs.
 
         z = sum_{i<j} e_i * e_j;   s = tower(dropout(batch_norm(z)))
@@ -47,7 +48,11 @@ class NFM(SumsInteraction):
         for layer in filter(None, (self.norm, self.network)):
             layer.build((None, self.dim))
 
-    def from_sums(self, total: Tensor, squares: Tensor, training: bool = False) -> Tensor:
+    def primitive(self, fields: Sequence[int]) -> PowerSums:
+        return PowerSums(2)
+
+    def finish(self, reduced: Tensor, training: bool = False) -> Tensor:
+        total, squares = ops.split(reduced, 2, axis=1)
         pairs = (ops.square(total) - squares) / 2
         if self.norm is not None:
             pairs = self.norm(pairs, training=training)

@@ -1,13 +1,14 @@
 """The margin of Robust FM."""
 
-from keras import ops
-
 from fm_layers.common import Tensor
-from fm_layers.head import Gathered
+from fm_layers.head import Gathered, Reduced
 from fm_layers.interactions.fm import FM
+from fm_layers.primitives import PowerSums
+
+MARGIN_PRIMITIVES = PowerSums(1, of="weights", magnitudes=True), PowerSums(2, magnitudes=True)
 
 
-def robust_margin(rows: Gathered, linear_radius: float, pair_radius: float) -> Tensor:
+def robust_margin(rows: Gathered | Reduced, linear_radius: float, pair_radius: float) -> Tensor:
     """How far interval noise can move an FM's score, at most: `(batch,)`, at a cost of O(mk).
 
     The noise adds mu_i to x_i in the linear term and sigma_i sigma_j to x_i x_j in the pair
@@ -22,9 +23,5 @@ def robust_margin(rows: Gathered, linear_radius: float, pair_radius: float) -> T
     Example:
         robust_margin(Gathered(np.ones((32, 5, 1)), np.ones((32, 5, 8))), 0.01, 0.05)
     """
-    weights, factors = ops.abs(rows.weights), ops.abs(rows.factors)
-    if rows.values is not None:
-        active = ops.cast(ops.not_equal(rows.values, 0), factors.dtype)[..., None]
-        weights, factors = weights * active, factors * active
-    pairs = FM().pair_term(factors, range(factors.shape[1]))
-    return linear_radius * ops.sum(weights, axis=(1, 2)) + pair_radius**2 * pairs
+    weights, factors = map(rows.reduce, MARGIN_PRIMITIVES)
+    return linear_radius * weights[:, 0] + pair_radius**2 * FM().finish(factors)

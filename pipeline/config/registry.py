@@ -25,14 +25,16 @@ class Entry:
     dim: int = 16
     init_scale: float = 0.01
     dense_learning_rate: float = 0.001
+    rate: float = 1.5  # of AdaGrad under learned penalties, times the root of a row's width
+    pair_prior: float = 0.2  # see `Priors`; lower where a model can silence pairs by itself
     dense_l2: float = 0  # once an epoch, so that many weights of its own cannot undo the priors
 
 
 INTERACTIONS = {
     "none": Entry(None, quadratic=True),
     "fm": Entry("fm_layers:FM", quadratic=True),
-    "ffm": Entry("fm_layers:FFM", quadratic=True, dim=4),
-    "fwfm": Entry("fm_layers:FwFM", quadratic=True, dense_learning_rate=0.01),
+    "ffm": Entry("fm_layers:FFM", quadratic=True, dim=4, rate=0.6, pair_prior=0.02),
+    "fwfm": Entry("fm_layers:FwFM", quadratic=True, pair_prior=0.07, dense_learning_rate=0.01),
     "fvfm": Entry("fm_layers:FvFM", quadratic=True, dense_learning_rate=0.01, dense_l2=1),
     "fmfm": Entry("fm_layers:FmFM", quadratic=True, dense_learning_rate=0.003, dense_l2=10),
     "afm": Entry("fm_layers:AFM", {"attention": PositiveInt, "dropout": Rate}),

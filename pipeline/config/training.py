@@ -137,7 +137,7 @@ class TrainConfig(Section):
     linear_l2: NonNegativeFloat | None = None
     learned_penalties: list[Literal["weights", "factors"]] | None = None
     gibbs_sweeps: Annotated[int, Field(ge=0, le=10_000)] = 100
-    threads: Annotated[int, Field(ge=1, le=16)] = 2
+    threads: Annotated[int, Field(ge=1, le=64)] | None = None
     init_from: Location | None = None
     continue_from: Location | None = None
     sampler: SamplerConfig = SamplerConfig()

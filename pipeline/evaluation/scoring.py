@@ -8,11 +8,15 @@ from pipeline.evaluation.metrics import Scored
 from pipeline.features.records import BlockRange, Records, Rows, concatenate, take
 from pipeline.model.model import Model
 from pipeline.runtime.threads import ahead
+from pipeline.training.cluster import Cluster
 
-BLOCKS_AT_ONCE = 16
+BLOCKS_AT_ONCE, ALONE = 16, Cluster()
 
 
-def score_split(model: Model, records: Records, split: str, config: Config) -> Scored:
+def score_split(
+    model: Model, records: Records, split: str, config: Config, cluster: Cluster = ALONE
+) -> Scored:
+    """Each of a cluster's workers scores a share of the blocks, and all get the whole result."""
     records = records.under(model.schema)
     if config.data.implicit:
         return recommendations.by_model(model, records, split, config)
@@ -23,10 +27,14 @@ def score_split(model: Model, records: Records, split: str, config: Config) -> S
         return kept | {"output": model.logits(rows)}
 
     blocks = records.blocks(split)
+    low, high = (len(blocks) * n // cluster.size for n in (cluster.index, cluster.index + 1))
+    is_idle, blocks = low == high, blocks[low:high] or blocks[:1]
     parts = [
         blocks[start : start + BLOCKS_AT_ONCE] for start in range(0, len(blocks), BLOCKS_AT_ONCE)
     ]
     rows = concatenate(list(ahead(score, parts)))
+    if cluster.size > 1:
+        rows = concatenate(cluster.exchange_arrays(take(rows, slice(0 if is_idle else None))))
     return as_scored(model, rows["output"], rows, config)
 
 

@@ -7,6 +7,7 @@ final.npz               in place of that, after Gibbs sampling or learning held-
 trained.json            written last: the best epoch, and the history
 """
 
+import copy
 import json
 import zipfile
 from collections.abc import Mapping
@@ -26,6 +27,7 @@ from pipeline.model.model import Model
 from pipeline.model.table import OPTIONAL
 from pipeline.runs.layout import TRAINING_MARKER
 from pipeline.runtime import files
+from pipeline.runtime.threads import together
 
 VERSION, CHECKPOINT_VERSION = 1, 2  # of trained.json, and of the .npz files
 DAMAGE = OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile
@@ -82,6 +84,23 @@ def save(path: str, progress: Progress, model: Model, state: Arrays) -> None:
         for name, array in chain(small.items(), model.table.pieces()):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                 np.lib.format.write_array(entry, array)
+
+
+class Snapshot:
+    """A checkpoint in memory. Copying one there takes a tenth of the time of writing it."""
+
+    def __init__(self, model: Model, state: Arrays) -> None:
+        self.source, self.model, self.progress = (model, state), copy.copy(model), Progress()
+        self.model.table, self.model.dense = model.table.blank(), model.dense.copy()
+        self.state = {name: array.copy() for name, array in state.items()}
+
+    def take(self, progress: Progress) -> None:
+        def arrays(model: Model, state: Arrays) -> list[np.ndarray]:
+            return [*model.table.arrays.values(), model.table.live, model.dense, *state.values()]
+
+        pairs = zip(arrays(self.model, self.state), arrays(*self.source), strict=True)
+        together(np.copyto, list(pairs), self.model.table.factors.size)
+        self.progress = progress.model_copy()
 
 
 def restore(

@@ -3,10 +3,9 @@
 import numpy as np
 
 from pipeline.runtime.libraries import compiled
-from pipeline.runtime.simd import AHEAD, LINE_FLOATS, filled, load, prefetch, store
+from pipeline.runtime.simd import AHEAD, LINE_FLOATS, load, prefetch, store
 
 Array = np.ndarray
-Arrays = tuple[Array, ...]
 
 
 @compiled
@@ -23,10 +22,16 @@ def gather(table: Array, ids: Array, out: Array, cached: bool) -> None:
             store(out, index, k, load(table, ids[index], k))
 
 
+def rows_at(matrix: Array, picks: Array) -> Array:
+    """matrix[picks], for numbers of four bytes."""
+    out = np.empty((len(picks), matrix.shape[1]), matrix.dtype)
+    gather(np.ascontiguousarray(matrix).view(np.float32), picks, out.view(np.float32), False)
+    return out
+
+
 @compiled
 def sum_by_index(source: Array, indices: Array, out: Array) -> None:
-    """out[p] = the sum of the rows of `source` whose target is p."""
-    out.reshape(-1)[:] = 0
+    """Add to out[p] the rows of `source` whose target is p."""
     if out.shape[1] == 1:
         for index in range(len(indices)):
             out[np.uint32(indices[index]), 0] += source[index, 0]
@@ -38,63 +43,36 @@ def sum_by_index(source: Array, indices: Array, out: Array) -> None:
 
 
 @compiled
-def sum_slots(indices: Array, values: Array, weights: Array, factors: Array, sums: Arrays) -> None:
-    """Fill `sums` with each row's sums of x w, x v and (x v)^2."""
-    linear, total, squares = sums
-    for row in range(len(indices)):
-        weighted = np.float32(0)
-        for slot in range(indices.shape[1]):
-            weighted += values[row, slot] * weights[np.uint32(indices[row, slot]), 0]
-        linear[row] = weighted
-        for k in range(0, factors.shape[1], LINE_FLOATS):
-            first = second = filled(0)
-            for slot in range(indices.shape[1]):
-                embedding = load(factors, indices[row, slot], k) * values[row, slot]
-                first, second = first + embedding, second + embedding * embedding
-            store(total, row, k, first)
-            store(squares, row, k, second)
+def find_distinct(ids: Array, indices: Array, marks: Array, shards: int) -> tuple[Array, Array]:
+    """The distinct ids, shard by shard, and each shard's bounds. ids = distinct[indices].
 
-
-@compiled
-def sum_slots_backward(
-    indices: Array, values: Array, factors: Array, of_sums: Arrays, out: Arrays
-) -> None:
-    """From the gradients of the three sums, fill in those of the weights and the factors."""
-    (linear, total, squares), (of_weights, of_factors) = of_sums, out
-    of_weights.ravel()[:] = of_factors.ravel()[:] = 0
-    for row in range(len(indices)):
-        slope = linear[row]
-        for slot in range(indices.shape[1]):
-            of_weights[np.uint32(indices[row, slot]), 0] += values[row, slot] * slope
-        for k in range(0, factors.shape[1], LINE_FLOATS):
-            first, second = load(total, row, k), load(squares, row, k) * 2
-            for slot in range(indices.shape[1]):
-                target, x = indices[row, slot], values[row, slot]
-                gradient = (first + second * (load(factors, target, k) * x)) * x
-                store(of_factors, target, k, load(of_factors, target, k) + gradient)
-
-
-@compiled
-def find_distinct(ids: Array, indices: Array, lookup: Array) -> Array:
-    """The distinct ids. Fills `indices` so that ids = distinct[indices].
-
-    `lookup` is scratch space for a hash table: a power of two, longer than `ids`.
+    `marks` is scratch space, with a number for every id. These short passes have no branch to
+    mispredict, and are several times faster than one that has.
     """
-    lookup[:] = -1
-    distinct, mask, count = np.empty_like(ids), np.uint64(len(lookup) - 1), 0
     for index in range(len(ids)):
-        row = ids[index]
-        probe = (np.uint64(row) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(32) & mask
-        target = lookup[probe]
-        while target >= 0 and distinct[np.uint32(target)] != row:
-            probe = (probe + np.uint64(1)) & mask
-            target = lookup[probe]
-        if target < 0:
-            target = lookup[probe] = count
-            distinct[count] = row
-            count += 1
-        indices[index] = target
-    return distinct[:count]
+        marks[np.uint32(ids[index])] = index
+    for index in range(len(ids)):
+        indices[index] = marks[np.uint32(ids[index])]  # the last place of the same id
+    lasts, count = np.empty(len(ids) + 1, np.uint32), 0
+    for index in range(len(ids)):
+        lasts[np.uint32(count)] = index
+        count += indices[index] == index
+    owners, ordered = np.empty(count, np.uint32), np.empty(count + 1, np.uint32)
+    for index in range(count):  # neighbours share cache lines, and so a shard
+        mixed = np.uint32(np.uint32(ids[lasts[index]] >> 6) * np.uint32(0x9E3779B1))
+        owners[index] = np.uint64(mixed) * np.uint64(shards) >> np.uint64(32)
+    bounds, placed = np.zeros(shards + 1, np.int32), 0
+    for shard in range(shards):
+        for index in range(count):
+            ordered[np.uint32(placed)] = lasts[index]
+            placed += owners[index] == shard
+        bounds[shard + 1] = placed
+    distinct = np.empty(count, np.int32)
+    for index in range(count):
+        distinct[index], lasts[ordered[index]] = ids[ordered[index]], index
+    for index in range(len(ids)):
+        indices[index] = lasts[np.uint32(indices[index])]
+    return distinct, bounds
 
 
 @compiled
@@ -102,11 +80,12 @@ def count_uses(
     indices: Array, values: Array, weights: Array, penalties: Array, distinct: int
 ) -> Array:
     """How often each distinct id occurs, by row `weights` and slot `penalties`, but for padding."""
-    counts = np.zeros((distinct, 1), np.float32)
+    counts = np.zeros(distinct, np.float32)
     for row in range(len(indices)):
+        weight = weights[row]
         for slot in range(indices.shape[1]):
             if values[row, slot] != 0:
-                counts[np.uint32(indices[row, slot]), 0] += weights[row] * penalties[slot]
+                counts[np.uint32(indices[row, slot])] += weight * penalties[slot]
     return counts
 
 
@@ -116,7 +95,11 @@ def start_ids(live: Array, factors: Array, ids: Array, scale: float, seed: int) 
 
     An id's numbers depend on the seed and the id alone, whichever worker meets it first.
     """
-    new = ids[~live[ids]]
+    new, count = np.empty(len(ids) + 1, np.int32), 0
+    for row in ids:
+        new[np.uint32(count)] = row
+        count += not live[np.uint32(row)]
+    new = new[:count]
     step = np.float32(scale * 3**0.5 / 2**31)  # uniform, with the standard deviation `scale`
     for row in new:
         live[row] = True

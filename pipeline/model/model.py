@@ -1,16 +1,16 @@
 """A model as the pipeline holds it: the Keras head, and its table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 import fm_layers
-from fm_layers.head import Gathered
+from fm_layers.head import Gathered, Reduced
+from fm_layers.primitives import Primitive
 from fm_layers.splitting import Split
 from pipeline.config import registry
 from pipeline.errors import UserError
@@ -19,7 +19,9 @@ from pipeline.features.feedback import Feedback
 from pipeline.features.records import Rows, features_of, take
 from pipeline.features.schema import Schema
 from pipeline.model.architecture import Architecture, weight_names
+from pipeline.model.primitives import Kernel
 from pipeline.model.table import Table
+from pipeline.runtime import xla
 from pipeline.runtime.process import seeded
 
 CACHE_FLOATS = 1 << 20  # a batch's embeddings should stay in the processor's cache
@@ -38,17 +40,26 @@ class Model:
         self.feedback: Feedback | None = None  # with `data.item`
         self.label_range = (-np.inf, np.inf)
         self.row_width = float(head.field_count)  # or the sum of a row's squared values, if more
+        self.overlap = 0.0  # the mean dot product of two rows' values
         row_floats = len(head.fields) * max(head.factor_width, 1)
         if isinstance(head.interaction, fm_layers.Interaction):
             row_floats = max(head.interaction.floats_per_row(head.factor_width), 1)
         # Every step goes over all dense weights, so with many of those a larger batch is faster.
         floats = max(CACHE_FLOATS, 4 * self.trainable)
         self.batch_limit = int(np.clip(2 ** int(np.log2(floats / row_floats)), 32, 1024))
+        self._kernels, self._forward, self.step_limit = self.kernels(), None, self.batch_limit
+        if self._kernels:  # no slot's vector is written out, so more rows fit
+            fitting = 2 ** int(
+                np.log2(4 * CACHE_FLOATS / (len(head.fields) * (head.factor_width + 1)))
+            )
+            self.step_limit = int(np.clip(fitting, 32, 1024 if head.tower else 2048))
+        # Anything less than a tower's products takes longer to send than to compute.
+        self.device = xla.accelerator() if self.trainable > 10_000 else xla.CPU
 
-    def view(self, variable: keras.Variable) -> np.ndarray:
-        """The part of `dense` that is this variable of the head."""
+    def view(self, variable: keras.Variable, flat: np.ndarray | None = None) -> np.ndarray:
+        """The part of `dense`, or of an array like it, that is this variable of the head."""
         index = [id(known) for known in self.variables].index(id(variable))
-        return self.dense[self.bounds[index] : self.bounds[index + 1]]
+        return (self.dense if flat is None else flat)[self.bounds[index] : self.bounds[index + 1]]
 
     def by_name(self, flat: np.ndarray, start: int = 0) -> dict[str, np.ndarray]:
         """Views of an array that is laid out as `dense[start:]` is, under the weights' names."""
@@ -100,11 +111,15 @@ class Model:
         return self.head
 
     def values_of(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Weights and factors as they are served: a value that was never learned is unknown."""
-        if (unlearned := ~self.table.live.take(ids)).any():
-            ids = ids.copy()
-            ids[unlearned] = self.schema.unknown_ids(ids[unlearned])
-        return self.table.values_of(ids)
+        """Weights and factors as they are served."""
+        return self.table.values_of(self._as_served(ids))
+
+    def _as_served(self, ids: np.ndarray) -> np.ndarray:
+        """A value that was never learned is unknown."""
+        ids = np.array(ids, np.int32, order="C")
+        if len(unlearned := np.flatnonzero(~self.table.live.take(ids))):
+            ids.put(unlearned, self.schema.unknown_ids(ids.take(unlearned)))
+        return ids
 
     def gather(self, rows: Rows, side: str | None = None) -> Gathered:
         """Whole rows, or those of one side."""
@@ -123,24 +138,47 @@ class Model:
     def item_columns(self) -> Rows:
         return self.schema.columns(self.schema.side("item"))
 
+    def kernels(self, more: Sequence[Primitive] = ()) -> list[Kernel] | None:
+        """For the head's primitives and these, if those are all that it needs."""
+        if self.schema.vector_length or not (primitives := self.head.primitives):
+            return None
+        places = np.arange(len(self.dense))
+        return [
+            Kernel(
+                each, np.concatenate([places[:0], *(self.view(v, places) for v in each.variables)])
+            )
+            for each in (*primitives, *more)
+        ]
+
     def logits(self, rows: Rows) -> np.ndarray:
-        count, size = len(rows["ids"]), self.batch_limit
+        count, size = len(rows["ids"]), self.step_limit
         logits, dense = np.empty(count, np.float32), tf.constant(self.dense)
         for start in range(0, count, size):
-            # The last batch is filled up, so that XLA compiles for one shape.
-            picks = np.arange(start, start + size).clip(max=count - 1)
-            outputs = self._forward(dense, *self.gather(features_of(rows, picks)))
-            logits[start : start + size] = outputs.numpy()[: count - start]
+            inputs = self._head_inputs(take(rows, slice(start, start + size)), size)
+            self._forward = self._forward or xla.compile_for(self._score, [self.dense, *inputs])
+            [found] = xla.run(self._forward, [dense, *map(tf.constant, inputs)], self.device)
+            logits[start : start + size] = found[: count - start]
         return logits
 
-    @cached_property
-    def _forward(self) -> Any:
-        @tf.function(jit_compile=True, autograph=False)
-        def forward(dense: tf.Tensor, *rows: tf.Tensor) -> tf.Tensor:
-            with self.bound_to(self.parts(dense)):
-                return self.head(*rows)
+    def _head_inputs(self, rows: Rows, size: int) -> list[np.ndarray]:
+        """Filled up to `size` rows, so that XLA compiles for one shape."""
+        count, slots = rows["ids"].shape
+        if not self._kernels:
+            gathered = self.gather(features_of(rows, np.arange(size).clip(max=count - 1)))
+            return [part for part in gathered if part is not None]
+        values = rows["values"] if "values" in rows else np.ones((count, slots))
+        given = self._as_served(rows["ids"]), np.ascontiguousarray(values, np.float32)
+        tables = [self.table.arrays[kernel.of] for kernel in self._kernels]
+        inputs = []
+        for kernel, table in zip(self._kernels, tables, strict=True):
+            inputs.append(np.zeros(kernel.shape(size, slots, table.shape[1]), np.float32))
+            kernel.forward(given, table, self.dense, inputs[-1][:count])
+        return inputs
 
-        return forward
+    def _score(self, dense: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
+        pairs = zip((kernel.primitive for kernel in self._kernels or ()), inputs, strict=True)
+        with self.bound_to(self.parts(dense)):
+            return [self.head.score(Reduced(pairs) if self._kernels else Gathered(*inputs))]
 
     def link(self, logits: tf.Tensor) -> tf.Tensor:
         """From logit to served score."""

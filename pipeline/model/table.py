@@ -35,6 +35,13 @@ class Table:
         self.arrays[name] = aligned_zeros((len(self), width), dtype)
         return self.arrays[name]
 
+    def blank(self) -> "Table":
+        """Another with the same arrays, all zero."""
+        other = Table(len(self), self.weights.shape[1], self.factors.shape[1])
+        for name in (name for name in self.arrays if name not in VALUES):
+            other.add(name, self.arrays[name].shape[1], self.arrays[name].dtype.type)
+        return other
+
     def drop_state(self) -> None:
         self.arrays = {name: self.arrays[name] for name in VALUES}
 

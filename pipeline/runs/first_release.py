@@ -26,7 +26,7 @@ from pipeline.runs.ledger import (
 )
 from pipeline.runtime import files, listing
 
-OLD_DEFAULTS = {"epochs": 20, "patience": 2, "average": 0.0, "linear_l2": 0.0}
+OLD_DEFAULTS = {"epochs": 20, "patience": 2, "threads": 2, "average": 0.0, "linear_l2": 0.0}
 
 
 def read(folder: RunFolder) -> tuple[Versions, dict[str, Entry]]:

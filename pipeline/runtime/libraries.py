@@ -1,11 +1,11 @@
-"""The heavy libraries: imported when first used, and with their private parts in one place."""
+"""The heavy libraries: imported when first used."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["Deferred", "compiled", "direct_call", "duckdb", "fm_layers", "polars", "tf"]
+__all__ = ["Deferred", "compiled", "duckdb", "fm_layers", "polars", "tf"]
 
 
 class Deferred:
@@ -40,14 +40,3 @@ def compiled(function: Callable[..., Any]) -> Any:
         return jit(cache=True)(function)
     except RuntimeError:  # a read-only install, with no home folder, has nowhere to keep a cache
         return jit(function)
-
-
-def direct_call(function: Any) -> Callable[..., Sequence[Any]]:
-    """Calls a concrete function that takes and returns a flat list of tensors.
-
-    The public call checks its arguments every time, and takes twice as long for a small batch.
-    """
-    call_flat = getattr(getattr(function, "inference_fn", None), "call_flat", None)
-    if call_flat is None:
-        return function
-    return lambda *tensors: call_flat(*tensors, *function.captured_inputs)

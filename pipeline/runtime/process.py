@@ -1,6 +1,7 @@
 """All that is process-wide. docs/python.md lists what outlasts a call of `pipeline.api`."""
 
 import atexit
+import ctypes
 import gc
 import logging
 import os
@@ -11,6 +12,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,12 +20,23 @@ import numpy as np
 from pipeline.errors import UserError
 
 CHATTY_LOGGERS = ("tensorflow", "absl", "apache_beam", "optuna", "matplotlib")
-# This has XLA run a step on the thread that asks. A version without the flag would abort.
-XLA_FLAGS = {"2.22": "--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
+# These have XLA run a step on the thread that asks. A version without them would abort.
+XLA_FLAGS = {
+    "2.22": "--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED "
+    "--xla_cpu_experimental_ynn_fusion_type="
+}
 
 
 def debugging() -> bool:
     return bool(os.environ.get("XFM_DEBUG"))
+
+
+def memory_limit() -> int:
+    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else "max"
+    return min(machine, int(limit)) if limit.isdigit() else machine
 
 
 def _start_up_variables() -> dict[str, str]:
@@ -42,6 +55,14 @@ def take_over() -> None:
     # imported and again at exit, would take about a quarter of a short command's time.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    # glibc would give each freed block of rows back to the system, and fault it in again.
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
+    for option, size in {
+        M_MMAP_THRESHOLD: 32 << 20,
+        M_TRIM_THRESHOLD: 128 << 20,
+        M_TOP_PAD: 64 << 20,
+    }.items():
+        mallopt(option, size)
 
 
 @contextmanager

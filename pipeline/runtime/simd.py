@@ -18,11 +18,19 @@ INT32, VECTOR = ir.IntType(32), ir.VectorType(ir.FloatType(), LINE_FLOATS)
 
 
 class Line(types.Type):
-    """`LINE_FLOATS` floats in a register. It adds to another, and multiplies by that or a float."""
+    """Floats in registers. It adds to another, and multiplies by that or by a float."""
+
+    def __init__(self, lanes: int) -> None:
+        super().__init__(f"Line({lanes})")
+        self.lanes = lanes
+
+    @property
+    def vector(self) -> Any:
+        return ir.VectorType(ir.FloatType(), self.lanes)
 
 
-LINE = Line("Line")
-register_model(Line)(lambda manager, kind: models.PrimitiveModel(manager, kind, VECTOR))
+LINE = Line(LINE_FLOATS)
+register_model(Line)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.vector))
 
 
 def _address(context: Any, builder: Any, kind: Any, array: Any, row: Any, start: Any) -> Any:
@@ -34,9 +42,9 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, row: Any, start:
     return builder.gep(matrix.data, [offset]), builder.sub(width, start)
 
 
-def _spread(builder: Any, number: Any) -> Any:
-    first = builder.insert_element(ir.VectorType(number.type, LINE_FLOATS)(None), number, INT32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(INT32, LINE_FLOATS)(None))
+def _spread(builder: Any, number: Any, lanes: int = LINE_FLOATS) -> Any:
+    first = builder.insert_element(ir.VectorType(number.type, lanes)(None), number, INT32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(INT32, lanes)(None))
 
 
 def _if_whole(builder: Any, count: Any) -> Any:
@@ -93,25 +101,76 @@ def store(typing: Any, matrix: Any, row: Any, start: Any, line: Any) -> Any:
     return (signature, generate) if matrix.dtype == types.float32 else None
 
 
+def _pointer(context: Any, builder: Any, kind: Any, given: Any, line: Line) -> Any:
+    array, at, _ = given
+    assert kind.is_c_contig and kind.dtype == types.float32
+    start = context.make_array(kind)(context, builder, array).data
+    return builder.bitcast(builder.gep(start, [at]), line.vector.as_pointer())
+
+
+@intrinsic(prefer_literal=True)
+def read(typing: Any, array: Any, at: Any, lanes: Any) -> Any:
+    """array.flat[at : at + lanes], for a constant `lanes`. All of it must exist."""
+    line = Line(lanes.literal_value)
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        return builder.load(_pointer(context, builder, array, given, line), align=4)
+
+    return line(array, types.intp, lanes), generate
+
+
 @intrinsic
-def filled(typing: Any, number: Any) -> Any:
-    """A line with `number` in every lane."""
-    return LINE(types.float32), lambda context, builder, _, given: _spread(builder, given[0])
+def write(typing: Any, array: Any, at: Any, line: Any) -> Any:
+    """array.flat[at : at + lanes] = line"""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        builder.store(given[2], _pointer(context, builder, array, given, line), align=4)
+
+    return types.void(array, types.intp, line), generate
+
+
+@intrinsic(prefer_literal=True)
+def zeros(typing: Any, lanes: Any) -> Any:
+    line = Line(lanes.literal_value)
+    return line(lanes), lambda *_: line.vector(None)
+
+
+@intrinsic
+def total(typing: Any, line: Any) -> Any:
+    """The sum of the lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        shape = ir.FunctionType(ir.FloatType(), [ir.FloatType(), line.vector])
+        name = f"llvm.vector.reduce.fadd.v{line.lanes}f32"
+        function = cgutils.get_or_insert_function(builder.module, shape, name)
+        return builder.call(function, [ir.FloatType()(-0.0), *given], fastmath=("reassoc",))
+
+    return types.float32(line), generate
+
+
+@intrinsic
+def where_positive(typing: Any, test: Any, line: Any) -> Any:
+    """`line` in the lanes where `test` is above zero, and zero in the others."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        zero = line.vector(None)
+        return builder.select(builder.fcmp_unordered(">", given[0], zero), given[1], zero)
+
+    return line(test, line), generate
 
 
 def _define(operation: Any, instruction: str) -> None:
     @intrinsic
     def combine(typing: Any, one: Any, other: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            return getattr(builder, instruction)(*arguments, flags=["contract"])
+        def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+            second = given[1] if one == other else _spread(builder, given[1], one.lanes)
+            return getattr(builder, instruction)(given[0], second, flags=["contract"])
 
-        return LINE(LINE, LINE), generate
+        return one(one, one if one == other else types.float32), generate
 
     @overload(operation)
     def implement(one, other):  # type: ignore[no-untyped-def]
-        if one == LINE and other == LINE:
-            return lambda one, other: combine(one, other)
-        return (lambda one, other: combine(one, filled(other))) if one == LINE else None
+        return (lambda one, other: combine(one, other)) if isinstance(one, Line) else None
 
 
 _define(operator.add, "fadd")

@@ -5,6 +5,9 @@ import numpy as np
 from pipeline.model.kernels import swap_blending
 from pipeline.model.model import Model
 from pipeline.model.table import VALUES
+from pipeline.runtime.threads import together
+
+SPAN_IDS = 1 << 17
 
 
 class Average:
@@ -32,5 +35,7 @@ class Average:
         """The model's numbers go to wait, and are blended with those that waited."""
         table, dense = self.model.table, (self.model.dense, self.state["waiting_dense"])
         swap_blending(*(part[None] for part in dense), np.ones(1, bool), weight)
-        for name in VALUES:
-            swap_blending(table.arrays[name], table.arrays[f"waiting_{name}"], table.live, weight)
+        spans = [slice(at, at + SPAN_IDS) for at in range(0, len(table), SPAN_IDS)]
+        pairs = [(table.arrays[name], table.arrays[f"waiting_{name}"]) for name in VALUES]
+        tasks = [(one[s], other[s], table.live[s], weight) for one, other in pairs for s in spans]
+        together(swap_blending, tasks, table.factors.size)

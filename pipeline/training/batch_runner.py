@@ -1,134 +1,111 @@
 """One thread's part of a step: a batch's ids out of the table, through XLA, and back."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from fm_layers.head import Gathered, Summed
+from fm_layers.head import Gathered, Reduced
 from pipeline.features import vector
 from pipeline.model import kernels
-from pipeline.model.model import Model
-from pipeline.model.table import aligned_zeros
-from pipeline.runtime.libraries import direct_call
+from pipeline.model.primitives import Array, Slots
+from pipeline.model.table import VALUES, aligned_zeros
+from pipeline.runtime import xla
 from pipeline.training.objectives.base import Batch, Objective
-from pipeline.training.priors import Priors
-from pipeline.training.updates import Update
+from pipeline.training.updates import Shard, Updater
 
 NOISE_ROWS = 4096
 
 
 class BatchRunner:
-    """Holds the buffers of a step. The inputs of the compiled function are views of them."""
+    """Holds the buffers of a step. `rows` are copies of its distinct ids' rows."""
 
     def __init__(
-        self, model: Model, objective: Objective, priors: Priors, gradients: Any = None
+        self, updater: Updater, objective: Objective, shards: int, like: Any = None
     ) -> None:
-        """Runners after the first pass its `gradients`, so that XLA compiles once."""
-        self.model, self.objective, self.priors = model, objective, priors
+        """Runners after the first are `like` it, and share what it has compiled and drawn."""
+        model = self.model = updater.model
+        self.updater, self.objective, self.shards = updater, objective, shards
         shape = (objective.batch_rows, len(model.head.fields))
-        cells = shape[0] * shape[1]
         self.indices, self.values = np.zeros(shape, np.int32), aligned_zeros(shape)
         self.values[:] = 1
-        self.lookup = np.zeros(2 << cells.bit_length(), np.int32)
-        self.ids, self.uses = np.zeros(0, np.int32), np.zeros((0, 1), np.float32)
-        self.places, room = (
-            list(vector.places(model.schema.fields)),
-            cells + model.schema.vector_length,
-        )
-        self.weights = aligned_zeros((room, model.head.linear_width))  # of the distinct ids
-        self.factors = aligned_zeros((room, model.head.factor_width))
+        self.marks = np.zeros(len(model.table), np.int32)
+        self.places = list(vector.places(model.schema.fields))
         self.vectors = np.zeros((shape[0], model.schema.vector_length), np.float32)
-        shape_of_noise = NOISE_ROWS, model.head.factor_width
-        self.noise = np.random.default_rng(0).standard_normal(shape_of_noise, np.float32)
+        room = min(self.indices.size + model.schema.vector_length, len(model.table))
+        widths = {part: model.table.arrays[part].shape[1] for part in VALUES}
+        self.rows, self.gradients = (
+            {part: aligned_zeros((room, widths[part])) for part in VALUES} for _ in range(2)
+        )
         self.targets = aligned_zeros((len(objective.targets), shape[0]))
-        self.dense = aligned_zeros(model.dense.shape)
-        self.seed = aligned_zeros((2,), np.int64)
-        self.for_head = self.make_buffers()
-        self.inputs = [*map(_as_tensor, [self.targets, self.dense, self.seed, *self.for_head])]
-        compiled = tf.function(self._gradients, jit_compile=True, autograph=False)
-        self.gradients = gradients or direct_call(compiled.get_concrete_function(*self.inputs))
+        self.dense, self.seed = aligned_zeros(model.dense.shape), aligned_zeros((2,), np.int64)
+        self.reductions = None if objective.needs_slots else model.kernels(objective.primitives)
+        self.kernels: Sequence[Any] = self.reductions or [EverySlot(of, self) for of in VALUES]
+        self.buffers = [aligned_zeros(k.shape(*shape, widths[k.of])) for k in self.kernels]
+        inputs = [self.targets, self.dense, self.seed, *self.buffers]
+        inputs += [self.values] if model.schema.has_values and not self.reductions else []
+        self.call = xla.Call(like.call if like else self._gradients, inputs, model.device)
+        self.noise: Array = like.noise if like else _noise(widths["factors"])
 
-    def make_buffers(self) -> list[np.ndarray]:
-        """What the head is given."""
-        by_slot = [
-            aligned_zeros((*self.indices.shape, part.shape[1]))
-            for part in (self.weights, self.factors)
-        ]
-        return [*by_slot, self.values] if self.model.schema.has_values else by_slot
-
-    def as_rows(
-        self, tensors: Sequence[tf.Tensor]
-    ) -> tuple[Gathered | Summed, Sequence[tf.Tensor]]:
-        """The buffers as the head takes them, and those whose gradients are needed."""
-        return Gathered(*tensors), tensors[:2]
-
-    def forward(self) -> None:
-        """Fill the head's buffers from the distinct ids."""
-        for compact, by_slot in zip((self.weights, self.factors), self.for_head, strict=False):
-            kernels.gather(compact, self.indices.ravel(), _as_matrix(by_slot), True)
-            for slot, columns, _ in self.places:
-                by_slot[:, slot] += self.vectors[:, columns] @ self._maps(compact)[columns]
-
-    def _maps(self, compact: np.ndarray) -> np.ndarray:
-        """The rows of the vectors' numbers, which follow the batch's distinct ids."""
-        return compact[len(self.ids) - self.vectors.shape[1] : len(self.ids)]
-
-    def backward(self, gradients: list[np.ndarray]) -> None:
-        """Replace the distinct ids with their gradients."""
-        for compact, by_slot in zip((self.weights, self.factors), gradients, strict=True):
-            kernels.sum_by_index(
-                _as_matrix(by_slot), self.indices.ravel(), compact[: len(self.ids)]
-            )
-            for slot, columns, _ in self.places:
-                self._maps(compact)[columns] = self.vectors[:, columns].T @ by_slot[:, slot]
-
-    def load(self, batch: Batch | None, seed: int, step: int) -> None:
-        """Take a batch and find its distinct ids. A worker that has run out passes None."""
-        if batch is None:
-            self.ids, self.uses = self.ids[:0], self.uses[:0]
-            return
+    def load(self, batch: Batch, seed: int, step: int) -> None:
+        """Take a batch, and find its distinct ids."""
         self.seed[:] = seed, step << 40
         for buffer, name in zip(self.targets, self.objective.targets, strict=True):
             buffer[:] = batch.targets[name]
         if "values" in batch.rows:
             self.values[:] = batch.rows["values"]
-        self.ids = kernels.find_distinct(
-            batch.rows["ids"].ravel(), self.indices.ravel(), self.lookup
+        given, weights = batch.rows["ids"].ravel(), batch.targets["weight"]
+        ids, bounds = kernels.find_distinct(given, self.indices.ravel(), self.marks, self.shards)
+        penalties = self.objective.slot_penalties
+        uses = kernels.count_uses(self.indices, self.values, weights, penalties, len(ids))
+        for slot, _, more in self.places:  # these are in the last shard
+            self.vectors, ids = batch.rows["vectors"], np.append(ids, more)
+            uses = np.append(uses, np.full(len(more), weights.sum() * penalties[slot], np.float32))
+        self.ids, self.uses, bounds[-1] = ids, uses, len(ids)
+        self.spans = [slice(*pair) for pair in pairwise(bounds.tolist())]
+
+    def fetch(self, shard: int) -> None:
+        span = self.spans[shard]
+        ids = self.ids[span]
+        self.updater.start(ids)
+        if self.updater.before_use:
+            self.updater.before_use(ids)
+        self.model.table.copy_into(ids, self.rows["weights"][span], self.rows["factors"][span])
+
+    def compute(self) -> "Computed":
+        count, slots = len(self.ids), (self.indices, self.values)
+        rows, of_rows = (
+            {of: each[of][:count] for of in each} for each in (self.rows, self.gradients)
         )
-        weights, penalties = batch.targets["weight"], self.objective.slot_penalties
-        self.uses = kernels.count_uses(self.indices, self.values, weights, penalties, len(self.ids))
-        for slot, _, ids in self.places:
-            self.vectors, uses = batch.rows["vectors"], weights.sum() * penalties[slot]
-            self.ids = np.append(self.ids, ids)
-            self.uses = np.vstack([self.uses, np.full((len(ids), 1), uses, np.float32)])
-
-    def fetch(self) -> None:
-        """Copy what this batch needs of the model."""
-        self.model.table.copy_into(self.ids, self.weights, self.factors)
-        self.dense[:] = self.model.dense
-
-    def compute(self) -> Update:
-        count = len(self.ids)
-        if count:
-            if 1 in self.priors.parts:
-                scales = self.priors.by_id[:, 2][self.ids]
-                start = hash(tuple(self.seed.tolist())) % NOISE_ROWS
-                kernels.add_noise(self.factors, scales, self.noise, start)
-            self.forward()
-            outputs = self.gradients(*self.inputs)
-            dense, *of_buffers = (np.asarray(memoryview(part)) for part in outputs)
-            self.backward(of_buffers)
-        else:
-            dense = np.zeros(len(self.dense) + 1, np.float32)
-        return Update(self.ids, self.uses, self.weights[:count], self.factors[:count], dense)
+        penalties, noise = self.updater.penalties(self.ids, self.uses)
+        if 1 in self.updater.priors.parts:
+            start = hash(tuple(self.seed.tolist())) % NOISE_ROWS
+            kernels.add_noise(rows["factors"], noise, self.noise, start)
+        for kernel, buffer in zip(self.kernels, self.buffers, strict=True):
+            kernel.forward(slots, rows[kernel.of], self.dense, buffer)
+        dense, *of_buffers = self.call()
+        dense = dense.copy()  # kernels add to it
+        for gradients in of_rows.values():
+            gradients.fill(0)
+        for kernel, of_buffer in zip(self.kernels, of_buffers, strict=True):
+            kernel.backward(
+                slots, rows[kernel.of], self.dense, of_buffer, (of_rows[kernel.of], dense)
+            )
+        whole = self.ids, self.uses, *penalties, *of_rows.values()
+        return Computed(dense, [Shard(*(part[span] for part in whole)) for span in self.spans])
 
     def _gradients(
         self, targets: tf.Tensor, dense: tf.Tensor, seed: tf.Tensor, *buffers: tf.Tensor
     ) -> list[tf.Tensor]:
-        """A pure function: `Update.dense`, then the gradients of the buffers."""
-        model, (rows, watched) = self.model, self.as_rows(buffers)
+        """A pure function: `Computed.dense`, then the gradients of the buffers."""
+        model, watched = self.model, buffers[: len(self.kernels)]
+        rows: Gathered | Reduced = (
+            Reduced(zip((kernel.primitive for kernel in self.reductions), buffers, strict=True))
+            if self.reductions
+            else Gathered(*buffers)
+        )
         parts, count = model.parts(dense), len(model.head.trainable_weights)
         named = dict(zip(self.objective.targets, tf.unstack(targets), strict=True))
         with tf.GradientTape() as tape:
@@ -146,35 +123,37 @@ class BatchRunner:
         return [tf.concat([*of_dense, *changes, [loss]], 0), *of_rows]
 
 
-class SummingRunner(BatchRunner):
-    """For a head that needs only each row's sums. No vector is then written out for each slot,
-    and the whole step stays in the cache."""
-
-    def make_buffers(self) -> list[np.ndarray]:
-        self.spare = aligned_zeros(self.factors.shape)
-        size, width = len(self.indices), self.factors.shape[1]
-        return [aligned_zeros((size,)), aligned_zeros((size, width)), aligned_zeros((size, width))]
-
-    def as_rows(
-        self, tensors: Sequence[tf.Tensor]
-    ) -> tuple[Gathered | Summed, Sequence[tf.Tensor]]:
-        return Summed(*tensors), tensors
-
-    def forward(self) -> None:
-        kernels.sum_slots(self.indices, self.values, self.weights, self.factors, (*self.for_head,))
-
-    def backward(self, gradients: list[np.ndarray]) -> None:
-        self.factors, self.spare = self.spare, self.factors
-        of_ids = self.weights[: len(self.ids)], self.factors[: len(self.ids)]
-        kernels.sum_slots_backward(self.indices, self.values, self.spare, (*gradients,), of_ids)
+class Computed(NamedTuple):
+    dense: Array  # gradients, then changes to the untrained variables, then the loss
+    shards: list[Shard]
 
 
-def _as_matrix(by_slot: np.ndarray) -> np.ndarray:
-    return by_slot.reshape(by_slot.shape[0] * by_slot.shape[1], by_slot.shape[2])
+class EverySlot(NamedTuple):
+    """In a `Kernel`'s place, for a head that needs each slot's numbers."""
+
+    of: str
+    runner: BatchRunner
+
+    def shape(self, rows: int, slots: int, width: int) -> tuple[int, ...]:
+        return rows, slots, width
+
+    def forward(self, slots: Slots, table: Array, dense: Array, out: Array) -> None:
+        kernels.gather(table, slots[0].ravel(), out.reshape(slots[0].size, out.shape[2]), True)
+        for slot, columns, _ in self.runner.places:
+            out[:, slot] += self.runner.vectors[:, columns] @ self._maps(table)[columns]
+
+    def backward(
+        self, slots: Slots, table: Array, dense: Array, of_out: Array, into: tuple[Array, Array]
+    ) -> None:
+        by_slot = of_out.reshape(slots[0].size, of_out.shape[2])
+        kernels.sum_by_index(by_slot, slots[0].ravel(), into[0])
+        for slot, columns, _ in self.runner.places:
+            self._maps(into[0])[columns] = self.runner.vectors[:, columns].T @ of_out[:, slot]
+
+    def _maps(self, table: Array) -> Array:
+        """The rows of the vectors' numbers, which follow the batch's distinct ids."""
+        return table[len(table) - self.runner.vectors.shape[1] :]
 
 
-def _as_tensor(array: np.ndarray) -> tf.Tensor:
-    """With the array's own memory."""
-    if not array.size:
-        return tf.constant(array)
-    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+def _noise(width: int) -> Array:
+    return np.random.default_rng(0).standard_normal((NOISE_ROWS, width), np.float32)

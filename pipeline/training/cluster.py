@@ -1,7 +1,6 @@
 """Workers that train one model together, through `tf.distribute`."""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -11,18 +10,20 @@ import numpy as np
 import tensorflow as tf
 
 from pipeline.errors import UserError
-from pipeline.training.updates import Update, merge
+from pipeline.model.table import aligned_zeros
+from pipeline.runtime import xla
+from pipeline.training import roster
 
 
 class Cluster:
-    """Every worker holds the whole model and applies the same merged updates.
+    """Every worker holds the whole model and trains it on its own blocks.
 
     With no `TF_CONFIG` there is one worker, and nothing is exchanged.
     """
 
     def __init__(self, size: int = 1, index: int = 0, collective: Any = None) -> None:
         self.size, self.index, self._collective = size, index, collective
-        self.bytes_sent = self.steps = 0
+        self.bytes_sent = 0
 
     @property
     def is_chief(self) -> bool:
@@ -32,7 +33,8 @@ class Cluster:
         """Every worker's JSON value, the chief's first. All wait here for each other."""
         if self.size == 1:
             return [value]
-        return [json.loads(message) for message in self._exchange(json.dumps(value).encode())]
+        own = {"text": np.frombuffer(json.dumps(value).encode(), np.uint8)}
+        return [json.loads(theirs["text"].tobytes()) for theirs in self.exchange_arrays(own)]
 
     @contextmanager
     def chief_first(self) -> Iterator[None]:
@@ -48,21 +50,32 @@ class Cluster:
         if self.is_chief:
             self.all_gather(None)
 
-    def combine(self, update: Update, trainable: int) -> Update:
-        """Add up the workers' updates. Only ids that some batch touched are sent."""
-        if self.size == 1:
-            return update
-        message = b"".join(
-            [np.int32(len(update.ids)).tobytes(), *(part.tobytes() for part in update)]
-        )
-        self.bytes_sent, self.steps = self.bytes_sent + len(message), self.steps + 1
-        return merge([_decode(other, update) for other in self._exchange(message)], trainable)
+    def exchange_arrays(self, arrays: dict[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
+        """Every worker's, which differ from these only in their lengths."""
+        lengths = np.array([len(array) for array in arrays.values()], np.int64)
+        found = []
+        for message in self._exchange([lengths, *arrays.values()]):
+            at, theirs = lengths.nbytes, {}
+            for (name, like), length in zip(
+                arrays.items(), message[:at].view(np.int64), strict=True
+            ):
+                size = length * like.itemsize * int(np.prod(like.shape[1:]))
+                theirs[name] = (
+                    message[at : at + size].view(like.dtype).reshape(length, *like.shape[1:])
+                )
+                at += -(-size // 8) * 8
+            found.append(theirs)
+        return found
 
-    def _exchange(self, message: bytes) -> list[bytes]:
-        # Collectives carry numbers, and join them with no mark between the workers' parts.
-        framed = np.int64(len(message)).tobytes() + message + bytes(-len(message) % 8)
+    def _exchange(self, parts: list[np.ndarray]) -> list[np.ndarray]:
+        """Every worker's bytes. Collectives carry numbers, and join them with no mark between."""
+        starts = np.cumsum([1, *(-(-part.nbytes // 8) for part in parts)])
+        words = aligned_zeros((starts[-1],), np.int64)
+        words[0], self.bytes_sent = len(words), self.bytes_sent + words.nbytes
+        for start, part in zip(starts, parts, strict=False):
+            words[start:].view(np.uint8)[: part.nbytes] = part.ravel().view(np.uint8)
         try:
-            joined = self._collective(tf.constant(np.frombuffer(framed, np.int64))).numpy()
+            joined = xla.as_array(self._collective(xla.view(words)))
         except tf.errors.OpError:
             raise UserError(
                 "lost contact with another worker. Start all workers again; they resume from the "
@@ -70,43 +83,24 @@ class Cluster:
             ) from None
         messages = []
         while len(joined):
-            words = -(-joined[0] // 8)
-            messages.append(joined[1 : 1 + words].tobytes()[: joined[0]])
-            joined = joined[1 + words :]
+            messages.append(joined[1 : joined[0]].view(np.uint8))
+            joined = joined[joined[0] :]
         return messages
-
-
-def _decode(message: bytes, like: Update) -> Update:
-    count = int(np.frombuffer(message, np.int32, 1)[0])
-    parts, offset = [], 4
-    for name, part in like._asdict().items():
-        shape = part.shape if name == "dense" else (count, *part.shape[1:])
-        parts.append(np.frombuffer(message, part.dtype, int(np.prod(shape)), offset).reshape(shape))
-        offset += parts[-1].nbytes
-    return Update(*parts)
 
 
 @cache
 def join_cluster() -> Cluster:
     """The cluster in `TF_CONFIG`. Call this before TensorFlow runs its first op."""
-    if not os.environ.get("TF_CONFIG"):
+    addresses, index = roster.workers()
+    if len(addresses) == 1:
         return Cluster()
-    try:
-        described = json.loads(os.environ["TF_CONFIG"])
-        jobs, task = described["cluster"], described["task"]
-        tasks = [
-            (job, index) for job in ("chief", "worker") for index in range(len(jobs.get(job, [])))
-        ]
-        index = tasks.index((task["type"], task["index"]))
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise UserError(
-            'TF_CONFIG should look like {"cluster": {"worker": ["host1:2222", "host2:2222"]}, '
-            '"task": {"type": "worker", "index": 0}}'
-        ) from None
-    if len(tasks) == 1:
-        return Cluster()
-    strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    if strategy.num_replicas_in_sync != len(tasks):
+    task = {"task_type": "worker", "task_id": index, "rpc_layer": "grpc"}
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec({"worker": addresses}), num_accelerators={"GPU": 0}, **task
+    )
+    roster.meet(addresses, index)
+    strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
+    if strategy.num_replicas_in_sync != len(addresses):
         raise UserError("run one worker per GPU, and give each its own CUDA_VISIBLE_DEVICES")
 
     @tf.function(input_signature=[tf.TensorSpec([None], tf.int64)], autograph=False)
@@ -115,4 +109,4 @@ def join_cluster() -> Cluster:
         gathered = strategy.run(lambda: replica().all_gather(tf.identity(words), axis=0))
         return strategy.experimental_local_results(gathered)[0]
 
-    return Cluster(len(tasks), index, all_gather.get_concrete_function())
+    return Cluster(len(addresses), index, all_gather.get_concrete_function())

@@ -11,12 +11,13 @@ from pipeline.features.records import BlockRange, Records, Rows, take
 from pipeline.training import strangers
 from pipeline.training.averaging import Average
 from pipeline.training.learner import HeldOut, Learner, WindowResult
+from pipeline.training.merging import Merger
 from pipeline.training.objectives.base import Batch
 from pipeline.training.step import Stepper
 from pipeline.training.updates import Updater
 from pipeline.training.windows import plan_windows, read_ahead
 
-MIN_THREADED_BATCH = 32
+ROUND_WINDOWS = 32  # of several workers, between two merges of everything
 
 
 class GradientLearner(Learner):
@@ -25,21 +26,29 @@ class GradientLearner(Learner):
     def prepare(self) -> None:
         config, model, workers = self.config, self.model, self.cluster.size
         size = config.train.batch_size or 0
-        per_worker = size if config.train.ranks else -(-size // workers)
+        rows = self.records.rows("train")
+        # The more workers there are, the more often they must merge in an epoch.
+        enough_steps = 2 ** int(math.log2(max(rows / (workers * min(64 * workers, 400)), 32)))
+        self.merge_steps = 16 if workers > 2 else 32 if model.head.tower else 128
+        per_worker = size if config.train.ranks or workers == 1 else min(size, enough_steps)
         self.objective = config.objective(model, config, self.records, per_worker)
-        self.updater = Updater(model, config, self.records.rows("train"), per_worker * workers)
-        serial = self.objective.reads_model or size < MIN_THREADED_BATCH
-        threads = 1 if serial else config.train.threads
-        self.stepper = Stepper(self.updater, self.objective, threads, self.cluster)
+        self.updater = Updater(model, config, rows, per_worker, workers)
+        self.merger = Merger(self.updater, self.cluster) if workers > 1 else None
+        threads = 1 if self.objective.reads_model else config.train.threads or 1
+        self.stepper = Stepper(self.updater, self.objective, threads)
         self.average = Average(model, config.train.average) if config.train.average else None
         self.state = self.updater.state | (self.average.state if self.average else {})
         self.totals = self.state["prior_totals"] = np.zeros(2)  # this epoch's rows and loss
         self.priors, self.splits = self.updater.priors, ["train"]
         self.count(self.records, "train")
+        if self.merger:
+            self.merger.find_busy(
+                self.priors.today, self.merge_steps / self.updater.steps_per_epoch
+            )
 
     def count(self, records: Records, split: str) -> None:
         """Tell the priors of rows that will be learned."""
-        if self.priors.parts:
+        if self.priors.parts or self.merger:
             self.priors.count(records.stream(split), self.objective.mean_weight)
 
     def epoch(self, epoch: int, skip: int) -> Iterator[WindowResult]:
@@ -99,25 +108,42 @@ class GradientLearner(Learner):
     ) -> Iterator[WindowResult]:
         """`keep` is the share of negatives to learn: the loss expects them to be sampled."""
         cluster, seed = self.cluster, self.config.train.seed
-        windows = plan_windows(blocks, seed, epoch)[skip:]
+        windows = plan_windows(blocks, seed, epoch, cluster.size)
+        last, round_windows = len(windows) - 1, ROUND_WINDOWS if self.merger else 1
+        windows, skip = windows[skip * round_windows :], skip * round_windows
+        total, loss = 0, 0.0
         mine = [window[cluster.index :: cluster.size] for window in windows]
         read = zip(windows, read_ahead(records, mine), strict=True)
         for number, (window, rows) in enumerate(read, skip):
             random = np.random.default_rng([seed, epoch, number, cluster.index, 1])
             if rows and keep < 1:
                 rows = take(rows, (rows["label"] > 0) | (random.random(len(rows["label"])) < keep))
-            yield WindowResult(sum(block.rows for block in window), self._learn(rows, random))
+            closing = number == last or (number + 1) % round_windows == 0
+            count = sum(block.rows for block in window)
+            total, loss = total + count, loss + self._learn(rows, random, count, closing)
+            if closing:  # only now do the workers hold one model, which a checkpoint can store
+                yield WindowResult(total, sum(cluster.all_gather(loss)))
+                total, loss = 0, 0.0
 
-    def _learn(self, window: Rows | None, random: np.random.Generator) -> float:
+    def _learn(
+        self, window: Rows | None, random: np.random.Generator, count: int, closing: bool
+    ) -> float:
+        """`count` is the rows of all workers."""
         plan = self.objective.plan(window, random) if window else []
         seed = int(random.integers(2**62))
 
-        def batch_at(step: int) -> Batch | None:
-            if window is None or step >= len(plan):
-                return None
+        def batch_at(step: int) -> Batch:
+            assert window
             batch = self.objective.batch(window, plan[step], (seed, step))
             if (seed + step) % strangers.EVERY == 0:
                 self.strangers.hide(batch.rows["ids"], seed + step, by_row=not self.objective.ranks)
             return batch
 
-        return self.stepper.run(batch_at, max(self.cluster.all_gather(len(plan))), seed)
+        if not self.merger:
+            return self.stepper.run(batch_at, range(len(plan)), seed)
+        between = self.merge_steps * self.objective.size * self.cluster.size
+        loss, merges = 0.0, max(round(count / between), 1)
+        for number, steps in enumerate(np.array_split(np.arange(len(plan)), merges), 1):
+            loss += self.stepper.run(batch_at, steps.tolist(), seed)
+            self.merger.merge(len(steps), everything=closing and number == merges)
+        return loss

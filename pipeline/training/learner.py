@@ -82,6 +82,7 @@ def settled(config: Config, model: Model, records: Records) -> Config:
         "model.dim": config.optimizer.default_dim(entry.dim, model.schema, rows),
         "train.monitor": config.objective.own_metric,
         "train.sampler.kind": config.objective.default_sampler,
+        "train.threads": 1,
     } | config.optimizer.defaults(config, model, rows)
     unset = {key: defaults[key] for key in defaults if not _is_set(config, key)}
     options = {key: layer.get_config()[key] for key in entry.options} if layer else {}

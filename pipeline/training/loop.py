@@ -9,13 +9,13 @@ from typing import Any
 from pipeline.errors import Diverged, Interrupted, UserError
 from pipeline.evaluation import metrics, scoring
 from pipeline.model import checkpoints
-from pipeline.model.checkpoints import DamagedCheckpoint, Progress
+from pipeline.model.checkpoints import DamagedCheckpoint, Progress, Snapshot
 from pipeline.runtime import files
 from pipeline.runtime.console import progress_bar, say
-from pipeline.runtime.process import stop_requests
+from pipeline.runtime.process import memory_limit, stop_requests
 from pipeline.training.learner import Learner
 
-CHECKPOINT_SECONDS = 300
+CHECKPOINT_SECONDS, BETWEEN_EPOCHS_SECONDS = 300, 30
 SMALLEST_GAIN, PLATEAU_EPOCHS = 5e-4, 10
 DIVERGED_LOSS = 1e4  # per row; an untrained model's is about 1
 STOPPED = "stopped and saved. The same command continues from here"
@@ -31,6 +31,8 @@ class Loop:
         self.config, self.cluster = learner.config, learner.cluster
         self.progress = Progress()
         self.saved_at = time.monotonic()
+        self.snapshot: Snapshot | None = None
+        self.best_is_stored = True
 
     def resume(self) -> bool:
         """Load the newest whole checkpoint, if there is any. Training repeats exactly from it."""
@@ -60,7 +62,10 @@ class Loop:
                 if self.cluster.is_chief:
                     self.on_epoch(self.progress.epoch, self.progress.history[-1])
         if stop.is_set():
+            self._save()
             raise Interrupted(STOPPED)
+        self._store_best()
+        self.snapshot = None
         return self.progress
 
     def prune(self, keep_latest: int) -> None:
@@ -93,7 +98,7 @@ class Loop:
     def _finish_epoch(self) -> None:
         progress, watched = self.progress, self.config.train.watched
         entry = {"loss": progress.loss / progress.rows, "seconds": progress.seconds}
-        entry |= self.cluster.all_gather(self._validate() if self.cluster.is_chief else None)[0]
+        entry |= self.cluster.all_gather(self._validate())[0]
         entry |= self.learner.epoch_figures()
         progress.history = [*progress.history, entry]
         value, best = self._value(-1), self._value(progress.best)
@@ -104,13 +109,33 @@ class Loop:
         say("train", f"{line}  {progress.rows / progress.seconds:,.0f} rows/s")
         progress.epoch += 1
         progress.window, progress.rows, progress.loss, progress.seconds = 0, 0, 0.0, 0.0
-        self._save()
+        self._keep_epoch()
+
+    def _keep_epoch(self) -> None:
+        """Short epochs are not each written. The best of them waits in memory, if that is ample."""
+        model, is_best = self.learner.model, self.progress.best + 1 == self.progress.epoch
+        small = 16 * sum(array.nbytes for array in model.table.arrays.values()) < memory_limit()
+        self.best_is_stored |= is_best
+        if time.monotonic() - self.saved_at >= BETWEEN_EPOCHS_SECONDS or not small:
+            self._save()
+        elif is_best and self.cluster.is_chief:
+            self.snapshot = self.snapshot or Snapshot(model, self.learner.state)
+            self.snapshot.take(self.progress)
+            self.best_is_stored = False
+
+    def _store_best(self) -> None:
+        if (best := self.snapshot) and not self.best_is_stored:
+            path = f"{self.folder}/{best.progress.file_name}"
+            checkpoints.save(path, best.progress, best.model, best.state)
+            self.best_is_stored = True
 
     def _validate(self) -> dict[str, Any]:
         config, learner = self.config, self.learner
         if not learner.records.rows("validation"):
             return {"validation": {}}
-        scored = scoring.score_split(learner.model, learner.records, "validation", config)
+        scored = scoring.score_split(
+            learner.model, learner.records, "validation", config, self.cluster
+        )
         if not math.isfinite(scored.outputs.sum()):
             raise self._diverged()
         entry: dict[str, Any] = {}
@@ -157,6 +182,7 @@ class Loop:
 
     def _save(self) -> None:
         if self.cluster.is_chief:
+            self._store_best()
             path = f"{self.folder}/{self.progress.file_name}"
             checkpoints.save(path, self.progress, self.learner.model, self.learner.state)
             self.prune(keep_latest=2)

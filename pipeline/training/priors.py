@@ -11,6 +11,7 @@ from pipeline.model import kernels
 from pipeline.model.model import Model
 from pipeline.model.table import VALUES
 from pipeline.runtime.libraries import compiled
+from pipeline.runtime.threads import together
 
 START, LIMITS, LARGEST_MOVE = 10.0, (0.01, 1e5), 10
 NOISE = 0.75
@@ -31,14 +32,15 @@ class Priors:
     Args:
         parts: those of `weights` and `factors` whose penalty is learned.
         rows: in an epoch.
+        pair_prior: the factors' first precision on a large log, over the square of a row's width.
     """
 
-    def __init__(self, model: Model, parts: Sequence[str], rows: int) -> None:
+    def __init__(self, model: Model, parts: Sequence[str], rows: int, pair_prior: float) -> None:
         self.table, self.fields = model.table, model.schema.fields
         self.dim = model.head.dim
         # Each of a wide row's pairs can add little. A small log has the epochs to find that out.
         haste = min(max(rows / 500_000, (model.row_width / 100) ** 4), 1)
-        self.start = [[START], [max(START, haste * model.row_width**2 / 5)]]
+        self.start = [[START], [max(START, haste * model.row_width**2 * pair_prior)]]
         self.parts = [VALUES.index(part) for part in parts if model.table.arrays[part].size]
         # For weights and factors, by field. Zero stands for "not known yet".
         self.precisions, self.curvatures, self.squares = np.zeros((3, 2, len(self.fields)))
@@ -99,14 +101,12 @@ class Priors:
         for part in self.parts if epoch else ():  # the first epoch shows mostly the random start
             values = self.table.arrays[VALUES[part]]
             spectrum = self._spectrum(values) if part else np.ones(1, np.float32)
-            determined, squares = np.transpose(
-                [
-                    _evidence(values[f.span], self.counts[f.span], h * spectrum, precision, part)
-                    for f, h, precision in zip(
-                        self.fields, self.curvatures[part], self.precisions[part], strict=True
-                    )
-                ]
-            )
+            fields = zip(self.fields, self.curvatures[part], self.precisions[part], strict=True)
+            tasks = [
+                (values[f.span], self.counts[f.span], h * spectrum, precision, part)
+                for f, h, precision in fields
+            ]
+            determined, squares = np.transpose(together(_evidence, tasks, values.size))
             # A field with few values says little by itself, so it borrows one from all fields.
             pooled = squares.sum() / max(determined.sum(), 1e-9)
             wanted = np.clip((determined + 1) / np.maximum(squares + pooled, 1e-30), *LIMITS)

@@ -79,7 +79,8 @@ def fit(
     if "validation_rows_learned" in ending:
         kept += "; then learned the validation rows too"
     if cluster.size > 1:
-        kept += f"; each worker sent {cluster.bytes_sent // max(cluster.steps, 1):,} bytes a step"
+        rows = max(progress.epoch * records.rows("train") // cluster.size, 1)
+        kept += f"; each worker sent {cluster.bytes_sent / rows:,.0f} bytes for each of its rows"
     say("train", kept)
     cluster.all_gather("done")
     return trained

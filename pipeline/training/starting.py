@@ -1,8 +1,5 @@
 """The state in which training starts: new, from a trained FM, or from yesterday's model."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 
 from fm_layers import Head, Interaction
@@ -16,10 +13,12 @@ from pipeline.model.architecture import Architecture
 from pipeline.model.checkpoints import Trained
 from pipeline.model.model import Model
 from pipeline.runtime.console import say, size
+from pipeline.runtime.process import memory_limit
+from pipeline.runtime.threads import THREADS
 from pipeline.training.descent import GradientLearner
 from pipeline.training.learner import Learner
 
-PRIOR_FLOATS = 6  # for each id
+PRIOR_FLOATS = 6  # for each id, beside one for each thread
 
 
 def new_model(config: Config, records: Records, parent: Trained | None = None) -> Model:
@@ -43,9 +42,11 @@ def new_model(config: Config, records: Records, parent: Trained | None = None) -
         if parent and older and parent.schema.encodes_like(schema):
             older = older.renumbered(parent.schema.ids_in(schema))
         model.feedback = Feedback.of(records, config, older)
-    if schema.has_values:
-        values = records.read(records.blocks("train")[:1])["values"]
-        model.row_width = max(model.row_width, float(np.square(values).sum(axis=1).mean()))
+    rows = records.read(records.blocks("train")[:1])
+    values = rows.get("values", np.ones(rows["ids"].shape))
+    model.row_width = max(model.row_width, float(np.square(values).sum(axis=1).mean()))
+    sums = np.bincount(np.unique(rows["ids"].ravel(), return_inverse=True)[1], values.ravel())
+    model.overlap = float(np.square(sums / len(values)).sum())
     return model
 
 
@@ -54,19 +55,14 @@ def announce_memory(config: Config, schema: Schema, head: Head, stage: str) -> i
     train, widths = config.train, (head.linear_width, head.factor_width)
     by_default = config.optimizer.learns_penalties and train.l2 is None and not train.ranks
     copies = 2 if (by_default if train.average is None else train.average) else 1
-    floats = PRIOR_FLOATS + sum(
-        copies * width + config.optimizer.state_width(width) for width in widths
+    floats = (
+        PRIOR_FLOATS
+        + (train.threads or THREADS)
+        + sum(copies * width + config.optimizer.state_width(width) for width in widths)
     )
     needed = 4 * floats * schema.table_rows
     say(stage, f"{schema.table_rows:,} table rows take {size(needed)} in training")
     return needed
-
-
-def memory_limit() -> int:
-    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    container = Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.exists() else "max"
-    return min(machine, int(limit)) if limit.isdigit() else machine
 
 
 def inherit(learner: Learner, parent: Trained) -> None:

@@ -1,12 +1,11 @@
 """Taking training steps on several threads."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
-from pipeline.training.batch_runner import BatchRunner, SummingRunner
-from pipeline.training.cluster import Cluster
+from pipeline.training.batch_runner import BatchRunner, Computed
 from pipeline.training.objectives.base import Batch, Objective
 from pipeline.training.updates import Updater
 
@@ -14,61 +13,67 @@ from pipeline.training.updates import Updater
 class Stepper:
     """Runs steps on several threads, with one result for one seed.
 
-    The threads take turns at the model, always in the same order: apply my last update, fetch my
-    next rows. They compute at the same time. A gradient is therefore `threads - 1` steps old when
-    it is applied, as in lock-free SGD, but nothing depends on timing.
+    The model is in parts: the dense weights, and shards of the table. At each part the threads take
+    turns, always in the same order: apply my last update, fetch what I need next. So they are at
+    different parts, or compute, at the same time. A gradient is `threads - 1` steps old when it is
+    applied, as in lock-free SGD, but nothing depends on timing or on the number of shards.
     """
 
-    def __init__(
-        self, updater: Updater, objective: Objective, threads: int, cluster: Cluster
-    ) -> None:
-        self.updater, self.cluster, model = updater, cluster, updater.model
-        summed = model.head.needs_only_sums and not (
-            objective.needs_slots or model.schema.vector_length
-        )
-        first = (SummingRunner if summed else BatchRunner)(model, objective, updater.priors)
-        others = (
-            type(first)(model, objective, updater.priors, first.gradients)
-            for _ in range(threads - 1)
-        )
+    def __init__(self, updater: Updater, objective: Objective, threads: int) -> None:
+        # Two threads seldom meet at the table, and each shard costs a few calls.
+        self.updater, self.shards = updater, threads if threads > 2 else 1
+        first = BatchRunner(updater, objective, self.shards)
+        others = (BatchRunner(updater, objective, self.shards, first) for _ in range(threads - 1))
         self.runners = [first, *others]
 
-    def run(self, batch_at: Callable[[int], Batch | None], steps: int, seed: int) -> float:
-        """Take `steps` steps and return the summed loss, each batch's from before its update."""
-        count, losses, failed = len(self.runners), [], threading.Event()
-        turns: list[SimpleQueue[None]] = [SimpleQueue() for _ in range(count)]
-        turns[0].put(None)
+    def run(self, batch_at: Callable[[int], Batch], steps: Sequence[int], seed: int) -> float:
+        """Take these steps and return the summed loss, each batch's from before its update."""
+        count, updater, losses, failed = len(self.runners), self.updater, [], threading.Event()
+        turns = [[SimpleQueue[None]() for _ in range(1 + self.shards)] for _ in range(count)]
 
-        def abandon() -> None:
-            failed.set()
-            for turn in turns:
+        def pass_on(index: int) -> None:
+            for turn in turns[index]:
                 turn.put(None)
 
+        def visit(index: int, done: Computed | None, fetching: bool) -> None:
+            runner, mine, next_ones = self.runners[index], turns[index], turns[(index + 1) % count]
+            mine[-1].get()
+            if done:
+                step = updater.apply_dense(done.dense)
+                losses.append(float(done.dense[-1]))
+            runner.dense[:] = updater.model.dense
+            next_ones[-1].put(None)
+            for shard in range(self.shards):
+                mine[shard].get()
+                if done:
+                    updater.apply(done.shards[shard], step)
+                if fetching:
+                    runner.fetch(shard)
+                next_ones[shard].put(None)
+
         def work(index: int) -> None:
-            runner, pending = self.runners[index], None
+            runner, done = self.runners[index], None
             try:
-                for step in range(index, steps + count, count):
-                    if step < steps:
-                        runner.load(batch_at(step), seed, step)
-                    turns[index].get()
+                for at in range(index, len(steps) + count, count):
                     if failed.is_set():
                         return
-                    if pending is not None:
-                        update = self.cluster.combine(pending, self.updater.model.trainable)
-                        if update is not pending:
-                            self.updater.start(update.ids)
-                        if len(update.ids):
-                            self.updater.apply(update)
-                        losses.append(float(update.dense[-1]))
-                    if step < steps:
-                        self.updater.start(runner.ids)
-                        runner.fetch()
-                    turns[(index + 1) % count].put(None)
-                    pending = runner.compute() if step < steps else None
+                    if fetching := at < len(steps):
+                        runner.load(batch_at(steps[at]), seed, steps[at])
+                    visit(index, done, fetching)
+                    done = runner.compute() if fetching else None
             except BaseException:
                 abandon()
                 raise
 
+        def abandon() -> None:
+            failed.set()
+            for index in range(count):
+                pass_on(index)
+
+        pass_on(0)
+        if count == 1:
+            work(0)
+            return sum(losses)
         with ThreadPoolExecutor(count) as pool:
             try:
                 list(pool.map(work, range(count)))

@@ -23,12 +23,14 @@ class Strangers:
         for field in schema.fields:
             if field.key_set and field.key_set.admitted:
                 self.chances[field.span][FIRST_OWNED:] = _chances(field.key_set)
+        self.hides_any = self.chances.any()
         offsets = np.array([field.offset for field in schema.fields], np.int32)
         self.unknown_ids = offsets[schema.slot_fields] + np.int32(UNKNOWN)
 
     def hide(self, ids: np.ndarray, seed: int, by_row: bool = True) -> None:
         """Change a batch's `ids`. Unless `by_row`, a value is hidden in all of its rows or none."""
-        _hide(ids, self.chances, self.unknown_ids, np.uint64(seed), np.uint64(by_row))
+        if self.hides_any:
+            _hide(ids, self.chances, self.unknown_ids, np.uint64(seed), np.uint64(by_row))
 
 
 def _chances(key_set: KeySet) -> np.ndarray:
@@ -54,7 +56,7 @@ def _hide(
     for row in range(len(ids)):
         salt = seed * odd + (np.uint64(row) * by_row << np.uint64(32))
         for slot in range(ids.shape[1]):
-            bits = (salt + np.uint64(ids[row, slot])) * odd
+            own, unknown = ids[row, slot], unknown_ids[slot]
+            bits = (salt + np.uint64(own)) * odd
             draw = (bits ^ bits >> np.uint64(32)) * odd >> np.uint64(56)
-            if draw < chances[np.uint32(ids[row, slot])]:
-                ids[row, slot] = unknown_ids[slot]
+            ids[row, slot] = unknown if draw < np.uint64(chances[np.uint32(own)]) else own

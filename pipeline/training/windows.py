@@ -10,14 +10,16 @@ from pipeline.runtime.threads import ahead
 WINDOW_BLOCKS = 128
 
 
-def plan_windows(blocks: list[BlockRange], seed: int, epoch: int) -> list[list[BlockRange]]:
+def plan_windows(
+    blocks: list[BlockRange], seed: int, epoch: int, workers: int = 1
+) -> list[list[BlockRange]]:
     """The blocks of each window, whose rows are then shuffled in memory.
 
     Every window takes one block from each part of the log, so that each has the whole log's
     mix even when the log is sorted by label or by time.
     """
     random = np.random.default_rng([seed, epoch])
-    count = -(-len(blocks) // WINDOW_BLOCKS)
+    count = -(-len(blocks) // (WINDOW_BLOCKS * workers))
     windows: list[list[BlockRange]] = [[] for _ in range(count)]
     for start in range(0, len(blocks), count):
         neighbours = blocks[start : start + count]

@@ -7,13 +7,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from pipeline.errors import UserError
-from pipeline.features.records import Records, Rows, features_of
-from pipeline.runtime.libraries import tf
+from pipeline.features.records import FEATURES, Records, Rows
+from pipeline.runtime.libraries import Deferred, tf
 
 if TYPE_CHECKING:
-    from fm_layers.head import Gathered, Summed
+    from fm_layers.head import Gathered, Reduced
     from pipeline.config import Config
+    from pipeline.model import kernels
     from pipeline.model.model import Model
+else:
+    kernels = Deferred("pipeline.model.kernels")
 
 
 NARROW_ROW = 10
@@ -57,7 +60,8 @@ class Objective:
     solver: type | None = None  # the `Optimizer` that fits it, if gradient descent does not
     default_sampler: str | None = None
     targets: tuple[str, ...] = ("label", "weight")
-    needs_slots = False  # whether the loss needs each slot's vector, and not just their sums
+    needs_slots = False  # whether the loss needs each slot's vector, and not just primitives
+    primitives: tuple[Any, ...] = ()  # those that it needs beyond the head's
     reads_model = False  # whether making a batch looks at the current scores
 
     @classmethod
@@ -129,16 +133,17 @@ class Objective:
             weights[:] = window["weight"][picks] / self.mean_weight
         weights[real:] = 0
         targets = {"label": window["label"][picks], "weight": weights}
-        return Batch(features_of(window, picks), targets)
+        names = window.keys() & FEATURES
+        return Batch({name: kernels.rows_at(window[name], picks) for name in names}, targets)
 
     def filled(self, picks: np.ndarray) -> np.ndarray:
         return picks if len(picks) == self.size else np.resize(picks, self.size)
 
-    def score(self, rows: Gathered | Summed) -> tf.Tensor:
+    def score(self, rows: Gathered | Reduced) -> tf.Tensor:
         """The logits. In a wide row many values are the same in most rows, and would all chase the
         batch's mean error at once. So most of that part of the gradient is taken out."""
         logits = self.model.head.score(rows, training=True)
-        removed = max(1 - NARROW_ROW / self.model.row_width, 0) * (1 - 1 / self.size)
+        removed = round(max(1 - NARROW_ROW / self.model.row_width, 0) * (1 - 1 / self.size), 2)
         mean = tf.reduce_mean(logits)
         return logits - removed * (mean - tf.stop_gradient(mean)) if removed else logits
 
@@ -147,5 +152,5 @@ class Objective:
         return 1.0
 
     def loss(self, rows: Any, targets: dict[str, tf.Tensor]) -> tf.Tensor:
-        """`rows` are `Gathered`, or perhaps `Summed` unless the objective `needs_slots`."""
+        """`rows` are `Gathered`, or perhaps `Reduced` unless the objective `needs_slots`."""
         raise NotImplementedError

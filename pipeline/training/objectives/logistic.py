@@ -31,7 +31,10 @@ class Logistic(Objective):
         return np.logaddexp(0, np.where(labels > 0, -outputs, outputs))
 
     def prepare(self) -> None:
-        self.needs_slots = bool(self.config.train.robust)
+        if self.config.train.robust:
+            from fm_layers.losses.robust import MARGIN_PRIMITIVES
+
+            self.primitives = MARGIN_PRIMITIVES
 
     def loss(self, rows: Any, targets: dict[str, tf.Tensor]) -> tf.Tensor:
         # Sampling negatives raises the odds by 1 / keep. Adding that here, and only here, leaves

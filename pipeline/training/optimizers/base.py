@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pipeline.runtime.threads import THREADS
+
 if TYPE_CHECKING:
     from pipeline.config import Config, TrainConfig
     from pipeline.config.variants import SearchSpace
@@ -16,8 +18,14 @@ if TYPE_CHECKING:
 Array = np.ndarray
 Arrays = tuple[Array, ...]
 
-MIN_STEPS = 256  # in an epoch, which sets the batch size of a small data set
-MIN_BATCH, LIST_BATCH, SUMMED_BATCH = 32, 256, 2048
+MIN_STEPS, FEWEST_STEPS = 256, 64  # in an epoch; the second for batches up to `SMALL_BATCHES`
+SMALL_BATCHES, LIST_BATCH = (32, 128), 256
+THREAD_ROWS = (
+    10_000  # in the log for each thread. A smaller one has rates too high for old gradients
+)
+THREAD_WORK = (
+    40_000  # numbers in a batch for each thread. With fewer, they wait for the interpreter
+)
 
 
 class Optimizer:
@@ -87,6 +95,8 @@ class RowOptimizer(Optimizer):
         self.train, self.part, self.damping = train, part, damping
         rate = train.dense_learning_rate if part == "dense" else train.learning_rate
         self.rate = (rate or 0.0) * scale
+        # A row's other values move its score too, and their weights all do so in one direction.
+        self.crowding = 6 if part == "factors" else 50
 
     def apply(self, values: Array, state: Array, ids: Array, gradients: Array, l2: Array) -> None:
         """Update each of the distinct `ids`, from its gradient and its penalty in this batch."""
@@ -95,6 +105,12 @@ class RowOptimizer(Optimizer):
     def squared_gradients(self, state: Array) -> Array:
         """Each id's sum over all steps so far, as a mean over its numbers."""
         raise NotImplementedError
+
+    def travel(self, state: Array, changes: Array) -> Array:
+        """From ids' state and its `changes` on one worker, how far they went: the step times
+        the curvature, for which squared gradients stand, times `crowding`. At 1 they are half-way
+        to their optimum. By default they are there, and workers are averaged."""
+        return np.full(len(state), 1e6, np.float32)
 
     def adopt(self, values: Array, state: Array, ids: Array) -> None:
         """Prepare the state of `ids`, which have just been given their starting values."""
@@ -105,12 +121,18 @@ class RowOptimizer(Optimizer):
     @classmethod
     def defaults(cls, config: Config, model: Model, rows: int) -> dict[str, Any]:
         entry, train = config.model.entry, config.train
-        wanted = 2 ** int(np.log2(max(rows / MIN_STEPS, MIN_BATCH)))
-        limit = (
-            SUMMED_BATCH if model.head.needs_only_sums and not train.robust else model.batch_limit
+        wanted = 2 ** int(
+            np.log2(max(rows / MIN_STEPS, np.clip(rows / FEWEST_STEPS, *SMALL_BATCHES)))
         )
+        # Gradients are as many steps old as there are threads, so more threads take smaller steps.
+        limit = model.step_limit // (2 if (train.threads or THREADS) > 4 else 1)
         batch_size = train.batch_size or (LIST_BATCH if train.ranks else int(min(wanted, limit)))
+        work = batch_size * len(model.head.fields) * (model.head.factor_width + 1)
+        work += batch_size * model.trainable // 50
         usual = {
+            "train.threads": int(
+                np.clip(min(work // THREAD_WORK, rows // THREAD_ROWS), 1, THREADS)
+            ),
             "model.init_scale": entry.init_scale,
             "train.batch_size": batch_size,
             "train.dense_learning_rate": entry.dense_learning_rate,
@@ -132,7 +154,7 @@ class RowOptimizer(Optimizer):
             return {"train.learned_penalties": learned, "train.learning_rate": rate, "train.l2": l2}
         return {
             "train.learned_penalties": learned,
-            "train.learning_rate": min(max(1.5 / root, 20 / rows**0.5), 0.4),
+            "train.learning_rate": min(max(config.model.entry.rate / root, 20 / rows**0.5), 0.4),
             "train.l2": 0.0,
             "train.average": 0.8,
             "model.init_scale": 0.25 / root,

@@ -73,6 +73,11 @@ class FTRL(RowOptimizer):
     def apply(self, values: Array, state: Array, ids: Array, gradients: Array, l2: Array) -> None:
         _update(values, state, ids, gradients, np.array(self.rule, np.float32))
 
+    def travel(self, state: Array, changes: Array) -> Array:
+        (alpha, beta, _, _), width = self.rule, state.shape[1] // 2
+        growth, before = (each[:, width:].sum(axis=1) / max(width, 1) for each in (changes, state))
+        return np.asarray(self.crowding * alpha * growth / (beta + np.sqrt(before + growth)))
+
     def after_update(self, table: Table, ids: Array) -> None:
         # The state is kept, so the factors return when the weight does.
         if self.train.ftrl.zero_factors_with_weight:
