@@ -1,5 +1,6 @@
 """How fast exports score."""
 
+import os
 import shutil
 from collections.abc import Callable
 from functools import partial
@@ -8,22 +9,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 from benchmarks.click_log import NAMES, click_config, log_file
-from benchmarks.harness import FOLDER, Lines, main, trained_of, xfm
+from benchmarks.harness import FOLDER, Lines, main, xfm
 from pipeline import api
-from pipeline.features.encoder import Encoder
-from pipeline.features.schema import Schema
-from pipeline.model.model import Model
+from pipeline.runs.layout import RunFolder
 from pipeline.serving.exports import Export
-from pipeline.serving.tables import ServedTables
 
 ITEM_FIELDS, CANDIDATES = NAMES[::3], 500
+MODELS = os.environ.get("XFM_MODELS", "fm fwfm fvfm fmfm ffm afm nfm hofm deepfm").split()
 
 
-def _medians(*calls: Callable[[], object], repeats: int = 500) -> list[float]:
+def _medians(*calls: Callable[[], object], repeats: int = 200) -> list[float]:
     """Microseconds for each call, taken in turn."""
     times = np.zeros((repeats, len(calls)))
     for place in np.ndindex(times.shape):
@@ -33,7 +31,9 @@ def _medians(*calls: Callable[[], object], repeats: int = 500) -> list[float]:
     return list(np.median(times, axis=0) * 1e6)
 
 
-def _request(export: Export, signature: str, inputs: dict[str, np.ndarray]) -> Callable[[], object]:
+def in_session(
+    export: Export, signature: str, inputs: dict[str, np.ndarray]
+) -> Callable[[], object]:
     """One Session call on ready tensors, as a server makes it: no Python work for each input."""
     session, meta_graph = export.loaded
     names = meta_graph.signature_def[signature]
@@ -43,34 +43,19 @@ def _request(export: Export, signature: str, inputs: dict[str, np.ndarray]) -> C
     return partial(session._make_callable_from_options(options), *feeds.values())
 
 
-def _table_per_field(model: Model, folder: str) -> Export:
-    """The same model in the usual layout: each field is encoded and looked up by itself."""
-    served, head, root = ServedTables(model, "float32"), model.update_head(), tf.Module()
-    fields, root.indexes, root.keys = served.schema.fields, served.indexes, served.keys
-    root.head = [variable.value for variable in head.weights]
-    root.tables = [
-        [tf.Variable(table[field.span]) for field in fields]
-        for table in model.values_of(served.sources)
-    ]
-
-    def score(raw: dict[str, Any]) -> dict[str, Any]:
-        ids = [Encoder(Schema.of([field]))(raw)["ids"] for field in fields]
-        found = (tf.concat(list(map(tf.gather, tables, ids)), 1) for tables in root.tables)
-        return {"score": model.link(head(*found))}
-
-    specs = {
-        field.name: tf.TensorSpec([None], field.settings.input_dtype, field.name)
-        for field in fields
-    }
-    tf.saved_model.save(
-        root, folder, tf.function(score, autograph=False).get_concrete_function(specs)
-    )
-    return Export(folder)
+def export_of(name: str) -> Export:
+    """Of an interaction, with `deep` in front for a tower."""
+    sides: dict[str, Any] = {f"fields__{field}__side": "item" for field in ITEM_FIELDS}
+    model: dict[str, Any] = {"interaction": name.removeprefix("deep")}
+    model["deep"] = {} if "deep" in name else None
+    config = click_config(100_000, None, name=name, model=model, train__epochs=1, **sides)
+    shutil.rmtree(RunFolder.of(config).path, ignore_errors=True)
+    api.run(config)
+    return Export.of(config)
 
 
-def latency() -> Lines:
-    """microseconds in a Session: 500 candidates of 13 item and 26 context fields, and one row"""
-    sides: dict[str, Any] = {f"fields__{name}__side": "item" for name in ITEM_FIELDS}
+def requests() -> list[dict[str, np.ndarray]]:
+    """500 flat rows, the same as one context and its candidates, and one row."""
     frame = pd.read_csv(
         log_file(100_000), sep="\t", nrows=CANDIDATES, dtype=dict.fromkeys(NAMES[13:], str)
     )
@@ -84,27 +69,20 @@ def latency() -> Lines:
         name: cells[None] if name in ITEM_FIELDS else cells[:1] for name, cells in rows.items()
     }
     flat = {name: np.resize(cells, CANDIDATES) for name, cells in nested.items()}
-    one = {name: cells[:1] for name, cells in rows.items()}
-    for name, deep in (("fm", None), ("deepfm", {})):
-        config = click_config(100_000, None, name=name, model__deep=deep, train__epochs=1, **sides)
-        api.run(config)
-        export = Export.of(config)
-        usual = _table_per_field(trained_of(config).model, str(FOLDER / "per-field"))
-        slow, fast = _medians(
-            _request(export, "serving_default", flat), _request(export, "candidates", nested)
+    return [flat, nested, {name: cells[:1] for name, cells in rows.items()}]
+
+
+def latency() -> Lines:
+    """microseconds in a Session: 500 candidates of 13 item and 26 context fields, and one row"""
+    flat, nested, one = requests()
+    for name in MODELS:
+        export = export_of(name)
+        slow, fast, row = _medians(
+            in_session(export, "serving_default", flat),
+            in_session(export, "candidates", nested),
+            in_session(export, "serving_default", one),
         )
-        apart, shared = _medians(
-            *(_request(each, "serving_default", one) for each in (usual, export))
-        )
-        yield {
-            "model": name,
-            "flat": slow,
-            "candidates": fast,
-            "ratio": slow / fast,
-            "row, table per field": apart,
-            "row": shared,
-            "row ratio": apart / shared,
-        }
+        yield {"model": name, "flat": slow, "candidates": fast, "ratio": slow / fast, "row": row}
 
 
 def batch() -> Lines:

@@ -27,6 +27,11 @@ class Primitive:
     def __call__(self, embeddings: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def joined(self, shared: Tensor, own: Tensor, count: Tensor) -> Tensor:
+        """The result for rows whose first slots are `shared` by `count` in a row, and whose others
+        are their `own`. By default it is a sum over slots."""
+        return ops.repeat(self(shared), count, axis=0) + self(own)
+
 
 @dataclass(frozen=True)
 class PowerSums(Primitive):
@@ -50,6 +55,9 @@ class Grouped(Primitive):
 
     groups: tuple[int, ...]
     dim: int
+
+    def joined(self, shared: Tensor, own: Tensor, count: Tensor) -> Tensor:
+        raise NotImplementedError("a quadratic form splits by its `partner`")
 
     def pooled(self, embeddings: Tensor) -> tuple[np.ndarray, Tensor]:
         """The groups that occur, and the sum E_g of each."""
@@ -138,6 +146,23 @@ class AttendedProducts(Primitive):
     def __call__(self, embeddings: Tensor) -> Tensor:
         pairs = self.pairs(embeddings, *np.triu_indices(embeddings.shape[1], 1))
         return ops.matmul(self.attention(pairs)[:, None], pairs.products)[:, 0]
+
+    def joined(self, shared: Tensor, own: Tensor, count: Tensor) -> Tensor:
+        """The shared pairs are attended to once, and then stand as one pair among the others."""
+        whole, size = ops.concatenate([ops.repeat(shared, count, axis=0), own], 1), shared.shape[1]
+        if size < 2:
+            return self(whole)
+        first, second = np.triu_indices(whole.shape[1], 1)
+        inner = self.pairs(shared, *np.triu_indices(size, 1))
+        outer = self.pairs(whole, first[second >= size], second[second >= size])
+        mean = ops.matmul(ops.softmax(inner.logits)[:, None], inner.products)[:, 0]
+        logit, valid = ops.logsumexp(inner.logits, 1, True), ops.sum(inner.valid, 1, True)
+        mean, logit, valid = (ops.repeat(each, count, axis=0) for each in (mean, logit, valid))
+        logits, valid = (
+            ops.concatenate(each, 1) for each in ([logit, outer.logits], [valid, outer.valid])
+        )
+        attention = self.attention(Pairs(None, logits, valid))
+        return attention[:, :1] * mean + ops.matmul(attention[:, None, 1:], outer.products)[:, 0]
 
     def pairs(self, embeddings: Tensor, first: np.ndarray, second: np.ndarray) -> Pairs:
         def multiplied(each: Tensor) -> Tensor:

@@ -11,14 +11,14 @@ from keras import ops
 
 from fm_layers.common import Tensor, pool
 from fm_layers.head import Gathered, Head
-from fm_layers.interactions.base import QuadraticInteraction
+from fm_layers.interactions.base import Interaction, QuadraticInteraction
 
 
 class Split:
     """A head whose fields are divided between context and item.
 
     A quadratic interaction Q splits exactly: Q(c + t) = Q(c) + Q(t) + <partner(c), t>. So does
-    the tower's first product. Other interactions see the whole row of every candidate.
+    the tower's first product, and a primitive. Any other layer sees every candidate's whole row.
     """
 
     def __init__(self, head: Head, item_fields: Sequence[int]) -> None:
@@ -52,6 +52,11 @@ class Split:
             pull, vectors = self._pull(context), self._item_embedding(items)
             vectors = ops.reshape(vectors, (batch, count, vectors.shape[-1]))
             total += ops.squeeze(ops.matmul(vectors, pull[..., None]), -1)
+        elif isinstance(layer := head.interaction, Interaction) and layer.has_primitive:
+            reduced = layer.primitive(head.fields).joined(
+                context.embeddings, items.embeddings, count
+            )
+            total += ops.reshape(layer.finish(reduced), (batch, count))
         elif head.interaction is not None:
             whole = self._join(ops.repeat(context.embeddings, count, axis=0), items.embeddings)
             total += ops.reshape(head.interact(whole), (batch, count))

@@ -37,12 +37,14 @@ class FieldPairInteraction(QuadraticInteraction):
             name="pair_weights", shape=start.shape, initializer=keras.initializers.Constant(start)
         )
 
-    def kernels(self) -> Tensor:
-        """The kernel of every ordered pair: `(F, F, ...)`."""
-        return ops.take(self.pair_weights, triangle_places(self.field_count), axis=0)
+    def kernels(self, present: np.ndarray) -> Tensor:
+        """The kernel of every ordered pair of these fields, which are in rising order."""
+        places = triangle_places(self.field_count)[np.ix_(present, present)]
+        return ops.take(self.pair_weights, places, axis=0)
 
     def partner(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
-        count, kernels = self.field_count, self.kernels()
+        present, ranks = np.unique(fields, return_inverse=True)
+        fields, count, kernels = ranks.tolist(), len(present), self.kernels(present)
         pooled = pool(embeddings, fields, count)
         others = (1 - np.eye(count)).reshape(count, count, *[1] * (len(kernels.shape) - 2))
         partners = spread(self.across(pooled, kernels * constant(others, kernels)), fields)

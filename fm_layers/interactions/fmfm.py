@@ -28,9 +28,9 @@ class FmFM(FieldPairInteraction):
     def identity(self) -> np.ndarray:
         return np.eye(self.dim, dtype="float32")
 
-    def kernels(self) -> Tensor:
-        stored = super().kernels()
+    def kernels(self, present: np.ndarray) -> Tensor:
+        stored = super().kernels(present)
         # 1 above the diagonal, 0 below it, and 1/2 on it, which makes M_ff symmetric.
-        upright = np.triu(np.ones((self.field_count,) * 2)) - np.eye(self.field_count) / 2
+        upright = np.triu(np.ones((len(present),) * 2)) - np.eye(len(present)) / 2
         upright = constant(upright[..., None, None], stored)
         return stored * upright + ops.transpose(stored, (0, 1, 3, 2)) * (1 - upright)

@@ -97,6 +97,7 @@ class Merger:
             _add_changes(state, message["ids"], message[f"{part}_state"], shares)
         for message in messages:
             self.travelled[message["ids"]] = 0
+            rule.adopt(values, state, message["ids"])
 
 
 @compiled

@@ -107,10 +107,16 @@ def _after_best_epoch(
     ending: dict[str, Any] = {}
     wanted = wanted and not baseline.worse(learner.model, records, "validation", config)
     if gibbs.applies(learner):
+        descended = score_split(learner.model, records, "validation", config)
         gibbs.sample(learner, ["train"])
-        sampled = metrics.measure(score_split(learner.model, records, "validation", config), config)
-        key = config.train.watched
-        if metrics.gain(key, sampled[key] or 0, progress.history[best]["validation"][key]) > 0:
+        scored, key = (
+            score_split(learner.model, records, "validation", config),
+            config.train.watched,
+        )
+        sampled, kept = metrics.measure(scored, config), progress.history[best]["validation"]
+        # These rows chose the best epoch, and so flatter it.
+        noise = metrics.difference_error(key, scored, descended, config)
+        if metrics.gain(key, sampled[key] or 0, kept[key]) > -2 * noise:
             ending["sampled"] = sampled
         if wanted:
             restore()

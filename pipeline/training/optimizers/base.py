@@ -113,7 +113,7 @@ class RowOptimizer(Optimizer):
         return np.full(len(state), 1e6, np.float32)
 
     def adopt(self, values: Array, state: Array, ids: Array) -> None:
-        """Prepare the state of `ids`, which have just been given their starting values."""
+        """Suit the state of `ids` to values that they were given: at the start, or by a merge."""
 
     def after_update(self, table: Table, ids: Array) -> None:
         """Called on the factors' instance, whenever these ids' weights and factors have changed."""

@@ -68,7 +68,9 @@ class FTRL(RowOptimizer):
 
     def adopt(self, values: Array, state: Array, ids: Array) -> None:
         (alpha, beta, l1, l2), start = self.rule, values[ids]
-        state[ids, : values.shape[1]] = -start * (l2 + beta / alpha) - np.sign(start) * l1
+        z, q = np.split(state[ids], 2, axis=1)
+        giving = -start * (l2 + (beta + np.sqrt(q)) / alpha) - np.sign(start) * l1
+        state[ids, : values.shape[1]] = np.where(start == 0, z.clip(-l1, l1), giving)
 
     def apply(self, values: Array, state: Array, ids: Array, gradients: Array, l2: Array) -> None:
         _update(values, state, ids, gradients, np.array(self.rule, np.float32))
