@@ -99,7 +99,7 @@ def epochs() -> Lines:
     peer_data.from_records(prepared_records(config), folder)
     for model, (settings, name) in [*MODELS.items(), ("fm", ({}, "stock fit"))]:
         own = click_config(SMALL, model=settings, train__epochs=1 if model == "afm" else 3)
-        # The short contests are repeated. Each figure is already a median of epochs or steps.
+        # The slowest contests are not repeated. Each figure is already a median of epochs or steps.
         rounds = [
             (ours(own), peer(model, name, folder)) for _ in range(ROUNDS if name == "xLearn" else 1)
         ]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 from pipeline.config import Config
 from pipeline.config.inputs import Inputs
@@ -72,12 +73,28 @@ class Export:
                 raise UserError(f"cannot load {self.folder}: {str(error)[:300]}") from None
 
     def run(self, signature: str, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        call, dtypes, outputs = self._calls.get(signature) or self._prepare(signature)
+        found = call(*(np.asarray(inputs[name], dtype) for name, dtype in dtypes.items()))
+        return dict(zip(outputs, found, strict=True))
+
+    @cached_property
+    def _calls(self) -> dict[str, Any]:
+        return {}
+
+    def _prepare(self, signature: str) -> Any:
         session, meta_graph = self.loaded
         names = meta_graph.signature_def[signature]
-        feeds = {tensor.name: inputs[name] for name, tensor in names.inputs.items()}
-        return dict(
-            session.run({name: tensor.name for name, tensor in names.outputs.items()}, feeds)
+        inputs, outputs = dict(names.inputs), dict(names.outputs)
+        feed, fetch = ([tensor.name for tensor in each.values()] for each in (inputs, outputs))
+        # The public call takes ten times as long as the graph does for one row.
+        direct = getattr(session, "_make_callable_from_options", None)
+        call = (
+            direct(CallableOptions(feed=feed, fetch=fetch))
+            if direct
+            else session.make_callable(fetch, feed)
         )
+        dtypes = {name: tf.as_dtype(tensor.dtype).as_numpy_dtype for name, tensor in inputs.items()}
+        return self._calls.setdefault(signature, (call, dtypes, list(outputs)))
 
 
 @lru_cache(maxsize=4)
