@@ -1,6 +1,7 @@
 """This project and its peers, in turn, on the same rows and cores."""
 
 import json
+import os
 import re
 import shutil
 import sys
@@ -8,6 +9,9 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 from typing import Any
+
+import numpy as np
+import pandas as pd
 
 from benchmarks import peer_data
 from benchmarks.click_log import COUNTS, NAMES, click_config, log_file
@@ -19,7 +23,7 @@ from pipeline.features.records import SPLITS
 from pipeline.runs.layout import RunFolder
 from pipeline.workflows.planning import prepared_records
 
-SMALL, LARGE, ROUNDS = 1_000_000, 10_000_000, 3
+SMALL, LARGE, ROUNDS = 1_000_000, 10_000_000, int(os.environ.get("XFM_ROUNDS", 3))
 PEERS, PEER_PYTHON = Path(__file__).parent / "peers", ".venv-peers/bin/python"
 # The best of a grid on the validation rows; docs/benchmarks.md lists the grid.
 XLEARN = {
@@ -35,6 +39,10 @@ ANSWERS: dict[str, dict[str, Any]] = {
         "fields": {name: {"type": "numeric", "buckets": 256} for name in NAMES[:COUNTS]}
         | {name: {"type": "categorical", "min_count": 30} for name in NAMES[COUNTS:]},
     },
+}
+TRAINING = {
+    "fm": {"epochs": 6},
+    "ffm": {"epochs": 3, "l2": 0.001, "learning_rate": 0.06, "average": 0.5},
 }
 MODELS: dict[str, tuple[dict[str, Any], str]] = {
     "fm": ({"interaction": "fm"}, "xLearn"),
@@ -53,12 +61,13 @@ def ours(config: Config, command: str = "train") -> dict[str, float]:
     records, trained = prepared_records(config), trained_of(config)
     seconds = median(entry["seconds"] for entry in trained.progress.history)
     loss = measure(score_split(trained.model, records, "test", config), config)["logloss"] or 0
-    return {
-        "rows/s": records.rows("train") / seconds,
-        "logloss": loss,
-        "GB": ran.peak_gb,
-        "s": ran.seconds,
-    }
+    # Each epoch ends by writing one of these, after its validation and any checkpoint.
+    ends = sorted(
+        f.stat().st_mtime for f in Path(RunFolder.of(config).path).glob("tensorboard/*/*")
+    )
+    whole = np.mean(np.diff(ends)) if ends[1:] else np.nan
+    speeds = {"rows/s": records.rows("train") / seconds, "validated": records.rows("train") / whole}
+    return speeds | {"logloss": loss, "GB": ran.peak_gb, "s": ran.seconds}
 
 
 def last_json(ran: Ran) -> dict[str, float]:
@@ -97,21 +106,13 @@ def epochs() -> Lines:
     config, folder = click_config(SMALL), FOLDER / "peers"
     xfm("preprocess", config)
     peer_data.from_records(prepared_records(config), folder)
-    for model, (settings, name) in [*MODELS.items(), ("fm", ({}, "stock fit"))]:
-        own = click_config(SMALL, model=settings, train__epochs=1 if model == "afm" else 3)
-        # The slowest contests are not repeated. Each figure is already a median of epochs or steps.
-        rounds = [
-            (ours(own), peer(model, name, folder)) for _ in range(ROUNDS if name == "xLearn" else 1)
-        ]
-        us, them = (
-            {key: median(side[key] for side in sides) for key in ("rows/s", "logloss", "GB")}
-            for sides in zip(*rounds, strict=True)
-        )
-        yield (
-            {"model": model, "peer": name, "ratio": us["rows/s"] / them["rows/s"]}
-            | us
-            | {f"peer {key}": value for key, value in them.items()}
-        )
+    for model in os.environ.get("XFM_MODELS", " ".join(MODELS)).split():
+        settings, name = MODELS[model]
+        own = click_config(SMALL, model=settings, train=TRAINING.get(model, {"epochs": 3}))
+        rounds = [(ours(own), peer(model, name, folder)) for _ in range(ROUNDS)]
+        us, them = (pd.DataFrame(sides).median().to_dict() for sides in zip(*rounds, strict=True))
+        line = {"model": model, "peer": name, "ratio": us["rows/s"] / them["rows/s"]}
+        yield line | us | {f"peer {key}": value for key, value in them.items()}
 
 
 def preprocessing() -> Lines:

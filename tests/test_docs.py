@@ -91,7 +91,7 @@ def test_the_readme_leads_to_scores_and_the_clients_run(tmp_path):
             options = {"cwd": tmp_path, "env": os.environ | {"no_proxy": "127.0.0.1"}, "text": True}
             return subprocess.check_output([*command[:-1], code], **options)
 
-        scores = json.loads(printed("sh", "-c", "\n".join(request)))["predictions"]
+        scores = json.loads(printed("sh", "-c", "\n".join(request)))["outputs"]
         assert len(scores) == 2 and all(0 < score < 1 for score in scores)
         clients = "\n".join(blocks(ROOT / "docs/serving.md", "py"))
         by_rest, by_grpc = map(json.loads, printed(sys.executable, "-c", clients).splitlines())

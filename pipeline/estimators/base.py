@@ -181,7 +181,9 @@ class XFM(BaseEstimator):
             weights = check_array(weights, ensure_2d=False, dtype=float, input_name="sample_weight")
             if weights.ndim != 1 or not weights.any():
                 raise UserError("sample_weight needs one weight for each row, and not all zero")
-            targets["weight"] = pa.array(weights)
+            targets["weight"], y = pa.array(weights), y[weights != 0]
+        if reset and (y == y[:1]).all():
+            raise UserError("y has only one class or value, so there is nothing to learn")
         return targets | ({} if groups is None else {"group": frames.as_array(pd.Series(groups))})
 
     def _labels(self, y: np.ndarray, reset: bool) -> np.ndarray:

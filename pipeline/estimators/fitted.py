@@ -92,8 +92,8 @@ class Fitted(Scorer):
                 results.append(
                     explained(model, model.schema.fields, encoded["ids"], model.gather(rows))
                 )
-            else:
-                results.append({"score": model.link(model.logits(rows))})
+            else:  # in float32, a sigmoid's last bit depends on the row's place
+                results.append({"score": model.link(model.logits(rows).astype(float))})
         return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
     def scores(self, table: pa.Table) -> np.ndarray:
@@ -102,9 +102,7 @@ class Fitted(Scorer):
             raise UserError(f"cannot score row {row}: {reason}")
         if not len(table):
             return np.zeros(0)
-        return self.run("serving_default", block.table, self.about["batch_rows"])["score"].astype(
-            float
-        )
+        return self.run("serving_default", block.table, self.about["batch_rows"])["score"]
 
     def vectors(self) -> pd.DataFrame:
         model = self.model

@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
@@ -26,9 +27,12 @@ def run_beam(steps: Callable[[Flow], object], beam_args: Sequence[str] = ()) -> 
         pipeline = beam.Pipeline(options=options)
     except ValueError as error:
         raise UserError(f"Beam: {error}") from None
-    steps(Flow(pipeline))
     try:
-        _wait(pipeline.run(), runner)
+        # In a notebook, Beam would import its interactive tools, which fail under pandas 3.
+        with mock.patch("apache_beam.pipeline.alter_label_if_ipython", create=True):
+            steps(Flow(pipeline))
+            job = pipeline.run()
+        _wait(job, runner)
     except Interrupted:
         raise
     except Exception as error:
