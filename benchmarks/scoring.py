@@ -12,7 +12,7 @@ import pandas as pd
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 from benchmarks.click_log import NAMES, click_config, log_file
-from benchmarks.harness import FOLDER, Lines, main, xfm
+from benchmarks.harness import Lines, main
 from pipeline import api
 from pipeline.runs.layout import RunFolder
 from pipeline.serving.exports import Export
@@ -85,26 +85,5 @@ def latency() -> Lines:
         yield {"model": name, "flat": slow, "candidates": fast, "ratio": slow / fast, "row": row}
 
 
-def batch() -> Lines:
-    """whole commands on 1,000,000 rows"""
-    config = click_config(
-        1_000_000,
-        train__epochs=1,
-        data__validation=None,
-        data__test=None,
-        workdir=str(FOLDER / "batch"),
-    )
-    shutil.rmtree(config.workdir, ignore_errors=True)
-    preprocess = xfm("preprocess", config)
-    xfm("run", config)
-    predict = xfm("predict", config, config.data.train[0], "--output", FOLDER / "scores.csv")
-    yield {
-        "preprocess s": preprocess.seconds,
-        "predict s": predict.seconds,
-        "ratio": predict.seconds / preprocess.seconds,
-        "predict GB": predict.peak_gb,
-    }
-
-
 if __name__ == "__main__":
-    main(latency, batch)
+    main(latency)

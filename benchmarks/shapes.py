@@ -3,6 +3,7 @@
 import gzip
 import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -61,13 +62,16 @@ def _preprocessing(path: Path) -> float:
 
 
 @mock.patch("pipeline.training.optimizers.base.MIN_STEPS", 1)  # the batch size of a large log
-def _speed(config: Config, seconds: float = 2) -> float:
+def training_speed(
+    config: Config, seconds: float = 2, on_start: Callable[[], object] = object
+) -> float:
     """Rows per second, after a first stretch that compiles."""
     with planning(config, build=True) as planner:
         records = planner.afresh().needed_records()
         learner = new_learner(new_model(config, records), config, records, Cluster())
         windows = (stretch for epoch in range(1000) for stretch in learner.epoch(epoch, 0))
         next(windows)
+        on_start()
         started, rows = perf_counter(), 0
         while perf_counter() - started < seconds:
             rows += next(windows).rows
@@ -77,7 +81,9 @@ def _speed(config: Config, seconds: float = 2) -> float:
 def table_size() -> Lines:
     """FM's speed, with L2, as the table grows; medians of three rounds"""
     configs = {power: click_config(ROWS, 2**power) for power in (16, 22, 24)}
-    speeds = np.median([[_speed(config) for config in configs.values()] for _ in range(3)], axis=0)
+    speeds = np.median(
+        [[training_speed(config) for config in configs.values()] for _ in range(3)], axis=0
+    )
     for power, speed in zip(configs, speeds, strict=True):
         yield {"table rows": f"2^{power}", "rows/s": speed, "step time, to 2^16": speeds[0] / speed}
 
@@ -92,9 +98,8 @@ def _random_log(fields: int, tags: int = 0, **changes: Any) -> Config:
     if not path.exists():
         columns: dict[str, Any] = {name: random.zipf(1.3, rows) % 1000 for name in settings}
         columns["tags"] = [random.zipf(1.1, random.integers(tags + 1)) % 5000 for _ in range(rows)]
-        pd.DataFrame(
-            columns | {"click": random.integers(2, size=rows), "query": np.arange(rows) // 20}
-        ).to_parquet(path)
+        clicks = random.random(rows) < 0.1 + 0.4 * (columns["f0"] % 2 + columns["f1"] % 2)
+        pd.DataFrame(columns | {"click": clicks, "query": np.arange(rows) // 20}).to_parquet(path)
     settings |= {"tags": {"type": "multi"}} if tags else {}
     data = {"train": str(path), "label": "click"}
     return click_config(
@@ -118,7 +123,7 @@ def models() -> Lines:
     choices |= {name: {"train.optimizer": name} for name in ("adam", "ftrl")}
     for name, changes in choices.items():
         yield {"model": name} | {
-            shape: _speed(changed(config, changes), 0.5) for shape, config in shapes.items()
+            shape: training_speed(changed(config, changes), 0.5) for shape, config in shapes.items()
         }
     implicit = {"data.implicit": True, "data.group": "f0", "data.item": "f1"}
     choices = {name: {"train.optimizer": name} for name in ("sketched_ftrl", "discrete")}
@@ -130,7 +135,22 @@ def models() -> Lines:
         for name in ("pairwise", "lambda", "softmax")
     }
     for name, changes in choices.items():
-        yield {"model": name, "10 fields": _speed(changed(shapes["10 fields"], changes), 0.5)}
+        yield {
+            "model": name,
+            "10 fields": training_speed(changed(shapes["10 fields"], changes), 0.5),
+        }
+
+
+def wide() -> Lines:
+    """seconds of each stage, in one process, for three epochs of FM on 50,000 rows"""
+    for fields in (10, 100, 1000):  # the first also warms up
+        config, line = _random_log(fields, train__epochs=3), dict[str, float](fields=fields)
+        shutil.rmtree(config.workdir, ignore_errors=True)
+        for stage in (api.preprocess, api.train, api.evaluate, api.export):
+            started = perf_counter()
+            stage(config)
+            line[stage.__name__] = perf_counter() - started
+        yield line
 
 
 def stock_fit() -> Lines:
@@ -154,6 +174,7 @@ def small_file() -> Lines:
     yield {"command": "--help", "s": run(*command, "--help").seconds}
     yield {"command": "init", "s": run(*command, "init", log, "--label", "click").seconds}
     yield {"command": "run", "s": xfm("run", config).seconds}
+    yield {"command": "status", "s": xfm("status", config).seconds}
     yield {"command": "run, up to date", "s": xfm("run", config).seconds}
     yield {
         "command": "predict",
@@ -163,4 +184,4 @@ def small_file() -> Lines:
 
 
 if __name__ == "__main__":
-    main(formats, table_size, models, stock_fit, small_file)
+    main(formats, table_size, models, wide, stock_fit, small_file)

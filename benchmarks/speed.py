@@ -5,6 +5,8 @@ import os
 import re
 import shutil
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -14,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks import peer_data
-from benchmarks.click_log import COUNTS, NAMES, click_config, log_file
+from benchmarks.click_log import click_config, log_file
 from benchmarks.harness import FOLDER, Lines, Ran, main, run, trained_of, xfm
 from pipeline.config import Config
 from pipeline.evaluation.metrics import measure
@@ -29,16 +31,6 @@ PEERS, PEER_PYTHON = Path(__file__).parent / "peers", ".venv-peers/bin/python"
 XLEARN = {
     "fm": {"k": 16, "lr": 0.2, "lambda": 2e-5, "normalise": True, "epoch": 3},
     "ffm": {"k": 4, "lr": 0.5, "lambda": 2e-5, "normalise": True, "epoch": 2},
-}
-# Ours against each, on the large log. The second was also chosen on the validation rows.
-ANSWERS: dict[str, dict[str, Any]] = {
-    "fm": {},
-    "ffm": {
-        "model__interaction": "fwfm",
-        "train__dense_learning_rate": 0.003,
-        "fields": {name: {"type": "numeric", "buckets": 256} for name in NAMES[:COUNTS]}
-        | {name: {"type": "categorical", "min_count": 30} for name in NAMES[COUNTS:]},
-    },
 }
 TRAINING = {
     "fm": {"epochs": 6},
@@ -109,46 +101,76 @@ def epochs() -> Lines:
     for model in os.environ.get("XFM_MODELS", " ".join(MODELS)).split():
         settings, name = MODELS[model]
         own = click_config(SMALL, model=settings, train=TRAINING.get(model, {"epochs": 3}))
-        rounds = [(ours(own), peer(model, name, folder)) for _ in range(ROUNDS)]
-        us, them = (pd.DataFrame(sides).median().to_dict() for sides in zip(*rounds, strict=True))
+        us, them = medians(partial(ours, own), partial(peer, model, name, folder))
         line = {"model": model, "peer": name, "ratio": us["rows/s"] / them["rows/s"]}
         yield line | us | {f"peer {key}": value for key, value in them.items()}
 
 
+def medians(*sides: Callable[[], dict[str, float]]) -> list[dict[str, float]]:
+    """Each side's figures, over rounds that are taken in turn."""
+    rounds = [[side() for side in sides] for _ in range(ROUNDS)]
+    return [dict(pd.DataFrame(side).median()) for side in zip(*rounds, strict=True)]
+
+
+def _preprocess(rows: int) -> dict[str, float]:
+    config = click_config(rows, None)
+    shutil.rmtree(config.workdir, ignore_errors=True)
+    ran = xfm("preprocess", config)
+    read, seconds = re.findall(r"([\d,]+) rows in ([\d.]+) s", ran.output)[0]
+    return {"rows/s": int(read.replace(",", "")) / float(seconds), "GB": ran.peak_gb}
+
+
+def _peer_job(script: str, rows: int) -> dict[str, float]:
+    ran = run(sys.executable, PEERS / f"{script}.py", log_file(rows), FOLDER / script)
+    return {script: rows / last_json(ran)["seconds"]}
+
+
 def preprocessing() -> Lines:
-    """raw rows per second, against a Beam job that takes a row at a time; imports left out"""
-    rows = 100_000
-    for count in (SMALL, LARGE):
-        config = click_config(count)
-        ran = run(sys.executable, PEERS / "row_beam.py", log_file(rows), FOLDER / "rows")
-        theirs = rows / last_json(ran)["seconds"]
-        shutil.rmtree(config.workdir, ignore_errors=True)
-        ran = xfm("preprocess", config)
-        read, seconds = re.findall(r"([\d,]+) rows in ([\d.]+) s", ran.output)[0]
-        speed = int(read.replace(",", "")) / float(seconds)
-        yield {
-            "rows": count,
-            "rows/s": speed,
-            "peer rows/s": theirs,
-            "ratio": speed / theirs,
-            "GB": ran.peak_gb,
-        }
+    """raw rows per second, beside Polars and a Beam job of single rows; imports left out"""
+    for rows in (SMALL, LARGE):
+        peers = partial(_peer_job, "polars_hash", rows), partial(_peer_job, "row_beam", 100_000)
+        us, polars, beam = medians(partial(_preprocess, rows), *peers)
+        yield {"rows": rows} | us | polars | beam
 
 
-def memory() -> Lines:
-    """peak memory of `xfm train`, one FM epoch"""
-    for count in (SMALL, LARGE):
-        config = click_config(count, train__epochs=1)
-        xfm("preprocess", config)
-        tables = prepared_records(config).schema.table_rows * (16 + 3) * 4 / 1e9
-        yield {"rows": count, "tables and state GB": tables} | ours(config)
+def _whole_run(rows: int) -> dict[str, float]:
+    config = click_config(rows, train__epochs=1)
+    shutil.rmtree(config.workdir, ignore_errors=True)
+    found = ours(config, "run")
+    shutil.rmtree(config.workdir)
+    return {"rows": rows} | {key: found[key] for key in ("s", "GB", "logloss")}
+
+
+def growth() -> Lines:
+    """`xfm run` for one FM epoch, from file to export, with 2^20 table rows"""
+    return medians(partial(_whole_run, LARGE), partial(_whole_run, 5 * LARGE))
+
+
+def predicting() -> Lines:
+    """seconds to score 1,000,000 rows by FFM: ours from raw text, and xLearn's from hashed text"""
+    folder, output = FOLDER / "peers", FOLDER / "scores.csv"
+    config = click_config(SMALL, name="ffm", model__interaction="ffm", train__epochs=1)
+    xfm("run", config)
+    peer_data.from_records(prepared_records(config), folder)
+    xlearn("ffm", folder, epoch=1)
+    sides = (
+        partial(xfm, "predict", config, log_file(SMALL), "--output", output),
+        partial(run, PEER_PYTHON, PEERS / "xlearn_predict.py", folder, USER="xfm"),
+    )
+    us, them = medians(*(partial(_cost, side) for side in sides))
+    yield us | {"ratio": them["s"] / us["s"]} | {f"peer {key}": them[key] for key in them}
+
+
+def _cost(command: Callable[[], Ran]) -> dict[str, float]:
+    ran = command()
+    return {"s": ran.seconds, "GB": ran.peak_gb}
 
 
 def end_to_end() -> Lines:
     """seconds from a raw 10,000,000-row log to a saved model; xLearn pays up to its best epoch"""
     folder = FOLDER / "peers-large"
-    for kind, changes in ANSWERS.items():
-        config = click_config(LARGE, train__epochs=1, **changes)
+    for kind, passes in {"fm": 1, "ffm": 2}.items():
+        config = click_config(LARGE, model__interaction=kind, train__epochs=passes)
         folder.mkdir(exist_ok=True)
         started = perf_counter()
         for split in SPLITS:
@@ -168,7 +190,6 @@ def end_to_end() -> Lines:
             "converting s": converting,
             "its s": theirs,
             "its logloss": last_json(ran)["logloss"],
-            "ours": config.model.interaction,
             "s": us["s"],
             "logloss": us["logloss"],
             "ratio": theirs / us["s"],
@@ -176,4 +197,4 @@ def end_to_end() -> Lines:
 
 
 if __name__ == "__main__":
-    main(epochs, preprocessing, memory, end_to_end)
+    main(epochs, preprocessing, predicting, growth, end_to_end)

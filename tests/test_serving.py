@@ -307,3 +307,24 @@ def test_a_field_whose_values_are_all_unknown_is_found(base, ads, tmp_path):
     ads.assign(ad="ID:new").to_csv(tmp_path / "respelt.csv")
     assert Scorer(base).unknown_shares(str(tmp_path / "same.csv")) == {}
     assert Scorer(base).unknown_shares(str(tmp_path / "respelt.csv")) == {"ad": 1}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model__interaction": "ffm", "model__deep": {"layers": [8]}},
+        {"model__interaction": "ffm", "export__precision": "int8"},
+        {"model__interaction": "fwfm", "train__optimizer": "ftrl"},
+        {"model__interaction": "afm"},
+    ],
+)
+def test_many_rows_get_the_scores_of_serving_default_from_the_kernels(base, ads, changes):
+    config = change(base, name="-".join(map(str, map(len, changes))), train__epochs=2, **changes)
+    api.run(config)
+    rows = ads[:3000].assign(user=lambda rows: rows["user"].mask(rows.index % 7 == 0, "stranger"))
+    scorer = Scorer(config)
+    served = scorer.export.run("serving_default", raw_inputs(rows))["score"]
+    scorer.run = None
+    found = scorer.score(scorer.read_frame(rows))["score"]
+    np.testing.assert_allclose(found, served, atol=1e-5)
+    assert served.std() > 0.01

@@ -15,7 +15,7 @@ from pipeline.model.explanation import contributions
 from pipeline.model.model import Model
 
 SLICED_FIELDS, SLICES_PER_FIELD, MIN_SLICE_ROWS = 6, 8, 30
-PAIR_FLOATS = 1 << 22
+PAIR_FLOATS, SHUFFLED_CELLS = 1 << 22, 1 << 18
 
 
 def metrics_table(results: dict[str, Any]) -> pd.DataFrame:
@@ -54,6 +54,9 @@ def fields_table(report: dict[str, Any]) -> pd.DataFrame:
 
 def field_importance(model: Model, rows: Rows) -> pd.Series:
     """How far the logit moves, on average, when a field is shuffled among the rows."""
+    # Every field costs a pass over every slot, so wide rows are fewer.
+    wanted = max(SHUFFLED_CELLS // len(model.schema.fields), 256)
+    rows = take(rows, slice(None, None, max(len(rows["ids"]) // wanted, 1)))
     base, moved = model.logits(rows), {}
     for field in model.schema.fields:
         mixed = shuffled(rows, model.schema.columns([field]))

@@ -12,6 +12,7 @@ from pipeline.errors import UserError
 from pipeline.reading import Block, Chunk
 from pipeline.reading.coded import plain, plain_table
 from pipeline.runtime.threads import ahead
+from pipeline.serving import shortcut
 from pipeline.serving.reader import Reader
 
 EXPLAIN_ROWS = 16
@@ -28,14 +29,18 @@ class Scorer(Reader):
         ]
         return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
+    def _scores(self, table: pa.Table) -> np.ndarray:
+        if (primitives := self.about.get("primitives")) and len(table) >= shortcut.MIN_ROWS:
+            parts = self.export.module.shortcut
+            return shortcut.scores(parts, primitives, self.tensors(table), len(table))
+        return self.run("serving_default", table, self.about["batch_rows"])["score"]
+
     def score(self, block: Block) -> pa.Table:
         """A line for every row of the block: its key, and its score or why it has none."""
         good, lines = block.good, np.union1d(block.lines, np.array(list(block.rejects), int))
         scores = np.full(len(lines), np.nan, np.float32)
         if good.any():
-            table = block.only(good).table
-            served = self.run("serving_default", table, self.about["batch_rows"])["score"]
-            scores[np.searchsorted(lines, block.lines[good])] = served
+            scores[np.searchsorted(lines, block.lines[good])] = self._scores(block.only(good).table)
         errors = (
             [block.rejects.get(line) for line in lines.tolist()]
             if block.rejects

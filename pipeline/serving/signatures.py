@@ -17,6 +17,7 @@ from pipeline.features.kind import FieldKind
 from pipeline.features.schema import Field
 from pipeline.model.explanation import contributions
 from pipeline.model.model import Model
+from pipeline.serving import shortcut
 from pipeline.serving.retrieval import Retrieval
 from pipeline.serving.side_tables import JoinedTable, Prepared, current_feedback
 from pipeline.serving.tables import ServedTables
@@ -84,6 +85,8 @@ class Signatures:
                 self.candidates, context + _specs(self.items, [None, None])
             )
         root = tf.Module()
+        if shortcut.described(self.model):
+            root.shortcut = shortcut.saved_parts(self.model, self.tables, self.encode, _trace, flat)
         if retrieval := self.retrieval:
             root.retrieval, root.users = retrieval.arrays, retrieval.index
             root.link = _trace(

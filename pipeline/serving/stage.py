@@ -20,7 +20,7 @@ from pipeline.runs.ledger import Entry, Settings
 from pipeline.runs.run import Run
 from pipeline.runtime import files
 from pipeline.runtime.console import say, size
-from pipeline.serving import exports
+from pipeline.serving import exports, shortcut
 from pipeline.serving.description import describe
 from pipeline.serving.exports import Export
 from pipeline.serving.requests import WARMUP, made_up_rows, requests_for, rest_body, warmup_records
@@ -91,6 +91,7 @@ def _write(
         "version": exports.VERSION,
         "signatures": names,
         "batch_rows": 4 * trained.model.batch_limit,
+        "primitives": shortcut.described(trained.model),
         "training": trained.id,
         "keys": config.data.joined_keys,
         "usual": [

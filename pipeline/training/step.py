@@ -10,6 +10,12 @@ from pipeline.training.objectives.base import Batch, Objective
 from pipeline.training.updates import Updater
 
 
+def shards_for(threads: int) -> int:
+    """Two threads seldom meet at the table. Beyond four shards, the calls that each one costs hold
+    the interpreter for longer than a turn at a shard takes."""
+    return min(threads, 4) if threads > 2 else 1
+
+
 class Stepper:
     """Runs steps on several threads, with one result for one seed.
 
@@ -20,8 +26,7 @@ class Stepper:
     """
 
     def __init__(self, updater: Updater, objective: Objective, threads: int) -> None:
-        # Two threads seldom meet at the table, and each shard costs a few calls.
-        self.updater, self.shards = updater, threads if threads > 2 else 1
+        self.updater, self.shards = updater, shards_for(threads)
         first = BatchRunner(updater, objective, self.shards)
         others = (BatchRunner(updater, objective, self.shards, first) for _ in range(threads - 1))
         self.runners = [first, *others]
