@@ -64,7 +64,9 @@ test-backends: .venv-backends/installed
 	touch $@
 
 bench: install .venv-peers/installed
-	$(BIN)/python -m benchmarks.speed
+	for name in speed threads shapes features ids scoring server workers; do \
+		$(BIN)/python -m benchmarks.$$name || exit; \
+	done
 
 .venv-trees/installed: benchmarks/peers/accuracy-requirements.txt
 	$(PYTHON) -m venv .venv-trees

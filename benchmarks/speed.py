@@ -32,9 +32,13 @@ XLEARN = {
     "fm": {"k": 16, "lr": 0.2, "lambda": 2e-5, "normalise": True, "epoch": 3},
     "ffm": {"k": 4, "lr": 0.5, "lambda": 2e-5, "normalise": True, "epoch": 2},
 }
-TRAINING = {
-    "fm": {"epochs": 6},
-    "ffm": {"epochs": 3, "l2": 0.001, "learning_rate": 0.06, "average": 0.5},
+# xLearn's penalty is fixed and tuned, so beside our defaults stands such a choice of ours.
+TRAINING: dict[str, dict[str, dict[str, Any]]] = {
+    "fm": {"default": {"epochs": 6}, "fixed": {"epochs": 3, "l2": 0.002, "linear_l2": 0}},
+    "ffm": {
+        "default": {"epochs": 6},
+        "fixed": {"epochs": 3, "l2": 0.001, "learning_rate": 0.06, "average": 0.5},
+    },
 }
 MODELS: dict[str, tuple[dict[str, Any], str]] = {
     "fm": ({"interaction": "fm"}, "xLearn"),
@@ -100,10 +104,15 @@ def epochs() -> Lines:
     peer_data.from_records(prepared_records(config), folder)
     for model in os.environ.get("XFM_MODELS", " ".join(MODELS)).split():
         settings, name = MODELS[model]
-        own = click_config(SMALL, model=settings, train=TRAINING.get(model, {"epochs": 3}))
-        us, them = medians(partial(ours, own), partial(peer, model, name, folder))
-        line = {"model": model, "peer": name, "ratio": us["rows/s"] / them["rows/s"]}
-        yield line | us | {f"peer {key}": value for key, value in them.items()}
+        choices = TRAINING.get(model, {"default": {"epochs": 3}})
+        configs = (click_config(SMALL, model=settings, train=train) for train in choices.values())
+        *found, them = medians(
+            *(partial(ours, own) for own in configs), partial(peer, model, name, folder)
+        )
+        for penalties, us in zip(choices, found, strict=True):
+            line = {"model": model, "penalties": penalties, "peer": name}
+            ratio = {"ratio": us["rows/s"] / them["rows/s"]}
+            yield line | ratio | us | {f"peer {key}": value for key, value in them.items()}
 
 
 def medians(*sides: Callable[[], dict[str, float]]) -> list[dict[str, float]]:
