@@ -88,6 +88,7 @@ def peer(model: str, name: str, folder: Path) -> dict[str, float]:
     if name == "xLearn":
         ran, lines = xlearn(model, folder)
         speed = SMALL / median(line[-1] for line in lines)
+        print(f"xLearn's {model}: {speed:,.0f} rows/s", file=sys.stderr)  # it swings between rounds
     else:
         script = [PEER_PYTHON, PEERS / "deepctr_fit.py", model]
         if name == "stock fit":

@@ -26,7 +26,7 @@ def case(kind, groups, dim, number):
 @pytest.mark.parametrize("kind", KERNELS, ids=lambda kind: kind.__name__)
 @given(
     st.lists(st.sampled_from([1, 1, 1, 2, 5]), min_size=1, max_size=19),
-    st.sampled_from([1, 4, 16, 19]),
+    st.sampled_from([1, 3, 4, 16, 19]),
     st.integers(0, 3),
     st.booleans(),
     st.integers(0, 1000),

@@ -119,6 +119,30 @@ def read(typing: Any, array: Any, at: Any, lanes: Any) -> Any:
     return line(array, types.intp, lanes), generate
 
 
+@intrinsic(prefer_literal=True)
+def read_apart(
+    typing: Any, array: Any, starts: Any, first: Any, shift: Any, lanes: Any, count: Any
+) -> Any:
+    """`read` at `shift` past each of starts[first : first + count], side by side; 2^n of them."""
+    part = Line(lanes.literal_value)
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        places, parts = context.make_array(starts)(context, builder, given[1]).data, []
+        for index in range(count.literal_value):
+            start = builder.load(builder.gep(places, [builder.add(given[2], given[2].type(index))]))
+            where = given[0], builder.add(start, given[3]), None
+            parts.append(builder.load(_pointer(context, builder, array, where, part), align=4))
+        while len(parts) > 1:
+            both = ir.VectorType(INT32, size := 2 * parts[0].type.count)(list(range(size)))
+            parts = [
+                builder.shuffle_vector(*parts[n : n + 2], both) for n in range(0, len(parts), 2)
+            ]
+        return parts[0]
+
+    line = Line(part.lanes * count.literal_value)
+    return line(array, starts, types.intp, types.intp, lanes, count), generate
+
+
 @intrinsic
 def write(typing: Any, array: Any, at: Any, line: Any) -> Any:
     """array.flat[at : at + lanes] = line"""

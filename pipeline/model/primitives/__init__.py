@@ -20,7 +20,7 @@ import numpy as np
 
 from fm_layers import primitives
 from fm_layers.primitives import Primitive
-from pipeline.model.primitives import attention, dots, sums
+from pipeline.model.primitives import attention, facing, sums, weighted
 
 Array = np.ndarray
 Slots = tuple[Array, Array]
@@ -28,8 +28,8 @@ Slots = tuple[Array, Array]
 KERNELS: dict[type, Callable[[Any], tuple[Any, Any, Any]]] = {
     primitives.PowerSums: lambda p: (sums.powers, sums.powers_backward, [p.degree]),
     primitives.GroupSums: lambda p: (sums.groups, sums.groups_backward, p.groups),
-    primitives.FacingDots: lambda p: (*dots.facing(p.dim), p.groups),
-    primitives.WeightedDots: lambda p: (dots.weighted, dots.weighted_backward, p.groups),
+    primitives.FacingDots: lambda p: (*facing.dots(p.dim, max(p.groups) + 1), p.groups),
+    primitives.WeightedDots: lambda p: (weighted.dots, weighted.dots_backward, p.groups),
     primitives.AttendedProducts: lambda p: (attention.attend, attention.attend_backward, []),
 }
 

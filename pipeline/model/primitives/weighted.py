@@ -1,7 +1,4 @@
-"""Kernels for `FacingDots` and `WeightedDots`. Both first add up each group's slots."""
-
-from functools import cache
-from typing import Any
+"""The kernel for `WeightedDots`."""
 
 import numpy as np
 
@@ -25,52 +22,6 @@ def _pool(slots: Pair, row: int, table: Array, group: Array, pooled: Array) -> N
             write(pooled, at + k, line if starts else line + read(pooled, at + k, LINE_FLOATS))
 
 
-@cache
-def facing(dim: int) -> tuple[Any, Any]:
-    """Compiled for one `dim`, so that a block is one load."""
-
-    @compiled
-    def forward(slots: Pair, table: Array, own: Pair, out: Array) -> None:
-        (indices, values), group, length = slots, own[0], table.shape[1]
-        pooled = matrix(length // dim, length)
-        width, (g, h) = pooled.shape[1], np.triu_indices(length // dim, 1)
-        firsts, seconds = g * width + h * dim, h * width + g * dim
-        for row in range(len(indices)):
-            _pool(slots, row, table, group, pooled)
-            one = other = within = zeros(dim)
-            for pair in range(len(firsts)):  # two sums in turn, so that no addition waits
-                first, second = read(pooled, firsts[pair], dim), read(pooled, seconds[pair], dim)
-                one, other = other, one + first * second
-            for at in range(length // dim):
-                block = read(pooled, at * (width + dim), dim)
-                within = within + block * block
-            for slot in range(indices.shape[1]):
-                block = read(table, indices[row, slot] * length + group[slot] * dim, dim)
-                within = within + block * block * -(values[row, slot] ** 2)
-            out[row, 0] = total(one + other + within * 0.5)
-
-    @compiled
-    def backward(
-        slots: Pair, table: Array, own: Pair, of_out: Array, of_table: Array, _: Array
-    ) -> None:
-        (indices, values), group, length = slots, own[0], table.shape[1]
-        pooled = matrix(length // dim, length)
-        width = pooled.shape[1]
-        for row in range(len(indices)):
-            _pool(slots, row, table, group, pooled)
-            for slot in range(indices.shape[1]):
-                prefetch(of_table, indices[min(row + 1, len(indices) - 1), slot])
-                slope = of_out[row, 0] * values[row, slot]
-                start, down = indices[row, slot] * length, group[slot] * dim
-                for h in range(length // dim if slope else 0):
-                    at, partner = start + h * dim, read(pooled, down + h * width, dim)
-                    write(of_table, at, read(of_table, at, dim) + partner * slope)
-                itself = read(table, start + down, dim) * (-slope * values[row, slot])
-                write(of_table, start + down, read(of_table, start + down, dim) + itself)
-
-    return forward, backward
-
-
 @compiled
 def _symmetric(triangle: Array, count: int) -> Array:
     strengths, at = matrix(count, count), 0
@@ -82,7 +33,7 @@ def _symmetric(triangle: Array, count: int) -> Array:
 
 
 @compiled
-def weighted(slots: Pair, table: Array, own: Pair, out: Array) -> None:
+def dots(slots: Pair, table: Array, own: Pair, out: Array) -> None:
     (indices, values), group, count = slots, own[0], own[0].max() + 1
     strengths, width = _symmetric(own[1], count), table.shape[1]
     pooled, partners = matrix(count, width), matrix(count, width)
@@ -99,7 +50,7 @@ def weighted(slots: Pair, table: Array, own: Pair, out: Array) -> None:
 
 
 @compiled
-def weighted_backward(
+def dots_backward(
     slots: Pair, table: Array, own: Pair, of_out: Array, of_table: Array, of_triangle: Array
 ) -> None:
     (indices, values), group, count = slots, own[0], own[0].max() + 1
