@@ -79,7 +79,7 @@ def training_speed(
 
 
 def table_size() -> Lines:
-    """FM's speed, with L2, as the table grows; medians of three rounds"""
+    """FM's speed in its first two seconds, as the table grows; medians of three rounds"""
     configs = {power: click_config(ROWS, 2**power) for power in (16, 22, 24)}
     speeds = np.median(
         [[training_speed(config) for config in configs.values()] for _ in range(3)], axis=0

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks import peer_data
-from benchmarks.click_log import click_config, log_file
+from benchmarks.click_log import COUNTS, NAMES, click_config, log_file
 from benchmarks.harness import FOLDER, Lines, Ran, main, run, trained_of, xfm
 from pipeline.config import Config
 from pipeline.evaluation.metrics import measure
@@ -47,6 +47,12 @@ MODELS: dict[str, tuple[dict[str, Any], str]] = {
     "afm": ({"interaction": "afm"}, "DeepCTR"),
     "nfm": ({"interaction": "nfm"}, "DeepCTR"),
     "fwfm": ({"interaction": "fwfm"}, "stock fit"),
+}
+CHOSEN = os.environ.get("XFM_MODELS", " ".join(MODELS)).split()
+ON_LARGE: dict[str, dict[str, Any]] = {
+    "fm": {"train__epochs": 1},
+    "ffm": {"train": {"epochs": 2, "l2": 0.0004, "learning_rate": 0.06, "average": 0.5}}
+    | {f"fields__{name}__buckets": 256 for name in NAMES[:COUNTS]},
 }
 
 
@@ -103,7 +109,7 @@ def epochs() -> Lines:
     config, folder = click_config(SMALL), FOLDER / "peers"
     xfm("preprocess", config)
     peer_data.from_records(prepared_records(config), folder)
-    for model in os.environ.get("XFM_MODELS", " ".join(MODELS)).split():
+    for model in CHOSEN:
         settings, name = MODELS[model]
         choices = TRAINING.get(model, {"default": {"epochs": 3}})
         configs = (click_config(SMALL, model=settings, train=train) for train in choices.values())
@@ -179,8 +185,8 @@ def _cost(command: Callable[[], Ran]) -> dict[str, float]:
 def end_to_end() -> Lines:
     """seconds from a raw 10,000,000-row log to a saved model; xLearn pays up to its best epoch"""
     folder = FOLDER / "peers-large"
-    for kind, passes in {"fm": 1, "ffm": 2}.items():
-        config = click_config(LARGE, model__interaction=kind, train__epochs=passes)
+    for kind in (kind for kind in CHOSEN if kind in ON_LARGE):
+        config = click_config(LARGE, model__interaction=kind, **ON_LARGE[kind])
         folder.mkdir(exist_ok=True)
         started = perf_counter()
         for split in SPLITS:

@@ -17,7 +17,10 @@ from pipeline.config.loading import to_yaml
 from pipeline.runs.layout import RunFolder
 
 ROWS, EPOCHS, ROUNDS = int(os.environ.get("XFM_ROWS", 1_000_000)), 4, 3
-MODELS: dict[str, dict] = {"fm": {}, "deepfm": {"deep": {}}}
+MODELS: dict[str, dict] = {
+    name: {"deep": {} if name == "deepfm" else None}
+    for name in os.environ.get("XFM_MODELS", "fm deepfm").split()
+}
 
 
 def _train(config: Config, workers: int) -> dict[str, float]:

@@ -9,5 +9,4 @@ model, folder = xlearn.create_ffm(), sys.argv[1]
 model.setTest(f"{folder}/train.ffm")
 model.setSigmoid()
 Path(f"{folder}/train.ffm.bin").unlink(missing_ok=True)  # its parsed copy, which new rows lack
-model.setNoBin()
 model.predict(f"{folder}/model.ffm", f"{folder}/scores")
