@@ -17,14 +17,13 @@ import pyarrow.parquet as pq
 from benchmarks import peer_data
 from benchmarks.click_log import click_config, log_file
 from benchmarks.harness import FOLDER, Lines, main, run, xfm
-from benchmarks.speed import PEERS, last_json
 from pipeline import api
 from pipeline.config import Config
 from pipeline.config.loading import changed
 from pipeline.training.cluster import Cluster
 from pipeline.training.stage import new_learner
 from pipeline.training.starting import new_model
-from pipeline.workflows.planning import planning, prepared_records
+from pipeline.workflows.planning import planning
 
 ROWS = 1_000_000
 
@@ -153,15 +152,6 @@ def wide() -> Lines:
         yield line
 
 
-def stock_fit() -> Lines:
-    """rows per second of the layers under Keras's own `fit`, 39 fields and 2^20 table rows"""
-    api.preprocess(config := click_config(100_000, workdir=str(FOLDER / "stock")))
-    peer_data.from_records(prepared_records(config), FOLDER / "stock")
-    for layer in ("FM", "FFM", "FwFM", "FvFM", "FmFM", "AFM", "NFM", "HigherOrderFM"):
-        ran = run(sys.executable, PEERS / "stock_fit.py", layer, FOLDER / "stock", 5 * 4096)
-        yield {"layer": layer, "rows/s": last_json(ran)["rows_per_second"]}
-
-
 def small_file() -> Lines:
     """whole commands on 10,000 rows, where start-up and compiling are the cost"""
     config = click_config(10_000, None)
@@ -184,4 +174,4 @@ def small_file() -> Lines:
 
 
 if __name__ == "__main__":
-    main(formats, table_size, models, wide, stock_fit, small_file)
+    main(formats, table_size, models, wide, small_file)

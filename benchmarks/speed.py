@@ -98,7 +98,7 @@ def peer(model: str, name: str, folder: Path) -> dict[str, float]:
     else:
         script = [PEER_PYTHON, PEERS / "deepctr_fit.py", model]
         if name == "stock fit":
-            script = [sys.executable, PEERS / "stock_fit.py", {"fm": "FM", "fwfm": "FwFM"}[model]]
+            script = [sys.executable, PEERS / "stock_fit.py", "FwFM"]
         ran = run(*script, folder, TF_USE_LEGACY_KERAS="1", TF_ENABLE_ONEDNN_OPTS="1")
         speed = last_json(ran)["rows_per_second"]
     return {"rows/s": speed, "logloss": last_json(ran)["logloss"], "GB": ran.peak_gb}

@@ -21,7 +21,7 @@ from pipeline.training.objectives.base import LONG_LIST
 # Beyond this many scores, evenly spaced queries stand for all. Validation comes every epoch.
 PRODUCTS = {"validation": 1e9, "test": 5e10}
 SLOWER = 300  # a score that is no dot product
-FEWEST_QUERIES = 500
+FEWEST_QUERIES, SAMPLE = 500, 2000
 
 Ranker = Callable[[Rows, Seen], Top]
 
@@ -91,6 +91,14 @@ def by_popularity(model: Model, records: Records, split: str, config: Config) ->
         return top_k.of_products(ones, counts[:, None], seen, depth_for(config))
 
     return _ranked(rank, feedback, model, records, split, config)
+
+
+def repeat_share(model: Model, records: Records, split: str, config: Config) -> float:
+    """Of some of those rows, the share whose user had had the item before."""
+    feedback, rows = _known(model, records, split, config), next(iter(records.stream(split)))
+    users, items = feedback.users.index_of(rows["group"]), feedback.catalogue.index_of(rows["item"])
+    starts, ends, seen = Seen.of(users[:SAMPLE], feedback.starts, feedback.items)
+    return float(np.mean([i in seen[s:e] for i, s, e in zip(items, starts, ends, strict=False)]))
 
 
 def _known(model: Model, records: Records, split: str, config: Config) -> Feedback:

@@ -9,7 +9,7 @@ from pipeline.config import Config
 from pipeline.config.data import SplitConfig
 from pipeline.evaluation.baseline import constant
 from pipeline.evaluation.metrics import measure
-from pipeline.evaluation.recommendations import by_popularity
+from pipeline.evaluation.recommendations import by_popularity, repeat_share
 from pipeline.evaluation.report import run_report
 from pipeline.evaluation.scoring import score_split
 from pipeline.features.records import Records
@@ -48,6 +48,15 @@ def evaluate_model(
             for split in ("validation", "test")
             if records.rows(split)
         }
+    if config.data.implicit and config.excludes_seen and records.rows("validation"):
+        results["repeats"] = repeats = repeat_share(model, records, "validation", config)
+        if repeats > 0.5:
+            say(
+                "evaluate",
+                f"in {repeats:.0%} of the validation rows a user comes back to an item. Seen items "
+                "are left out of the lists, so those count as misses. To recommend them too, set "
+                "export.exclude_seen: false",
+            )
     results["train"] = {
         "rows": records.rows("train"),
         "epochs": len(history),
