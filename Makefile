@@ -48,7 +48,7 @@ test-runner: $(BIN)/prism $(BIN)/fake-gcs-server
 
 .venv-backends/installed: constraints.txt
 	$(PYTHON) -m venv .venv-backends
-	.venv-backends/bin/pip install --quiet --constraint $< keras jax torch pytest pyarrow pydantic pyyaml
+	.venv-backends/bin/pip install --quiet --constraint $< keras jax torch pytest pyarrow pydantic pyyaml threadpoolctl
 	touch $@
 
 test-backends: .venv-backends/installed

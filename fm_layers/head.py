@@ -190,9 +190,8 @@ def _adopt_policy(layer: keras.layers.Layer, policy: keras.DTypePolicy) -> None:
     """For a layer that has no weights yet, and only the global policy."""
     if not layer.weights and layer.dtype_policy == keras.config.dtype_policy() != policy:
         layer.dtype_policy = policy
-        for inner in keras.tree.flatten([v for k, v in vars(layer).items() if k[0] != "_"]):
-            if isinstance(inner, keras.layers.Layer):
-                _adopt_policy(inner, policy)
+        for inner in layer._layers:  # Keras has no public list, and torch hides them from `vars`
+            _adopt_policy(inner, policy)
 
 
 def with_layers(config: dict[str, Any]) -> dict[str, Any]:

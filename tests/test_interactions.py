@@ -5,6 +5,7 @@ import itertools
 import pkgutil
 import subprocess
 import sys
+from functools import partial
 
 import keras
 import numpy as np
@@ -299,9 +300,12 @@ def test_masked_slots_are_left_out_and_the_result_adds_to_a_dense_layer(name):
     ("policy", "error"), [("mixed_bfloat16", 0.15), ("mixed_float16", 0.02), ("float64", 1e-4)]
 )
 @pytest.mark.parametrize("globally", [True, False])
-def test_dtype_policies(name, policy, error, globally):
+def test_dtype_policies(name, policy, error, globally, request):
     if (BACKEND, policy) == ("jax", "float64"):
-        pytest.skip("JAX has no float64 unless it is switched on")
+        pytest.skip("JAX's own random numbers fail in float64, unless all of it is 64-bit")
+    if (BACKEND, policy) == ("torch", "float64"):  # where Keras has it switched off
+        request.addfinalizer(partial(keras.config.set_x64_mode, keras.config.x64_mode()))
+        keras.config.set_x64_mode("explicit_x64")
     plain, rows = model_of(name, linear="field_vector"), some_rows()
     keras.config.set_dtype_policy(policy if globally else "float32")
     try:
