@@ -23,6 +23,7 @@ from pipeline.cli import app
 from pipeline.errors import UserError
 from pipeline.reading import Column, framing, sources
 from pipeline.runtime.listing import expand
+from pipeline.workflows.guessing import Cells
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -297,3 +298,22 @@ def test_predict_names_a_field_that_a_json_file_lacks(ads, tmp_path):
     ads[["user"]].to_json(new, orient="records", lines=True)
     assert "which most training rows had" in str(CliRunner().invoke(app, command).exception)
     assert len(list(csv.reader(io.StringIO(output.read_text())))) == 6
+
+
+@pytest.mark.parametrize(
+    ("spell", "kind"),
+    [
+        ("{:,.2f}".format, None),
+        ("${:.2f}".format, None),
+        ("{:.0f} %".format, None),
+        (lambda x: f"{x:,.2f}".translate({44: ".", 46: ","}), None),
+        (lambda x: f"{x:.2f}" if x > 40 else "#DIV/0!", "numeric"),
+        (lambda x: f"{x:.2f}" if x > 40 else f"about {x:.0f}", "numeric"),
+        (lambda x: f"{x % 7 + 100:.0f},{x % 11 + 100:.0f}", "multi"),
+    ],
+)
+def test_amounts_written_for_people_are_never_drafted_as_categories(spell, kind):
+    cells = pa.array([*map(spell, np.arange(1, 300) * 13.37)] * 2)
+    guess = Cells("paid", cells).guess()
+    assert (guess.settings or {}).get("type") == kind
+    assert kind or "plain numbers" in guess.note

@@ -27,6 +27,8 @@ AMOUNT_NAME = re.compile(
     r"(?i)(^|[^a-z])(age|amount|count|distance|duration|length|price|size|time|year|hour)s?$"
 )
 FLOATS = rf"^[\[({{]?\s*{DECIMAL}([,;|\s{ITEM_BREAK}]+{DECIMAL})+\s*[\])}}]?$"
+FOR_PEOPLE = r"^[-+]?[$€£¥]? ?(\d{1,3}([,. \xa0']\d{3})+|\d+)([.,]\d\d?)? ?[$€£¥%]?$"
+ONLY_IN_AMOUNTS = r"[$€£¥%]|\d([, \xa0']\d{3}\.|[. \xa0]\d{3},)\d"
 FEW_INTEGERS = 32
 LEAK_ROWS = 20  # in each group of rows whose labels are compared
 LOOKED_AT = 5000  # distinct cells, where a test is slow
@@ -59,7 +61,7 @@ class Cells:
         """Words such as `?` that stand for a missing number."""
         words = self.words.unique()
         few = len(words) <= 3 < len(np.unique(self.numbers)) - FEW_INTEGERS / 2
-        return words.to_pylist() if few and not _share(words, r"\d") else []
+        return words.to_pylist() if few and not _share(words, r"^[^#]*\d") else []
 
     @cached_property
     def numeric(self) -> bool:
@@ -81,6 +83,9 @@ class Cells:
         amount = Guess(note, {"type": "numeric"}, data={"missing": self.placeholders})
         if len(self.text.unique()) == 1:
             return Guess("it is the same in every row")
+        many = len(self.some) > FEW_INTEGERS and not self.numeric
+        if many and _share(self.some, FOR_PEOPLE) > 0.95 and _share(self.some, ONLY_IN_AMOUNTS):
+            return Guess("its amounts have units or grouped digits; save them as plain numbers")
         if (
             _share(self.some[:100], FLOATS) > 0.9
             and not self.numeric
@@ -96,6 +101,8 @@ class Cells:
             return moment
         if self.numeric and not self.whole:
             return amount
+        if many and len(self.words) < 0.05 * len(self.present) and (self.numbers % 1).any():
+            return amount  # the run names the rows that are no numbers
         if _share(self.some, r"^\[.*\]$") > 0.9:
             return Guess("it holds printed lists; save them as Parquet lists, or join them with |")
         if not self.numeric and (multi := self._multi()):
