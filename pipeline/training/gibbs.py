@@ -31,24 +31,23 @@ def applies(learner: Learner) -> bool:
 
 
 @threadpool_limits.wrap(1)
-def sample(learner: Learner, splits: Sequence[str], trial: bool = False) -> None:
+def sample(learner: Learner, splits: Sequence[str]) -> None:
     """Replace the learner's model with the posterior mean on those rows, starting from it.
 
-    The mean of the samples' V V' has a high rank, so its largest directions are kept. A
-    `trial` takes a quarter of the sweeps.
+    The mean of the samples' V V' has a high rank, so its largest directions are kept.
     """
     model, train = learner.model, learner.config.train
     rows = concatenate([part for split in splits for part in learner.records.stream(split)])
     chain, dim = Chain(model, rows, train.seed), model.head.dim
-    descent, sweeps = chain.numbers.copy(), -(-train.gibbs_sweeps // (4 if trial else 1))
+    descent = chain.numbers.copy()
     weights, factors = np.zeros_like(descent[:, :1]), descent[:, :0]
     for _ in range(BURN_IN):
         chain.sweep()
-    for _ in range(sweeps):
+    for _ in range(train.gibbs_sweeps):
         means = chain.sweep()
         weights += means[:, :1]
         factors = _largest(np.hstack([factors, means[:, 1:]]), chain.counts, 2 * dim)
-    share = (1 - DESCENT_SHARE) / sweeps
+    share = (1 - DESCENT_SHARE) / train.gibbs_sweeps
     weights = weights * share + descent[:, :1] * DESCENT_SHARE
     factors = np.hstack([factors * share**0.5, descent[:, 1:] * DESCENT_SHARE**0.5])
     if not np.isfinite(factors).all():

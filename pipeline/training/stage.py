@@ -108,7 +108,7 @@ def _after_best_epoch(
     wanted = wanted and not baseline.worse(learner.model, records, "validation", config)
     if gibbs.applies(learner):
         descended = score_split(learner.model, records, "validation", config)
-        gibbs.sample(learner, ["train"], trial=bool(wanted))
+        gibbs.sample(learner, ["train"])
         scored, key = (
             score_split(learner.model, records, "validation", config),
             config.train.watched,
