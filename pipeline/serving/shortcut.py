@@ -78,7 +78,8 @@ def scores(
         slots, results = (rows["indices"].numpy(), rows["values"].numpy()), {}
         for n, (kernel, own) in enumerate(kernels):
             table = xla.as_array(rows[kernel.of])
-            out = np.zeros((len(slots[0]), kernel.primitive.size(table.shape[1])), np.float32)
+            count_here, slot_count = slots[0].shape
+            out = np.zeros(kernel.shape(count_here, slot_count, table.shape[1]), np.float32)
             kernel.forward(slots, table, own, out)
             results[f"result{n}"] = tf.constant(out)
         found.append(parts.after(results))
