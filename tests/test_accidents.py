@@ -258,9 +258,9 @@ def test_a_prefix_digest_is_the_digest_of_that_prefix(tmp_path, monkeypatch):
     monkeypatch.setattr(contents, "READ_BYTES", 7)
     data, sizes = np.random.default_rng(0).bytes(100), [0, 6, 7, 8, 50, 100]
     (tmp_path / "all.gz").write_bytes(gzip.compress(data))
-    for size, found in zip(
-        sizes, contents.prefix_digests(str(tmp_path / "all.gz"), sizes), strict=True
-    ):
+    digests = list(contents.prefix_digests(str(tmp_path / "all.gz"), sizes))
+    assert len({digest for _, digest in digests}) == len(sizes)
+    for size, found in zip(sizes, digests, strict=True):
         (tmp_path / "part").write_bytes(data[:size])
         assert [found] == list(contents.prefix_digests(str(tmp_path / "part"), [np.inf]))
 

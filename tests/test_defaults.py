@@ -36,7 +36,7 @@ def test_penalties_find_the_spread_of_each_fields_effects(tmp_path):
     )
     learned = results(config)["train"]["penalties"]
     spreads = [y.std() / learned[name]["weights"] ** 0.5 for name in "ab"]
-    assert spreads == pytest.approx([1, 0.2], rel=0.25)
+    assert spreads == pytest.approx([1, 0.2], rel=0.1)
     assert (
         "penalties" not in results(change(config, train__linear_l2=0.0, train__epochs=1))["train"]
     )
@@ -53,7 +53,7 @@ def test_the_rest_of_a_column_that_is_nearly_constant_counts(tmp_path, settings)
 
 
 @pytest.mark.parametrize("count", [25, 50, 90, 150])
-def test_many_flags_do_as_well_as_ridge(tmp_path, count):
+def test_many_flags_come_within_five_percent_of_ridge(tmp_path, count):
     random = np.random.default_rng(count)
     flags = 1 * (random.random((1500, count)) < 0.05)
     y = 50 + flags @ random.normal(0, 0.3, count) + random.normal(0, 0.2, 1500)
@@ -68,7 +68,7 @@ def test_many_flags_do_as_well_as_ridge(tmp_path, count):
     ridge = root_mean_squared_error(
         y[1000:], RidgeCV().fit(flags[:1000], y[:1000]).predict(flags[1000:])
     )
-    assert results(config)["test"]["rmse"] < 1.25 * ridge
+    assert results(config)["test"]["rmse"] < 1.05 * ridge
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -84,7 +84,7 @@ def test_wide_unscaled_libsvm_is_neither_cut_nor_unstable(tmp_path, seed):
     test = {"data__test": str(tmp_path / "test.libsvm"), "train__seed": seed}
     config = make_config(tmp_path, tmp_path / "train.libsvm", {}, "label", **DEFAULT, **test)
     linear = LogisticRegression().fit(x[:2000] / 255 - 0.5, y[:2000])
-    assert results(config)["test"]["logloss"] < 1.15 * log_loss(
+    assert results(config)["test"]["logloss"] < log_loss(
         y[2000:], linear.predict_proba(x[2000:] / 255 - 0.5)
     )
 
@@ -95,11 +95,12 @@ def test_a_sentinel_label_is_named_and_can_be_left_out(ads, tmp_path):
     config = make_config(tmp_path, log, categorical("hour"), "y", train__objective="squared")
     with pytest.raises(UserError, match=r"9,999,999 in 1 of the rows.*label_range"):
         api.run(config)
-    assert results(change(config, data__label_range=[0, 10]))["test"]["rmse"] < 1
+    assert results(change(config, data__label_range=[0, 10]))["test"]["rmse"] < 0.2
     skewed = ads.assign(y=np.random.default_rng(0).lognormal(0, 2.5, len(ads)))
-    assert results(
-        make_config(tmp_path, skewed, categorical("hour"), "y", train__objective="squared")
-    )
+    config = make_config(tmp_path, skewed, categorical("hour"), "y", train__objective="squared")
+    assert api.preprocess(config)["rows"]["written"] == len(ads)  # a long tail is no sentinel
+    found = results(config)
+    assert found["test"]["rmse"] < 1.02 * found["constant"]["test"]["rmse"]
 
 
 @pytest.mark.parametrize(("group", "shared"), [("user", True), ("query", False)])
@@ -166,7 +167,7 @@ def test_every_optimizer_finds_planted_pairs(tmp_path):
     config = make_config(tmp_path, planted(20_000, 20), categorical(*"abcd"), **DEFAULT)
     names = ["adagrad", "adam", "ftrl", "sketched_ftrl", "discrete"]
     aucs = {name: results(change(config, train__optimizer=name))["test"]["auc"] for name in names}
-    assert min(aucs.values()) > aucs["adagrad"] - 0.03 > 0.8, aucs
+    assert min(aucs.values()) > aucs["adagrad"] - 0.03 > 0.85, aucs
 
 
 def test_lambda_gets_past_its_opening_plateau(tmp_path):
@@ -179,7 +180,7 @@ def test_lambda_gets_past_its_opening_plateau(tmp_path):
         model={},
         train={"objective": "lambda"},
     )
-    assert results(config)["test"]["gauc"] > 0.7, trained_of(config).progress.history
+    assert results(config)["test"]["gauc"] > 0.78, trained_of(config).progress.history
 
 
 def ratings(rows, seed):
@@ -199,7 +200,7 @@ def test_gibbs_sampling_beats_descent_and_is_updated_as_any_fm(tmp_path):
         return root_mean_squared_error(fresh["y"], api.predict(config, fresh)["score"])
 
     assert api.run(config)["validation"]["rmse"] < api.run(plain)["validation"]["rmse"]
-    assert (sampled := error(config)) < error(plain) - 0.005
+    assert (sampled := error(config)) < error(plain) - 0.01
     ratings(2000, 3).to_csv(tmp_path / "next.csv", index=False)
     api.update(config, str(tmp_path / "next.csv"))
     assert error(config) < sampled

@@ -191,7 +191,7 @@ def test_a_long_vector_is_one_slot_that_interacts(tmp_path):
     log.to_parquet(tmp_path / "log.parquet")
     fields = categorical("user") | {"text": {"type": "vector", "side": "item"}}
     config = make_config(tmp_path, tmp_path / "log.parquet", fields, model={}, train={"epochs": 8})
-    assert api.run(config)["test"]["auc"] > 0.88
+    assert api.run(config)["test"]["auc"] > 0.91
     assert api.preprocess(config)["slots"] == 2
     log[:500].to_parquet(tmp_path / "log.parquet")
     log[:500].assign(text=[each.tolist() for each in log["text"][:500]]).to_csv(

@@ -9,10 +9,11 @@ import pytest
 import scipy.sparse
 from helpers import in_session, make_config
 from sklearn.base import clone
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import ndcg_score, roc_auc_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 from sklearn.utils.estimator_checks import check_estimator
 
 from pipeline import api
@@ -83,12 +84,16 @@ def test_the_vectors_and_the_explanation_give_the_score(rows):
     )
 
 
-def test_a_wide_sparse_matrix():
+def test_a_wide_sparse_matrix_comes_close_to_logistic_regression():
     random = np.random.default_rng(0)
     X = scipy.sparse.random_array((4000, 500), density=0.02, format="csr", rng=random)
     y = X @ random.normal(size=500) > 0
     model = XFMClassifier(epochs=8).fit(X[:3000], y[:3000])
-    assert roc_auc_score(y[3000:], model.predict_proba(X[3000:])[:, 1]) > 0.9
+    ours, linear = (
+        roc_auc_score(y[3000:], each.predict_proba(X[3000:])[:, 1])
+        for each in (model, LogisticRegression().fit(X[:3000], y[:3000]))
+    )
+    assert ours > linear - 0.02
     np.testing.assert_allclose(model.predict_proba(X[:9].toarray()), model.predict_proba(X[:9]))
 
 
@@ -99,33 +104,40 @@ def test_the_ranker():
     model = XFMRanker(epochs=5).fit(X, y, groups=groups)
     gains, scores = (2.0**y - 1).to_numpy().reshape(-1, 12), model.predict(X).reshape(-1, 12)
     expected = ndcg_score(gains[gains.any(1)], scores[gains.any(1)], k=10)
-    assert model.score(X, y, groups) == pytest.approx(expected) and expected > 0.95
+    assert model.score(X, y, groups) == pytest.approx(expected) and expected > 0.975
     with pytest.raises(ValueError, match="group"):
         clone(model).fit(X, y)
 
 
 def test_the_api_takes_frames_dicts_and_records(ads, tmp_path):
-    drafted = api.init(ads, label="click", workdir=tmp_path / "work")
+    known, fresh = ads[:2500], ads[2500:]
+    drafted = api.init(known, label="click", workdir=tmp_path / "work")
     config = drafted.model_dump(exclude_defaults=True) | {"train": {"epochs": 1}}
-    assert api.run(config)["test"]["auc"] > 0.5
+    api.run(config)
+    ids = ["user", "site", "device", "ad"]
+    linear = make_pipeline(OneHotEncoder(), LogisticRegression()).fit(known[ids], known["click"])
+    reference = roc_auc_score(fresh["click"], linear.decision_function(fresh[ids]))
+    assert roc_auc_score(fresh["click"], api.predict(config, fresh)["score"]) > reference
     expected = api.predict(config, ads[:3])["score"]
     np.testing.assert_allclose(api.predict(config, ads[:3].to_dict("records"))["score"], expected)
     np.testing.assert_allclose(api.predict(config, ads[:3].to_dict("list"))["score"], expected)
 
 
 @pytest.mark.parametrize(
-    "call",
+    ("call", "message"),
     [
-        lambda config: api.run(3),
-        lambda config: api.run(config, colour="red"),
-        lambda config: api.predict(config, "rows.csv"),
-        lambda config: api.predict(config, [1, 2]),
-        lambda config: api.tune(config, 0),
-        lambda config: api.prune(config, "all"),
-        lambda config: api.update(config, None),
-        lambda config: api.load_config(["a.yaml"]),
+        (lambda config: api.run(3), "a config is a YAML file.*not 3"),
+        (lambda config: api.run(config, colour="red"), "run: .*unexpected keyword.*'colour'"),
+        (lambda config: api.predict(config, "rows.csv"), "rows cannot be 'rows.csv'.*DataFrame"),
+        (lambda config: api.predict(config, [1, 2]), r"rows cannot be \[1, 2\].*list of dicts"),
+        (lambda config: api.tune(config, 0), "trials cannot be 0.*greater than 0"),
+        (lambda config: api.prune(config, "all"), "keep cannot be 'all'.*integer"),
+        (lambda config: api.update(config, None), "data cannot be None"),
+        (lambda config: api.load_config(["a.yaml"]), r"a config is a YAML file.*not \['a.yaml'\]"),
     ],
+    ids=range(8),
 )
-def test_a_wrong_argument_is_a_user_error(call, ads, tmp_path):
-    with pytest.raises(UserError):
-        call(make_config(tmp_path, ads[:9]))
+def test_a_wrong_argument_is_named(call, message, ads, tmp_path):
+    config = make_config(tmp_path, ads[:9])
+    with pytest.raises(UserError, match=message):
+        call(config)

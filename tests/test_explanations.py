@@ -1,6 +1,8 @@
+import itertools
+
 import numpy as np
 import pytest
-from test_interactions import every_layer, gathered, model_of, some_rows
+from test_interactions import DIM, FIELDS, every_layer, gathered, model_of, some_rows
 
 from pipeline.model.explanation import contributions
 
@@ -14,6 +16,16 @@ def test_explanation_adds_up(name, linear):
     np.testing.assert_allclose(total, model(some_rows())[:, 0], rtol=1e-4, atol=1e-4)
     if name not in ("nfm", "hofm"):
         np.testing.assert_allclose(parts["higher_order"], 0, atol=1e-4)
+
+
+def test_with_one_value_a_field_the_higher_order_share_is_the_triples_alone():
+    """It is what the pairs leave over, so the parts would add up with wrong pairs too."""
+    model = model_of("hofm", tuple(range(len(FIELDS))), tower=False)
+    rows = gathered(model)
+    cubic = rows.embeddings.numpy()[..., DIM:]
+    triples = itertools.combinations(range(len(FIELDS)), 3)
+    expected = sum(cubic[:, list(triple)].prod(1).sum(1) for triple in triples)
+    np.testing.assert_allclose(contributions(model.head, rows)["higher_order"], expected, atol=1e-4)
 
 
 def test_a_pair_share_is_that_pair_alone():

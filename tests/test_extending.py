@@ -2,7 +2,8 @@
 
 import numpy as np
 import pandas as pd
-from helpers import in_session, make_config, run_dir
+import pytest
+from helpers import in_session, make_config, read_split, run_dir
 from test_docs import ROOT, blocks
 
 from pipeline import api
@@ -17,7 +18,9 @@ def test_parts_from_outside_reach_the_export(tmp_path, monkeypatch, no_report):
     train = {"objective": "parts:Absolute", "optimizer": "parts:SignDescent", "epochs": 5}
     fields = {"word": {"type": "parts:Length", "longest": 3}}
     config = make_config(tmp_path, log, fields, "y", train=train)
-    assert api.run(config)["test"]["mae"] < 7
+    error = api.run(config)["test"]["mae"]
+    of_outliers = 50 * (read_split(config, "test")["label"] > 50).mean()
+    assert error == pytest.approx(of_outliers, abs=0.15)
     # Only the length counts, and the absolute loss finds the median whatever the outliers.
     words = np.array(["a", "bc", "def", "longest"], object)
     scores = in_session(f"{run_dir(config)}/export/1")({"word": words})["score"]

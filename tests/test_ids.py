@@ -73,7 +73,7 @@ def test_cold_users_get_their_true_rate(tmp_path, kind):
     log = visits(users, rates[users]).assign(site=random.integers(10, size=len(users)))
     api.run(config := make_config(tmp_path, log, categorical("user", "site"), train={}))
     cold = api.predict(config, log[:1000].assign(user="new"))["score"]
-    assert cold.mean() == pytest.approx(rates[1000:].mean(), rel=0.1)
+    assert cold.mean() == pytest.approx(rates[1000:].mean(), rel=0.05)
 
 
 @pytest.mark.parametrize(("seed", "min_count", "max_ids"), [(0, 1, 10**6), (1, 3, 40), (2, 1, 70)])

@@ -85,7 +85,9 @@ def test_init_knows_iso_times_and_amounts_by_name(ads, tmp_path):
     hours = pd.date_range("2024-01-01", periods=100, freq="h").strftime("%Y-%m-%dT%H:%M:%SZ")
     even = np.arange(4000) % 100
     ads.assign(start=hours[even], age=even, shop=even).to_csv(tmp_path / "log.csv")
-    fields = drafted(tmp_path / "log.csv", "click").fields
+    config = drafted(tmp_path / "log.csv", "click")
+    fields = config.fields
+    assert (config.data.time, fields["start_hour"].type) == ("start", "time")
     assert (fields["age"].type, fields["shop"].type) == ("numeric", "categorical")
     assert "start" not in fields
 

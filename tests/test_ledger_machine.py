@@ -123,7 +123,8 @@ class Machine:
         to = self.random.choice([None, None, self.random.choice(list(self.days))])
         target = to or self.previous[self.served]
         if target is None or target in self.pruned:
-            with pytest.raises(UserError):
+            reason = "is the first" if target is None else f"no version {target}"
+            with pytest.raises(UserError, match=reason):
                 api.rollback(self.config, to)
             return
         assert api.rollback(self.config, to) == target

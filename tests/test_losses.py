@@ -68,5 +68,7 @@ def test_robust_margin_bounds_every_corner_of_the_box(seed):
             weights[:3] @ mu + sum(factors[i] @ factors[j] * sigma[i] * sigma[j] for i, j in pairs)
         )
     assert np.abs(moves).max() <= margin + 1e-5
+    sizes = sum(abs(one) @ abs(other) for one, other in itertools.combinations(factors[:3], 2))
+    assert margin == pytest.approx(eta * np.abs(weights[:3]).sum() + rho**2 * sizes, abs=1e-5)
     assert float(robust_margin(rows, eta, 0)[0]) == pytest.approx(eta * np.abs(weights[:3]).sum())
     assert float(robust_margin(rows, 0, 0)[0]) == 0

@@ -105,6 +105,7 @@ def test_a_split_by_column_keeps_each_user_on_one_side(ads, tmp_path):
     )
     users = [set(read_split(config, split)["ids"][:, 0]) for split in SPLITS]
     assert sum(map(len, users)) == len(set().union(*users)) == ads["user"].nunique()
+    assert [len(each) / 40 for each in users] == pytest.approx([0.4, 0.3, 0.3], abs=0.15)
 
 
 def test_scattered_groups_come_together_and_a_huge_one_is_cut(ads, tmp_path, monkeypatch):
@@ -160,7 +161,7 @@ def test_too_many_bad_rows_publish_nothing_and_keep_the_old_records(ads, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("rows", "message"), [(0, "has no rows"), (1, "too few rows|no rows are left")]
+    ("rows", "message"), [(0, "has no rows"), (1, "no rows are left for training")]
 )
 def test_too_little_data(ads, tmp_path, rows, message):
     with pytest.raises(UserError, match=message):
@@ -270,7 +271,9 @@ def test_a_retried_bundle_changes_nothing(ads, tmp_path):
         return repr(parts), {path: path.read_bytes() for path in Path(job.scratch).iterdir()}
 
     assert len(chunks) > 1
-    assert attempt() == attempt()
+    parts, written = attempt()
+    assert len(written) >= len(chunks)
+    assert attempt() == (parts, written)
 
 
 def test_the_default_runner_opens_no_port_and_starts_no_process(ads, tmp_path, monkeypatch):

@@ -31,7 +31,8 @@ def test_the_demo_is_quiet_and_learns_interactions(tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
     assert len(result.stdout.splitlines()) < 40
     assert (
-        json.loads((tmp_path / "xfm-demo/runs/demo/metrics.json").read_text())["test"]["auc"] > 0.75
+        json.loads((tmp_path / "xfm-demo/runs/demo/metrics.json").read_text())["test"]["auc"]
+        > 0.775
     )
     suggested = result.stdout.split("Next: xfm ")[1].split()
     assert xfm(*suggested, cwd=tmp_path, env=environment).stderr == ""

@@ -73,7 +73,7 @@ def implicit(tmp_path_factory):
 def test_ranking_objectives_learn_the_order(queries, objective, model):
     config = change(queries, train__objective=objective, model={"dim": 8} | model)
     api.preprocess(config)
-    assert api.train(config)["validation.ndcg@10"].max() > 0.9
+    assert api.train(config)["validation.ndcg@10"].max() > 0.98
 
 
 def objective_of(kind, config, size):
@@ -129,4 +129,4 @@ def test_ranks_decay_as_published():
 )
 def test_implicit_objectives_beat_popularity(implicit, changes):
     found = api.run(change(implicit, **changes))
-    assert found["test"]["recall@10"] > found["popularity"]["test"]["recall@10"] + 0.3
+    assert found["test"]["recall@10"] > found["popularity"]["test"]["recall@10"] + 0.4

@@ -84,6 +84,7 @@ def test_what_is_reported_is_what_is_served(tmp_path, changes):
         by_hand.append(
             [hits @ gains / gains[: own.nunique()].sum(), hits.sum() / own.nunique(), first]
         )
+    assert np.mean(by_hand, 0).min() > 0  # lists that never hit would agree on zeros
     for found in (reported, api.evaluate(api.load_config(alone), str(tmp_path / "test.csv"))):
         assert [found[key] for key in ("ndcg@10", "recall@10", "mrr")] == pytest.approx(
             np.mean(by_hand, 0)
@@ -103,18 +104,19 @@ def test_seen_items_stay_out_through_updates_and_held_out_rows(tmp_path):
     everything = pd.DataFrame({"user": 80, "film": range(97)})
     config = implicit(tmp_path, first := pd.concat([plays(700), everything]))
     measured = api.run(config)
-    assert measured["test"]["recall@10"] > measured["popularity"]["test"]["recall@10"] + 0.3
+    assert measured["test"]["recall@10"] > measured["popularity"]["test"]["recall@10"] + 0.45
     (second := plays(300, 1, films=110)).to_csv(tmp_path / "next.csv", index=False)
     api.update(config, str(tmp_path / "next.csv"))
     lists, both = numbers(api.recommend(config, k=5)), pd.concat([first, second])
     assert lists.merge(both).empty
-    assert (lists["user"] % 5 == lists["film"] % 5)[lists["user"] < 80].mean() > 0.9
+    assert (lists["user"] % 5 == lists["film"] % 5)[lists["user"] < 80].mean() > 0.97
     assert lists["film"].max() >= 100
     assert len(api.recommend(config, pd.DataFrame({"user": [80]}), k=20)) == 13
     top = in_session(f"{run_dir(config)}/export/2")({"user": np.array(["3", "new"])}, "retrieve")
     assert not set(top["item"][0].astype(int)) & set(both[both["user"] == 3]["film"])
     assert len(set(top["item"][1])) == 10
-    assert len(numbers(api.recommend(config, include_seen=True)).merge(both))
+    with_seen = numbers(api.recommend(config, include_seen=True))
+    assert len(with_seen.merge(both.drop_duplicates())) > 0.5 * len(with_seen)
     again = in_session(api.export(change(config, export__exclude_seen=False)))
     assert set(again({"user": np.array(["3"])}, "retrieve")["item"][0].astype(int)) & set(
         both[both["user"] == 3]["film"]
@@ -196,6 +198,7 @@ def test_item_vectors_give_the_scores(tmp_path):
     )
     scores = api.predict(config, pd.DataFrame({"user": 3, "film": items["item"]}))["score"]
     assert np.ptp(products[0] - scores) < 1e-4
+    assert np.ptp(scores) > 0.1
 
 
 def test_a_log_of_repeats_says_why_its_lists_miss(tmp_path, capsys):

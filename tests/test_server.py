@@ -115,33 +115,50 @@ def test_what_the_json_rules_accept(server, row):
 
 
 REFUSED = {
-    "both forms": lambda row: {"instances": [row], "inputs": row},
-    "no form": lambda row: {},
-    "no rows": lambda row: {"instances": []},
-    "bare rows": lambda row: {"instances": ["a"]},
-    "bare column": lambda row: {"inputs": ["a"]},
-    "missing in a row": lambda row: {"instances": [row, {"user": "a"}]},
-    "missing column": lambda row: {"inputs": {"user": ["a"]}},
-    "unknown key": lambda row: {"instances": [row | {"other": 1}]},
-    "shapes differ": lambda row: {"instances": [row, row | {"user": ["a"]}]},
-    "lengths differ": lambda row: {"inputs": {k: [v] * (1 + (k == "ad")) for k, v in row.items()}},
-    "scalars": lambda row: {"inputs": row},
-    "ragged": lambda row: {"signature_name": "examples", "inputs": [["a"], ["a", "b"]]},
-    "number for text": lambda row: {"instances": [row | {"user": 7}]},
-    "text for number": lambda row: {"instances": [row | {"price": "7"}]},
-    "true for number": lambda row: {"instances": [row | {"price": True}]},
-    "null": lambda row: {"instances": [row | {"price": None}]},
-    "bad base64": lambda row: {"instances": [row | {"user": {"b64": "?"}}]},
-    "signature": lambda row: {"instances": [row], "signature_name": "other"},
-    "signature's type": lambda row: {"instances": [row], "signature_name": 1},
-    "not JSON": lambda row: b"[" * 100_000,
+    "both forms": (lambda row: {"instances": [row], "inputs": row}, "exactly one of"),
+    "no form": (lambda row: {}, "exactly one of"),
+    "no rows": (lambda row: {"instances": []}, "at least one element"),
+    "bare rows": (lambda row: {"instances": ["a"]}, "needed by name"),
+    "bare column": (lambda row: {"inputs": ["a"]}, "needed by name"),
+    "missing in a row": (lambda row: {"instances": [row, {"user": "a"}]}, "Missing named input"),
+    "missing column": (lambda row: {"inputs": {"user": ["a"]}}, "Missing named input"),
+    "unknown key": (lambda row: {"instances": [row | {"other": 1}]}, "named input: other"),
+    "shapes differ": (
+        lambda row: {"instances": [row, row | {"user": ["a"]}]},
+        'user: JSON Value: ["a"]',
+    ),
+    "lengths differ": (
+        lambda row: {"inputs": {k: [v] * (1 + (k == "ad")) for k, v in row.items()}},
+        "must match",
+    ),
+    "scalars": (lambda row: {"inputs": row}, "expected shape"),
+    "ragged": (
+        lambda row: {"signature_name": "examples", "inputs": [["a"], ["a", "b"]]},
+        "not rectangular",
+    ),
+    "number for text": (lambda row: {"instances": [row | {"user": 7}]}, "user: JSON Value: 7"),
+    "text for number": (
+        lambda row: {"instances": [row | {"price": "7"}]},
+        'price: JSON Value: "7"',
+    ),
+    "true for number": (
+        lambda row: {"instances": [row | {"price": True}]},
+        "price: JSON Value: true",
+    ),
+    "null": (lambda row: {"instances": [row | {"price": None}]}, "price: JSON Value: null"),
+    "bad base64": (lambda row: {"instances": [row | {"user": {"b64": "?"}}]}, "user: Only base64"),
+    "signature": (lambda row: {"instances": [row], "signature_name": "other"}, '"other" not found'),
+    "signature's type": (lambda row: {"instances": [row], "signature_name": 1}, "must be a string"),
+    "not JSON": (lambda row: b"[" * 100_000, "JSON Parse error"),
 }
 
 
 @pytest.mark.parametrize("case", REFUSED)
 def test_what_the_json_rules_refuse(server, row, case):
-    status, reply = server.post(REFUSED[case](row))
+    body, reason = REFUSED[case]
+    status, reply = server.post(body(row))
     assert (status, list(reply)) == (400, ["error"])
+    assert reason in reply["error"]
 
 
 def test_error_codes_status_and_metadata(server, row, ads):

@@ -83,10 +83,12 @@ print(json.dumps(scores))
 
 
 def test_no_users_row_is_in_the_export_or_the_server_files(base):
-    for path in [
-        *Path(run_dir(base), "export").rglob("*"),
-        *Path(run_dir(base), "serving").rglob("*"),
-    ]:
+    paths = [
+        path for name in ("export", "serving") for path in Path(run_dir(base), name).rglob("*")
+    ]
+    assert {"saved_model.pb", "serving_default.json"} <= {path.name for path in paths}
+    assert "user-1" in Path(base.data.train[0]).read_text()
+    for path in paths:
         assert path.is_dir() or b"user-1" not in path.read_bytes()
 
 
@@ -107,9 +109,9 @@ def test_the_graph_itself_refuses_wrong_shapes(base, ads, signature, shapes):
         t.name: np.resize(inputs[name], shapes.get(name, shapes[""]))
         for name, t in names.inputs.items()
     }
-    with pytest.raises(
-        tf.errors.InvalidArgumentError
-    ):  # like the server, this skips Python's check
+    message = r"must be shaped \[B, N\]" if signature == "candidates" else r"shapes? (\[|must)"
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        # Like the server, this skips Python's check.
         run.session._call_tf_sessionrun(
             None,
             {

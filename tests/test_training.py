@@ -16,6 +16,7 @@ from helpers import (
     trained_of,
     xor_log,
 )
+from sklearn.metrics import log_loss
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import fm_layers
@@ -162,7 +163,7 @@ def test_every_optimizer_learns_xor_with_its_defaults(tmp_path, optimizer):
     )
     api.preprocess(config)
     history = api.train(config)
-    assert history["validation.logloss"].min() < 0.2
+    assert history["validation.logloss"].min() < 0.04
 
 
 def test_one_seed_gives_one_result(config):
@@ -185,7 +186,7 @@ def test_the_shards_change_nothing(config, changes):
     np.testing.assert_allclose(sharded.model.table.factors, whole.model.table.factors, atol=1e-7)
 
 
-def test_a_subclass_is_trained_by_its_own_equation():
+def test_a_subclass_with_its_own_equation_inherits_no_primitives():
     class Doubled(fm_layers.FM):
         def score(self, embeddings, training=False):
             return 2 * super().score(embeddings)
@@ -233,7 +234,7 @@ def clicks(rows, rate_logit):
 
 def test_a_log_sorted_by_label_trains_as_well_as_a_shuffled_one(tmp_path, monkeypatch):
     monkeypatch.setattr(windows, "WINDOW_BLOCKS", 32)
-    (log, _), losses = clicks(120_000, -1), []
+    (log, chance), losses = clicks(120_000, -1), []
     log[:10_000].to_csv(tmp_path / "held.csv", index=False)
     for name, rows in {"mixed": log[10_000:], "sorted": log[10_000:].sort_values("click")}.items():
         config = make_config(
@@ -245,6 +246,7 @@ def test_a_log_sorted_by_label_trains_as_well_as_a_shuffled_one(tmp_path, monkey
         api.preprocess(config)
         losses.append(api.train(config)["validation.logloss"].min())
     assert losses[1] < losses[0] + 0.002
+    assert losses[0] < log_loss(log["click"][:10_000], chance[:10_000]) + 0.002
 
 
 def test_sampled_negatives_are_served_at_the_true_rate(tmp_path):
@@ -273,7 +275,7 @@ def test_extreme_values_and_huge_labels_train_finitely(tmp_path):
         "tags": {"type": "multi", "weighted": True},
     }
     config = make_config(tmp_path, log, fields, train={"objective": "squared"})
-    assert api.run(config)["test"]["rmse"] < 3000
+    assert api.run(config)["test"]["rmse"] < 100
     assert api.predict(config, log)["score"].between(1e6, 1.1e6).all()
 
 
@@ -383,17 +385,28 @@ def test_two_runs_cannot_share_a_folder(config):
         api.train(config)
 
 
-@pytest.mark.parametrize("interaction", ["afm", "ffm", "fwfm"])
-def test_a_run_can_start_from_a_trained_fm(base, config, interaction):
-    fm = change(base, name="fm", train__epochs=5, train__learn_validation=False)
+@pytest.fixture(scope="module")
+def fm(ads, tmp_path_factory):
+    """Its clicks come from a pair of fields alone, so that all it learns is in its factors."""
+    user, ad = (ads[name].str[-1].astype(int) % 2 for name in ("user", "ad"))
+    log = ads.assign(click=user ^ ad ^ (ads.index % 10 == 0))
+    train = {"epochs": 5, "learn_validation": False}
+    api.preprocess(config := make_config(tmp_path_factory.mktemp("fm"), log, train=train))
+    return config
+
+
+@pytest.mark.parametrize(("interaction", "gap"), [("afm", 0.06), ("ffm", 1e-5), ("fwfm", 1e-5)])
+def test_a_run_can_start_from_a_trained_fm(fm, interaction, gap):
+    """AFM's attention starts at random, so it keeps most of the FM's gain and not all."""
     loss = api.train(fm)["validation.logloss"].min()
+    assert loss < np.log(2) - 0.28
     still = {
         "learning_rate": 1e-9,
         "dense_learning_rate": 1e-9,
         "epochs": 1,
         "init_from": run_dir(fm),
     }
-    config = change(config, model__interaction=interaction, train=still)
-    assert api.train(config)["validation.logloss"][1] == pytest.approx(loss, abs=0.002)
+    config = change(fm, name=interaction, model__interaction=interaction, train=still)
+    assert api.train(config)["validation.logloss"][1] == pytest.approx(loss, abs=gap)
     with pytest.raises(UserError, match="needs a plain FM with dim 5"):
         api.train(change(config, model__dim=5))

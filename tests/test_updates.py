@@ -163,7 +163,7 @@ def test_with_no_validation_rows_an_update_is_one_pass(config, tmp_path):
     labels = stream_day(2)["click"]
     constant = log_loss(labels, np.full(len(labels), labels.mean()))
     assert found["train"]["epochs"] == 1
-    assert api.evaluate(config, saved(tmp_path, 2, stream_day(2)))["logloss"] < constant - 0.03
+    assert api.evaluate(config, saved(tmp_path, 2, stream_day(2)))["logloss"] < constant - 0.04
 
 
 def test_a_day_whose_time_is_its_date_is_split_by_row(config, tmp_path):
@@ -190,7 +190,7 @@ def test_ratings_on_another_scale_are_withheld(tmp_path, no_report):
     with pytest.raises(UserError, match="label: the mean label is 6"):
         api.update(config, saved(tmp_path, "doubled", logs[1].eval("click = 2 * click")))
     found = api.update(config, saved(tmp_path, 2, logs[1]))
-    assert found["before_update"]["rmse"] < logs[1]["click"].std()
+    assert found["before_update"]["rmse"] < 0.9 * logs[1]["click"].std()
 
 
 def test_implicit_updates_add_every_item_and_are_checked(tmp_path, no_report):
@@ -213,7 +213,7 @@ def test_implicit_updates_add_every_item_and_are_checked(tmp_path, no_report):
     names = trained_of(config).model.feedback.catalogue.names.to_pylist()
     assert sorted(map(int, names)) == [*range(120), *range(500, 540)]
     top = api.recommend(config, k=5, include_seen=True).astype({"user": int, "film": int})
-    assert (top["user"] % 5 == top["film"] % 5).mean() > 0.8
+    assert (top["user"] % 5 == top["film"] % 5).mean() > 0.97
 
 
 def summary(rows, mean=0.1, files=1, is_update=True):
@@ -242,3 +242,6 @@ def test_sampling_noise_alone_hardly_ever_fails_the_label_check(rows, rate):
     rates = np.random.default_rng(0).binomial(rows, rate, (2000, 2)) / rows
     failed = [checks.check_label(summary(rows, new), [summary(rows, old)]) for old, new in rates]
     assert sum(map(bool, failed)) < 10
+    assert "mean label" in checks.check_label(
+        summary(rows, min(20 * rate, 1)), [summary(rows, rate)]
+    )

@@ -16,9 +16,11 @@ from helpers import (
     config_file,
     kill_when,
     make_config,
+    read_split,
     records_dir,
     run_dir,
 )
+from sklearn.metrics import log_loss
 
 from pipeline import api
 from pipeline.errors import UserError
@@ -89,7 +91,9 @@ def test_workers_end_with_one_model_that_is_about_as_good(config, changes):
         np.testing.assert_equal(other, first)
     [(alone, *_)] = on_threads(change(config, **changes), 1, train)
     assert first[0]["rows"] == alone["rows"]
-    assert first[0]["logloss"] < alone["logloss"] + (0.01 if changes else 0.003)
+    assert first[0]["logloss"] < alone["logloss"] + (0.01 if "model__deep" in changes else 0.003)
+    labels = read_split(config, "validation")["label"]
+    assert first[0]["logloss"] < log_loss(labels, np.full(len(labels), labels.mean())) - 0.03
 
 
 def test_a_row_that_one_worker_touched_keeps_its_whole_change(config):
