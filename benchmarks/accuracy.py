@@ -10,10 +10,9 @@ from benchmarks.harness import FOLDER, Lines, main, trained_of
 from pipeline import api
 from pipeline.config import Config
 from pipeline.config.loading import changed
-from pipeline.evaluation.metrics import measure
-from pipeline.evaluation.recommendations import by_popularity
-from pipeline.evaluation.scoring import score_split
-from pipeline.workflows.planning import prepared_records
+from pipeline.evaluation.held_out import held_out_scores
+from pipeline.lifecycle.plan import prepared_records
+from pipeline.model.checkpoints import Trained
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 # AUC and log loss on the BARS leaderboard for Frappe_x1; "best" is its top entry, FinalMLP.
@@ -41,7 +40,7 @@ def tested(config: Config) -> dict[str, Any]:
     api.preprocess(config)
     api.train(config)
     model = trained_of(config).model
-    return measure(score_split(model, prepared_records(config), "test", config), config)
+    return config.task.measure(config.task.predict(model, prepared_records(config), "test"))
 
 
 def frappe() -> Lines:
@@ -91,8 +90,11 @@ def implicit() -> Lines:
     """Frappe's positives alone, ranked among all items"""
     for name in ("bpr", "static", "dynamic", "rank_aware", "softmax"):
         yield {"config": name} | tested(config := config_of(f"frappe/implicit/{name}"))
-    model, records = trained_of(config).model, prepared_records(config)
-    yield {"config": "popularity"} | measure(by_popularity(model, records, "test", config), config)
+    scores = held_out_scores(
+        Trained(trained_of(config).folder, prepared_records(config)), "test", config
+    )
+    assert scores
+    yield {"config": "popularity"} | config.task.measure(scores.baseline)
 
 
 if __name__ == "__main__":

@@ -15,9 +15,7 @@ from pipeline import api
 from pipeline.config import Config
 from pipeline.config.loading import changed
 from pipeline.config.registry import INTERACTIONS
-from pipeline.evaluation.metrics import measure
-from pipeline.evaluation.scoring import score_split
-from pipeline.workflows.planning import planning
+from pipeline.lifecycle.plan import planning
 
 HERE = Path(__file__).parent
 SEEDS = range(int(os.environ.get("XFM_SEEDS", 3)))
@@ -43,8 +41,8 @@ def _trained(config: Config) -> float:
     api.train(config)
     with planning(config, build=False) as planner:
         plan = planner.plan()
-        scored = score_split(plan.trained.model, plan.needed_records(), "test", config)
-    return float(measure(scored, config)[config.objective.own_metric] or np.nan)
+        predictions = config.task.predict(plan.trained.model, plan.needed_records(), "test")
+    return float(config.task.own_metric(predictions))
 
 
 def ours() -> Lines:

@@ -20,10 +20,8 @@ from benchmarks.harness import FOLDER, Lines, main, run, xfm
 from pipeline import api
 from pipeline.config import Config
 from pipeline.config.loading import changed
-from pipeline.training.cluster import Cluster
-from pipeline.training.stage import new_learner
-from pipeline.training.starting import new_model
-from pipeline.workflows.planning import planning
+from pipeline.lifecycle.plan import planning
+from pipeline.training.building import build_trainer
 
 ROWS = 1_000_000
 
@@ -66,9 +64,9 @@ def training_speed(
 ) -> float:
     """Rows per second, after a first stretch that compiles."""
     with planning(config, build=True) as planner:
-        records = planner.afresh().needed_records()
-        learner = new_learner(new_model(config, records), config, records, Cluster())
-        windows = (stretch for epoch in range(1000) for stretch in learner.epoch(epoch, 0))
+        records = planner.from_scratch().needed_records()
+        trainer = build_trainer(config, records)
+        windows = (stretch for epoch in range(1000) for stretch in trainer.epoch(epoch, 0))
         next(windows)
         on_start()
         started, rows = perf_counter(), 0

@@ -19,11 +19,9 @@ from benchmarks import peer_data
 from benchmarks.click_log import COUNTS, NAMES, click_config, log_file
 from benchmarks.harness import FOLDER, Lines, Ran, main, run, trained_of, xfm
 from pipeline.config import Config
-from pipeline.evaluation.metrics import measure
-from pipeline.evaluation.scoring import score_split
 from pipeline.features.records import SPLITS
+from pipeline.lifecycle.plan import prepared_records
 from pipeline.runs.layout import RunFolder
-from pipeline.workflows.planning import prepared_records
 
 SMALL, LARGE, ROUNDS = 1_000_000, 10_000_000, int(os.environ.get("XFM_ROUNDS", 3))
 PEERS, PEER_PYTHON = Path(__file__).parent / "peers", ".venv-peers/bin/python"
@@ -62,7 +60,7 @@ def ours(config: Config, command: str = "train") -> dict[str, float]:
     ran = xfm(command, config)
     records, trained = prepared_records(config), trained_of(config)
     seconds = median(entry["seconds"] for entry in trained.progress.history)
-    loss = measure(score_split(trained.model, records, "test", config), config)["logloss"] or 0
+    loss = config.task.measure(config.task.predict(trained.model, records, "test"))["logloss"] or 0
     # Each epoch ends by writing one of these, after its validation and any checkpoint.
     ends = sorted(
         f.stat().st_mtime for f in Path(RunFolder.of(config).path).glob("tensorboard/*/*")

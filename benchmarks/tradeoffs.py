@@ -12,11 +12,9 @@ from benchmarks.accuracy import CONFIGS, config_of, tested
 from benchmarks.click_log import click_config
 from benchmarks.harness import Lines, main, trained_of
 from pipeline import api
-from pipeline.evaluation.metrics import measure
-from pipeline.evaluation.scoring import score_split
 from pipeline.features.records import concatenate
+from pipeline.lifecycle.plan import prepared_records
 from pipeline.serving.tables import ServedTables, as_served
-from pipeline.workflows.planning import prepared_records
 
 
 def _system(name: str) -> dict[str, Any]:
@@ -99,7 +97,7 @@ def precision() -> Lines:
     model, records = trained_of(config).model, prepared_records(config)
     parameters = 4 * api.load_model(config).count_params() / 1e6
     for name in ("float32", "float16", "int8"):
-        found = measure(score_split(as_served(model, name), records, "test", config), config)
+        found = config.task.measure(config.task.predict(as_served(model, name), records, "test"))
         stored = _megabytes(
             api.export(config_of("frappe/fm", export__precision=name)) + "/variables"
         )

@@ -17,26 +17,29 @@ import_tensorflow()  # before any module that would import it aloud
 
 from fm_layers import DeepXFM
 from pipeline.arguments import AnyConfig, Frame, Path, checked
-from pipeline.config import Config, load_config
+from pipeline.config import Config
 from pipeline.errors import UserError
 from pipeline.estimators import XFMClassifier, XFMRanker, XFMRegressor
+from pipeline.evaluation.files import evaluate_export
 from pipeline.evaluation.report import Page
-from pipeline.evaluation.versions import evaluate_version
+from pipeline.lifecycle import commands, steps
+from pipeline.lifecycle.evaluate import evaluate as evaluate_plan
+from pipeline.lifecycle.plan import planning, prepared_records, update_config
 from pipeline.model.checkpoints import Trained
-from pipeline.runs import commands, pointer
+from pipeline.runs import pointer
+from pipeline.runs.configs import load_config
 from pipeline.runs.matching import entry_of
 from pipeline.runs.run import Run
 from pipeline.runtime import files
 from pipeline.runtime.console import say
 from pipeline.serving.batch import Scorer
+from pipeline.serving.exports import Export
 from pipeline.serving.outputs import check_output, recommendations, write_tables
 from pipeline.serving.recommending import Recommender
-from pipeline.serving.stage import write_item_vectors
-from pipeline.stages import Stages
+from pipeline.serving.writing import write_item_vectors
 from pipeline.workflows.compare import compare_models
-from pipeline.workflows.daily import next_day
 from pipeline.workflows.init import drafted_config
-from pipeline.workflows.planning import planning, prepared_records
+from pipeline.workflows.tune import tune_model
 
 __all__ = [
     "Config",
@@ -110,8 +113,8 @@ def run(config: AnyConfig, beam_args: Sequence[str] = (), restart: bool = False)
         run(config)["test"]["auc"]
     """
     with planning(config, build=True, beam_args=beam_args) as planner:
-        choose = planner.afresh if restart else planner.plan
-        return Stages(planner, partial(choose, True)).all(restart)
+        choose = planner.from_scratch if restart else planner.plan
+        return steps.run(planner.exclusive(partial(choose, True)))
 
 
 @checked
@@ -135,14 +138,8 @@ def update(
         update(config, "logs/")["before_update"]["logloss"]
     """
     with planning(config, build=True, beam_args=beam_args) as planner:
-        today = next_day(planner.run, planner.config, [data] if isinstance(data, str) else data)
-        stages = Stages(planner, partial(planner.update, today, force), force)
-        if stages.plan.is_served:
-            if stages.has_new_tables:
-                stages.export()
-            pointer.refresh(stages.run)
-            return stages.entry.metrics or {}
-        return stages.all()
+        today = update_config(config, [data] if isinstance(data, str) else data)
+        return steps.update(planner.exclusive(partial(planner.update, today, force)))
 
 
 @checked
@@ -172,9 +169,8 @@ def train(config: AnyConfig) -> pd.DataFrame:
         train(config)["validation.logloss"].min()
     """
     with planning(config, build=False) as planner:
-        stages = Stages(planner, planner.plan)
-        stages.train()
-        history = stages.plan.trained.progress.history
+        steps.train(plan := planner.exclusive(planner.plan))
+        history = plan.trained.progress.history
     history = [{key: entry[key] for key in entry if key != "penalties"} for entry in history]
     return pd.json_normalize(history).set_axis(pd.RangeIndex(1, len(history) + 1, name="epoch"))
 
@@ -186,7 +182,7 @@ def evaluate(
     """Write metrics.json and report.html, or measure an export on other rows.
 
     Args:
-        data: labelled files. With these nothing is written.
+        data: labelled files that the version has not learned. With these nothing is written.
         version: the export to use; by default the served one.
 
     Returns:
@@ -196,13 +192,14 @@ def evaluate(
         evaluate(config, "today.csv", version=3)["auc"]
     """
     if data is not None:
-        return evaluate_version(config, [data] if isinstance(data, str) else data, version)
+        return evaluate_export(
+            config, Export.of(config, version), [data] if isinstance(data, str) else data
+        )
     if version is not None:
         raise UserError("a version is evaluated on a file of yours: give --data too")
     with planning(config, build=False) as planner:
-        stages = Stages(planner, planner.plan)
-        results = stages.evaluate()
-        pointer.show_training(stages.run, stages.entry.id, results_only=True)
+        results = evaluate_plan(plan := planner.exclusive(planner.plan), again=True)
+        pointer.show_training(plan.run, plan.entry.id, results_only=True)
         return results
 
 
@@ -227,7 +224,8 @@ def export(config: AnyConfig, item_vectors: Path | None = None) -> str:
     """Check the trained model, and publish it as the next version.
 
     Args:
-        item_vectors: a Parquet file for the vectors of the catalogue.
+        item_vectors: a Parquet file for the vectors of the catalogue. With this, a model that is
+            already served is not published again.
 
     Returns:
         The version's folder.
@@ -236,16 +234,14 @@ def export(config: AnyConfig, item_vectors: Path | None = None) -> str:
         tf.saved_model.load(export(config))
     """
     with planning(config, build=False) as planner:
-        stages = Stages(planner, planner.plan)
-        if item_vectors and not (
-            config.data.item and stages.plan.trained.model.split.is_dot_product
-        ):
+        plan = planner.exclusive(planner.plan)
+        if not item_vectors:
+            return steps.export(plan)
+        if not (config.data.item and plan.trained.model.split.is_dot_product):
             raise UserError(
                 "item vectors need data.item, and a quadratic interaction with no tower"
             )
-        folder = stages.export()
-        if item_vectors:
-            write_item_vectors(folder, item_vectors)
+        write_item_vectors(folder := files.absolute(steps.ensure_exported(plan)), item_vectors)
         return folder
 
 
@@ -264,7 +260,7 @@ def predict(config: AnyConfig, rows: Frame, version: int | None = None) -> pd.Da
     Example:
         predict(config, pd.read_csv("today.csv"))["score"]
     """
-    scorer = Scorer(config, version)
+    scorer = Scorer(config, Export.of(config, version))
     return scorer.score(scorer.read_frame(rows)).to_pandas().set_axis(rows.index)
 
 
@@ -283,7 +279,7 @@ def explain(config: AnyConfig, rows: Frame, version: int | None = None) -> pd.Da
     Example:
         explain(config, rows.head(1))[["term", "share"]]
     """
-    scorer = Scorer(config, version)
+    scorer = Scorer(config, Export.of(config, version))
     return scorer.explain(scorer.read_frame(rows), rows.index)
 
 
@@ -313,7 +309,7 @@ def recommend(
     Example:
         recommend(config, k=5).groupby("user")["item"].agg(list)
     """
-    recommender = Recommender(config, k, include_seen, version)
+    recommender = Recommender(config, Export.of(config, version), k, include_seen)
     source = rows if isinstance(rows, str) else None
     if output:
         check_output(config.data, source, output)
@@ -358,8 +354,6 @@ def tune(config: AnyConfig, trials: PositiveInt, keep_model: bool = False) -> Co
     Example:
         run(tune(config, 30))
     """
-    from pipeline.workflows.tune import tune_model
-
     return tune_model(config, trials, keep_model)
 
 

@@ -4,18 +4,14 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 from functools import wraps
-from typing import TYPE_CHECKING, Annotated, Any, ParamSpec, TypeVar, cast
+from typing import Annotated, Any, ParamSpec, TypeVar, cast
 
 from pydantic import BeforeValidator, ConfigDict, PlainValidator, TypeAdapter, ValidationError
 
-from pipeline.config import Config, load_config
+from pipeline.config import Config
 from pipeline.errors import UserError
-from pipeline.runtime.libraries import Deferred
-
-if TYPE_CHECKING:
-    import pandas as pd
-else:
-    pd = Deferred("pandas")  # `xfm status` does without it
+from pipeline.runs.configs import load_config
+from pipeline.runtime.libraries import pd
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")

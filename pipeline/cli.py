@@ -11,18 +11,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pipeline.config import Config, load_config
-from pipeline.config.variants import variant
+from pipeline.config import Config
 from pipeline.errors import Interrupted, UserError
+from pipeline.runs.configs import load_config
 from pipeline.runtime import process
 from pipeline.runtime.console import console, say, show
 from pipeline.runtime.libraries import Deferred
+from pipeline.workflows.variants import variant
 
 if TYPE_CHECKING:
     from pipeline import api
-    from pipeline.runs import commands
+    from pipeline.lifecycle import commands
 else:
-    api, commands = Deferred("pipeline.api"), Deferred("pipeline.runs.commands")
+    api, commands = Deferred("pipeline.api"), Deferred("pipeline.lifecycle.commands")
 
 app = typer.Typer(
     help="Factorization machines, from raw logs to TF Serving.",
@@ -129,14 +130,12 @@ def run(
 def preprocess(config: Config, beam_args: BeamArgs = None) -> None:
     """Turn raw logs into TFRecords, and print the data report."""
     from pipeline.evaluation.tables import fields_table, splits_table
-    from pipeline.model.architecture import Architecture
-    from pipeline.training.starting import announce_memory
-    from pipeline.workflows.planning import prepared_records
+    from pipeline.lifecycle.plan import prepared_records
+    from pipeline.training.building import table_bytes, with_dim
 
     records = prepared_records(config, beam_args or ())
     report = records.report
-    head = Architecture.of(config, records.schema, records.rows("train")).build_head(records.schema)
-    announce_memory(config, records.schema, head, "preprocess")
+    table_bytes(with_dim(config, records), records, "preprocess")
     for table in (splits_table(report), fields_table(report)):
         console.print()
         show(table)
@@ -212,9 +211,10 @@ def predict(
 ) -> None:
     """Score raw rows with the export, in their order."""
     from pipeline.serving.batch import Scorer
+    from pipeline.serving.exports import Export
     from pipeline.serving.outputs import predict_file
 
-    scorer = Scorer(config, version)
+    scorer = Scorer(config, Export.of(config, version))
     rows, bad = predict_file(scorer, source, output, beam_args or ())
     say(
         "predict",
@@ -235,9 +235,10 @@ def explain(
 ) -> None:
     """Show why rows scored as they did."""
     from pipeline.serving.batch import Scorer
+    from pipeline.serving.exports import Export
     from pipeline.serving.outputs import show_explanations
 
-    show_explanations(Scorer(config, version), source, rows, top)
+    show_explanations(Scorer(config, Export.of(config, version)), source, rows, top)
 
 
 @with_config

@@ -12,6 +12,14 @@ class Interrupted(UserError):
     """The user or a scheduler asked for the work to stop."""
 
 
+class Withheld(UserError):
+    """A check has kept a model from being published."""
+
+
+class AlreadyLearned(UserError):
+    """A model was to be evaluated on rows that it has learned."""
+
+
 class Diverged(UserError):
     """Training's loss became huge or not a number."""
 

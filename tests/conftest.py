@@ -28,5 +28,5 @@ def ads():
 def no_report():
     """Drawing the report takes a third of a small run's time."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pipeline.evaluation.stage.run_report", lambda *_: "")
+        patch.setattr("pipeline.lifecycle.evaluate.run_report", lambda *_: "")
         yield patch

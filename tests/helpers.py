@@ -15,6 +15,8 @@ from pipeline.model.checkpoints import Trained
 from pipeline.reading import cutting, split_file
 from pipeline.runs.matching import entry_of
 from pipeline.runs.run import Run
+from pipeline.serving.batch import Scorer
+from pipeline.serving.exports import Export
 
 XFM = [sys.executable, "-m", "pipeline"]
 SAVING_EACH_EPOCH = [
@@ -124,6 +126,10 @@ def records_dir(config):
 def trained_of(config):
     run = Run.of(config)
     return Trained(run.folder.training(entry_of(run, config).id))
+
+
+def scorer_of(config):
+    return Scorer(config, Export.of(config))
 
 
 def cut_file(*arguments):

@@ -18,12 +18,13 @@ from typer.testing import CliRunner
 from pipeline import api
 from pipeline.cli import app
 from pipeline.errors import UserError
+from pipeline.lifecycle import commands
 from pipeline.preprocess import stage
-from pipeline.runs import commands, contents, pointer
+from pipeline.runs import pointer
 from pipeline.runs.layout import RunFolder
 from pipeline.runs.server_files import read_models_config
 from pipeline.runtime import files
-from pipeline.serving import stage as serving_stage
+from pipeline.serving import writing
 from pipeline.training import loop
 from pipeline.training.optimizers import base
 
@@ -255,14 +256,14 @@ def test_a_file_that_is_still_being_written_is_refused(config, monkeypatch):
 
 
 def test_a_prefix_digest_is_the_digest_of_that_prefix(tmp_path, monkeypatch):
-    monkeypatch.setattr(contents, "READ_BYTES", 7)
+    monkeypatch.setattr(files, "READ_BYTES", 7)
     data, sizes = np.random.default_rng(0).bytes(100), [0, 6, 7, 8, 50, 100]
     (tmp_path / "all.gz").write_bytes(gzip.compress(data))
-    digests = list(contents.prefix_digests(str(tmp_path / "all.gz"), sizes))
+    digests = list(files.prefix_digests(str(tmp_path / "all.gz"), sizes))
     assert len({digest for _, digest in digests}) == len(sizes)
     for size, found in zip(sizes, digests, strict=True):
         (tmp_path / "part").write_bytes(data[:size])
-        assert [found] == list(contents.prefix_digests(str(tmp_path / "part"), [np.inf]))
+        assert [found] == list(files.prefix_digests(str(tmp_path / "part"), [np.inf]))
 
 
 def test_one_route_rolls_back_and_a_label_moves_only_once_the_server_has_seen_its_version(
@@ -294,9 +295,9 @@ def test_a_number_is_never_used_twice(config):
 
 
 def test_a_roll_back_during_a_training_holds(config, monkeypatch):
-    verify = serving_stage.verify
+    verify = writing.verify
     with monkeypatch.context() as patch:
-        patch.setattr(serving_stage, "verify", lambda *a: (api.rollback(config), verify(*a)))
+        patch.setattr(writing, "verify", lambda *a: (api.rollback(config), verify(*a)))
         with pytest.raises(UserError, match="rolled back to version 1 while"):
             api.update(config, ["day3.csv"])
     assert_served(config, 1, [1])

@@ -66,7 +66,7 @@ def test_extends_and_set(base):
             ],
             "splits into",
         ),
-        (["fields.user.separator=;"], "does not apply to a categorical field"),
+        (["fields.user.separator=;"], "fields.user: unknown key 'separator'"),
         (["fields.click={type: numeric}"], "is the label"),
         (["fields.price (EUR)={type: numeric}"], r"price_EUR: \{column: 'price \(EUR\)'"),
         (["fields.self={type: numeric}"], "f_self: {column: 'self'"),

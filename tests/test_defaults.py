@@ -10,7 +10,7 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 
 from pipeline import api
 from pipeline.errors import UserError
-from pipeline.training import gibbs
+from pipeline.training.trainers import gibbs
 
 pytestmark = pytest.mark.usefixtures("no_report")
 DEFAULT = {"model": {}, "train": {}}
@@ -141,7 +141,7 @@ def test_a_model_that_is_worse_than_a_constant_is_not_published(tmp_path, capsys
     log = pd.DataFrame(
         {"time": range(4000), "ad": ad, "click": (ad % 2) ^ (np.arange(4000) >= 3200)}
     )
-    with pytest.raises(UserError, match=r"worse than a constant: (validation|test) logloss"):
+    with pytest.raises(UserError, match=r"worse than a constant: logloss on the test rows"):
         api.run(config := make_config(tmp_path, log, categorical("ad"), data__time="time"))
     assert api.status(config)["served"] is None
     api.run(make_config(tmp_path, log.assign(click=drawn(0.0 * ad)), categorical("ad")))

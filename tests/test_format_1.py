@@ -17,7 +17,7 @@ from pipeline.features.records import Records
 from pipeline.model import checkpoints
 from pipeline.model.architecture import Architecture
 from pipeline.runs.run import Run
-from pipeline.serving.stage import export_model
+from pipeline.serving.writing import write_export
 
 AD_1 = 2514724137454418591  # the fingerprint of "ad-1"
 SCALING = {"low": 0, "high": 9, "center": 1, "spread": 2}
@@ -90,19 +90,20 @@ def config(tmp_path):
 
 
 def test_records_and_checkpoint(config):
-    records, trained = Records(records_dir(config)), trained_of(config)
+    trained, records = trained_of(config), Records(records_dir(config))
     [rows] = records.stream("train")
     assert records.schema == trained.schema
     assert trained.model.logits(rows) == pytest.approx([expected_logit()], abs=1e-5)
-    state, steps = trained.model.table.add("factors_state", 1), np.zeros(1, int)
-    checkpoints.restore(trained.checkpoint, trained.model, {"steps": steps})
+    declared = checkpoints.State(trained.model)
+    state, steps = declared.add_per_id("factors_state", 1), declared.add("steps", np.zeros(1, int))
+    checkpoints.restore(trained.checkpoint, declared)
     assert (state.tolist(), steps) == ((WEIGHTS**2).tolist(), 7)
 
 
 def test_the_schema_still_means_the_same_rows(config):
-    run = Run.of(config)
-    export_model(run, config, run.model_entry(), trained_of(config), None, False)
-    [score] = api.predict(config, pd.DataFrame([RAW]))["score"]
+    folder = f"{config.workdir}/exported"
+    write_export(folder, config, Run.of(config).model_entry(), trained_of(config))
+    [score] = api.predict(folder, pd.DataFrame([RAW]))["score"]
     assert score == pytest.approx(expit(expected_logit()), abs=1e-5)
 
 

@@ -15,11 +15,10 @@ from pipeline.errors import UserError
 from pipeline.features.fingerprints import fingerprint
 from pipeline.features.records import Records
 from pipeline.preprocess import admission, shards
-from pipeline.preprocess.stage import Order, write_records
+from pipeline.preprocess.stage import RecordsSpec, write_records
 from pipeline.runs.ledger import InputFile
-from pipeline.training.cluster import Cluster
-from pipeline.training.descent import GradientLearner
-from pipeline.training.starting import continue_from, new_model
+from pipeline.training.building import build_trainer
+from pipeline.training.warm_start import continue_from
 
 pytestmark = pytest.mark.usefixtures("no_report")
 WHOLE = {"validation": 0, "test": 0}
@@ -86,7 +85,9 @@ def test_admission_and_expiry_equal_a_plain_loop(tmp_path, monkeypatch, seed, mi
         users = random.zipf(1.3, 300 if day % 2 else 120) % 150 + 20 * day
         config = make_config(tmp_path / str(day), visits(users, 0.5), fields, data__split=WHOLE)
         inputs = [InputFile(split="train", path=config.data.train[0])]
-        records = write_records(Order(config, inputs, schema, grow=True), str(tmp_path / f"r{day}"))
+        records = write_records(
+            RecordsSpec(config, inputs, schema, grow=True), str(tmp_path / f"r{day}")
+        )
         schema, today = records.schema, keys_of(users).tolist()
 
         counts.update(today)
@@ -113,10 +114,12 @@ def test_growth_moves_rows_with_their_state_and_a_returning_value_starts_afresh(
     def state(trained):
         """By user, all numbers of its row, on taking a model over into the newest schema."""
         records = Records(records_dir(config))
-        learner = GradientLearner(new_model(config, records), config, records, Cluster())
-        continue_from(learner, trained)
-        table, ids = learner.model.table, records.schema.fields[0].key_set.find(keys_of(range(150)))
-        rows = np.hstack([table.arrays[name] for name in table.arrays if "waiting" not in name])
+        trainer = build_trainer(config, records)
+        continue_from(trainer, trained)
+        table, ids = trainer.model.table, records.schema.fields[0].key_set.find(keys_of(range(150)))
+        rows = np.hstack(
+            [table.arrays[name] for name in table.arrays if name not in trainer.state.not_inherited]
+        )
         return {user: rows[at].tolist() for user, at in enumerate(ids) if at > 1 and table.live[at]}
 
     first = state(trained_of(config))
@@ -140,7 +143,9 @@ def test_the_gate_scores_a_version_with_other_ids_on_its_own(tmp_path):
     config = make_config(tmp_path, log, categorical("user"), data__validation=held, export__gate={})
     api.run(config)
     respelt = saved(tmp_path, "respelt", log.eval("user = user + 1000"))
-    with pytest.raises(UserError, match=r"withheld: validation logloss is 0\.[67].*has 0\.[345]"):
+    with pytest.raises(
+        UserError, match=r"withheld: logloss on the validation rows is 0\.[67].*has 0\.[345]"
+    ):
         api.run(change(config, data__train=respelt))
 
 

@@ -1,4 +1,5 @@
 import ast
+import re
 import sys
 import tomllib
 from graphlib import TopologicalSorter
@@ -15,9 +16,36 @@ MODULES = {
 }
 
 
-def imported_by(path):
+# Each imports only from those after it.
+ORDER = [
+    "__main__",
+    "cli",
+    "api",
+    "estimators",
+    "workflows",
+    "lifecycle",
+    "arguments",
+    "server",
+    "training",
+    "evaluation",
+    "serving",
+    "tasks",
+    "model",
+    "preprocess",
+    "features",
+    "runs",
+    "migrations",
+    "reading",
+    "config",
+    "runtime",
+    "errors",
+]
+
+
+def imported_by(path, for_typing=False):
     tree = ast.parse(path.read_text())
-    tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
+    if not for_typing:
+        tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -32,13 +60,47 @@ def test_imports_never_run_in_a_circle():
     assert order.index("pipeline.features.encoder") < order.index("pipeline.cli")
 
 
-def test_every_imported_library_is_declared():
+def test_each_package_imports_only_from_those_below_it():
+    def rank(module):
+        return ORDER.index(module.split(".")[1])
+
+    upward = [
+        f"{name} imports {other}"
+        for name, path in MODULES.items()
+        for other in imported_by(path, for_typing=True)
+        if name.startswith("pipeline.") and other.startswith("pipeline.")
+        if rank(other) < rank(name)
+    ]
+    assert upward == []
+
+
+def mentioning(pattern):
+    return {name for name, path in MODULES.items() if re.search(pattern, path.read_text())}
+
+
+def test_only_the_config_asks_which_task_a_model_has():
+    asking = mentioning(r"(if|and|or|not|=) [\w.]*data\.implicit|isinstance\(\w+\.task")
+    assert asking == {"pipeline.config.root"}
+    naming = mentioning(r"tasks\.\w+ import .*(Binary|Regression|Ranking|Retrieval)")
+    assert {name.rpartition(".")[0] for name in naming} == {"pipeline.training.objectives"}
+
+
+def test_only_the_migrations_know_earlier_releases():
+    knowing = mentioning(r"\b0\.[12]\.0\b|[Ff]ormat 1|FORMAT_1")
+    assert {name.split(".")[1] for name in knowing} == {"migrations"}
+
+
+def test_the_declared_libraries_are_those_that_are_imported():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     declared = {canonicalize_name(line.partition(">")[0]) for line in declared}
     imported = {name.partition(".")[0] for path in MODULES.values() for name in imported_by(path)}
-    providers = packages_distributions()
+    imported |= {"tensorflow_recommenders", "duckdb", "polars"}  # by name, when first used
+    providers, used = packages_distributions(), {"tzdata"}  # which `zoneinfo` finds by itself
     for name in imported - sys.stdlib_module_names - MODULES.keys():
-        assert declared & set(map(canonicalize_name, providers[name])), name
+        providing = declared & set(map(canonicalize_name, providers[name]))
+        assert providing, name
+        used |= providing
+    assert used == declared
 
 
 def test_the_layers_know_nothing_of_the_pipeline_or_numba():

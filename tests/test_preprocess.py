@@ -26,7 +26,7 @@ from pipeline import api
 from pipeline.errors import UserError
 from pipeline.features.records import SPLITS, Records
 from pipeline.preprocess import parse, shards, write
-from pipeline.preprocess.stage import Order, make_job
+from pipeline.preprocess.stage import RecordsSpec, make_job
 from pipeline.reading import framing
 from pipeline.runs.ledger import InputFile
 
@@ -262,7 +262,7 @@ def test_a_folder_that_is_not_ours_is_not_replaced(ads, tmp_path):
 
 def test_a_retried_bundle_changes_nothing(ads, tmp_path):
     config = make_config(tmp_path, ads)
-    order = Order(config, [InputFile(split="train", path=config.data.train[0])])
+    order = RecordsSpec(config, [InputFile(split="train", path=config.data.train[0])])
     job = pickle.loads(pickle.dumps(make_job(order, str(tmp_path / "staging"))))
     chunks = cut_file(job.inputs[0].path, job.data, job.columns)
 

@@ -11,10 +11,9 @@ from helpers import (
 
 from pipeline import api
 from pipeline.features.records import Records
-from pipeline.training.learner import settled
+from pipeline.training.building import build_trainer
 from pipeline.training.objectives.pairwise import Pairwise
 from pipeline.training.objectives.sampled_pairs import SampledPairs, _decaying_ranks
-from pipeline.training.starting import new_model
 
 FIELDS = categorical("user") | {
     "film": {"type": "categorical", "side": "item"},
@@ -78,8 +77,8 @@ def test_ranking_objectives_learn_the_order(queries, objective, model):
 
 def objective_of(kind, config, size):
     records = Records(records_dir(config))
-    model = new_model(config, records)
-    return kind(model, settled(config, model, records), records, size)
+    trainer = build_trainer(config, records)
+    return kind(trainer.model, trainer.config, records, size)
 
 
 @pytest.mark.parametrize("size", [8, 100])

@@ -12,7 +12,7 @@ from unittest import mock
 import pandas as pd
 import pytest
 from buckets import bucket, free_port, listening, program
-from helpers import change, make_config
+from helpers import change, make_config, scorer_of
 
 from pipeline import api
 from pipeline.errors import Interrupted, UserError
@@ -20,7 +20,6 @@ from pipeline.reading import framing
 from pipeline.runs import contents
 from pipeline.runtime import beam, files, flow
 from pipeline.serving import outputs
-from pipeline.serving.batch import Scorer
 from pipeline.workflows.demo import ad_log
 
 TWO = ["--direct_num_workers=2"]
@@ -64,7 +63,7 @@ def test_jobs_in_parts_equal_whole_ones_and_need_a_shared_disk(ads, tmp_path, no
     in_parts = change(config, workdir=str(tmp_path / "parts"))
     assert api.run(in_parts, TWO)["test"] == api.run(config)["test"]
     assert len({Path(c.workdir, "records").resolve().name for c in (config, in_parts)}) == 1
-    scorer, [log] = Scorer(config), config.data.train
+    scorer, [log] = scorer_of(config), config.data.train
     for name, options in (("whole", ()), ("parts", TWO)):
         outputs.predict_file(scorer, log, f"{tmp_path}/{name}.csv", options)
     pd.testing.assert_frame_equal(*(pd.read_csv(tmp_path / f"{n}.csv") for n in ("whole", "parts")))
@@ -138,7 +137,7 @@ def test_prism_with_workers_that_share_only_a_bucket(prism, tmp_path, no_report)
     assert api.status(remote)["served"] == 1
     again = api.update(remote, f"{root}/1.csv", beam_args=options)
     assert again["test"] == api.update(local, f"{root}/1.csv")["test"]
-    outputs.predict_file(Scorer(remote), f"{root}/0.csv", f"{root}/scores.csv", options)
-    outputs.predict_file(Scorer(local), f"{root}/0.csv", f"{tmp_path}/scores.csv")
+    outputs.predict_file(scorer_of(remote), f"{root}/0.csv", f"{root}/scores.csv", options)
+    outputs.predict_file(scorer_of(local), f"{root}/0.csv", f"{tmp_path}/scores.csv")
     scores = (pd.read_csv(files.open_file(f"{at}/scores.csv")) for at in (root, tmp_path))
     pd.testing.assert_frame_equal(*scores)

@@ -34,7 +34,8 @@ from tensorflow_serving.apis import (
 
 from pipeline import api
 from pipeline.errors import UserError
-from pipeline.runs import commands, pointer
+from pipeline.lifecycle import commands
+from pipeline.runs import pointer
 from pipeline.runs.server_files import parse_models_config
 from pipeline.server.models import Models
 from pipeline.serving.exports import Export
@@ -199,8 +200,9 @@ def test_error_codes_status_and_metadata(server, row, ads):
     assert server.url.startswith("http://127.0.0.1:")
 
 
-def test_an_export_stands_alone(folder, config, ads, server):
-    alone, log = api.load_config(folder), config.data.train[0]
+def test_an_export_stands_alone(folder, config, ads, server, tmp_path):
+    alone, log = api.load_config(folder), tmp_path / "later.csv"
+    ad_log(500, seed=1, users=40, ads=30).to_csv(log, index=False)
     for use in (api.predict, api.explain, api.recommend):
         pd.testing.assert_frame_equal(use(alone, ads[:5]), use(config, ads[:5]))
     assert api.evaluate(alone, log) == api.evaluate(config, log)

@@ -21,6 +21,7 @@ from helpers import (
     make_config,
     raw_inputs,
     run_dir,
+    scorer_of,
     trained_of,
     xor_log,
 )
@@ -33,7 +34,6 @@ from pipeline.runs.layout import RunFolder
 from pipeline.runs.server_files import server_flags
 from pipeline.server import launch
 from pipeline.serving import signatures
-from pipeline.serving.batch import Scorer
 from pipeline.serving.outputs import predict_file
 
 
@@ -152,7 +152,7 @@ def test_each_weight_is_stored_once_at_the_chosen_precision(
     arrays = map(stored.get_tensor, stored.get_variable_to_shape_map())
     size = sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
     assert size < 1.1 * 4 * model.parameters / shrinks + 8 * len(model.table)
-    assert (precision == "float32") != ("validation auc by" in capsys.readouterr().out)
+    assert (precision == "float32") != ("moves test logloss by" in capsys.readouterr().out)
     np.testing.assert_allclose(
         api.predict(config, ads)["score"], api.predict(config, ads, 1)["score"], atol=error
     )
@@ -202,7 +202,7 @@ def test_a_faulty_export_is_not_published(config, monkeypatch, fault):
 
 def test_the_gate_withholds_a_worse_model(config):
     worse = change(config, train__learning_rate=1e-6, export__gate={"metric": "logloss"})
-    with pytest.raises(UserError, match="withheld: test logloss"):
+    with pytest.raises(UserError, match="withheld: logloss on the test rows"):
         api.run(worse)
     assert versions(config) == ["1"]
     assert api.status(config)["served"] == 1
@@ -256,7 +256,10 @@ def test_every_row_keeps_its_place(base, ads, tmp_path, monkeypatch, beam_args):
     lines[501], expected[[7, 500]] = "too,short", np.nan
     (tmp_path / "rows.csv").write_text("\n".join(lines))
     counts = predict_file(
-        Scorer(base), str(tmp_path / "rows.csv"), str(tmp_path / "out.csv"), beam_args
+        scorer_of(base),
+        str(tmp_path / "rows.csv"),
+        str(tmp_path / "out.csv"),
+        beam_args,
     )
     found = pd.read_csv(tmp_path / "out.csv")
     assert counts == (1003, 2)
@@ -275,22 +278,22 @@ def test_predict_reads_every_format(base, ads, tmp_path):
     rows.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
     rows.to_csv(tmp_path / "a.tsv.gz", sep="\t", header=False, index=False)
     for path in list(tmp_path.iterdir()):
-        predict_file(Scorer(change(base, data__columns=list(ads))), str(path), f"{path}.parquet")
+        predict_file(scorer_of(change(base, data__columns=list(ads))), str(path), f"{path}.parquet")
         pd.testing.assert_frame_equal(pd.read_parquet(f"{path}.parquet"), api.predict(base, rows))
 
 
 def test_predict_refuses_what_would_lose_data_or_mean_nothing(base, ads, tmp_path):
     (tmp_path / "other.jsonl").write_text('{"unrelated": 1}\n')
     with pytest.raises(UserError, match="none of the"):
-        predict_file(Scorer(base), str(tmp_path / "other.jsonl"), str(tmp_path / "out.csv"))
+        predict_file(scorer_of(base), str(tmp_path / "other.jsonl"), str(tmp_path / "out.csv"))
     ads.rename(columns={"user": "user_id"}).to_json(
         tmp_path / "new.jsonl", orient="records", lines=True
     )
     with pytest.raises(UserError, match="has the key 'user_id' and no 'user'"):
-        predict_file(Scorer(base), str(tmp_path / "new.jsonl"), str(tmp_path / "out.csv"))
+        predict_file(scorer_of(base), str(tmp_path / "new.jsonl"), str(tmp_path / "out.csv"))
     for source in (base.data.train[0], str(tmp_path / "new.jsonl")):
         with pytest.raises(UserError, match="is an input"):
-            predict_file(Scorer(base), source, base.data.train[0])
+            predict_file(scorer_of(base), source, base.data.train[0])
     with pytest.raises(UserError, match="no column 'price'"):
         api.predict(base, ads.drop(columns="price"))
     assert api.predict(base, ads[:0]).empty
@@ -307,8 +310,8 @@ def test_explanations_add_up_under_the_frames_index(base, ads):
 def test_a_field_whose_values_are_all_unknown_is_found(base, ads, tmp_path):
     ads.assign(topics="").to_csv(tmp_path / "same.csv")
     ads.assign(ad="ID:new").to_csv(tmp_path / "respelt.csv")
-    assert Scorer(base).unknown_shares(str(tmp_path / "same.csv")) == {}
-    assert Scorer(base).unknown_shares(str(tmp_path / "respelt.csv")) == {"ad": 1}
+    assert scorer_of(base).unknown_shares(str(tmp_path / "same.csv")) == {}
+    assert scorer_of(base).unknown_shares(str(tmp_path / "respelt.csv")) == {"ad": 1}
 
 
 @pytest.mark.parametrize(
@@ -324,7 +327,7 @@ def test_many_rows_get_the_scores_of_serving_default_from_the_kernels(base, ads,
     config = change(base, name="-".join(map(str, map(len, changes))), train__epochs=2, **changes)
     api.run(config)
     rows = ads[:3000].assign(user=lambda rows: rows["user"].mask(rows.index % 7 == 0, "stranger"))
-    scorer = Scorer(config)
+    scorer = scorer_of(config)
     served = scorer.export.run("serving_default", raw_inputs(rows))["score"]
     scorer.run = None
     found = scorer.score(scorer.read_frame(rows))["score"]

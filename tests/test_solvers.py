@@ -9,8 +9,8 @@ from fm_layers import SignedFM
 from pipeline.config import TrainConfig
 from pipeline.training.optimizers.adagrad import AdaGrad
 from pipeline.training.optimizers.adam import Adam
-from pipeline.training.optimizers.discrete import DiscreteFM
-from pipeline.training.optimizers.sketched_ftrl import Sketches, shrink
+from pipeline.training.trainers.discrete import DiscreteFM
+from pipeline.training.trainers.sketched_ftrl import Sketches, shrink
 
 
 @given(st.integers(1, 40), st.sampled_from([AdaGrad, Adam]))

@@ -118,7 +118,7 @@ def test_versions_keep_their_states_and_scores_and_an_export_stands_alone(unpack
         assert_scores(config, stored_scores(name, number), number)
     assert states(config) == expected
     assert models.items() <= model_files(config).items()
-    if release != "0.1.0":  # whose workdirs any command may convert
+    if release != "0.1.0" and name != "hashed":  # any command converts what 0.1.0 wrote
         assert snapshot(".") == everything
 
     served = len(expected)
@@ -227,7 +227,6 @@ def test_an_update_adds_to_the_catalogue_and_the_seen_items(unpack, release, nam
     assert_recommends_only_unseen(config, plays(days))
 
 
-@pytest.mark.xfail(reason="the update derives model.dim again", raises=UserError, strict=True)
 def test_als_keeps_its_dim_on_a_smaller_day(unpack):
     config = unpack("0.2.0", "als")
     pd.read_csv("day2-plays.csv")[:150].to_csv("day2-plays.csv", index=False)

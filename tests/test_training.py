@@ -24,10 +24,9 @@ from pipeline import api
 from pipeline.errors import Diverged, Interrupted, UserError
 from pipeline.features.records import Records
 from pipeline.runtime import files
+from pipeline.runtime.cluster import Cluster
 from pipeline.training import updates, windows
-from pipeline.training.cluster import Cluster
-from pipeline.training.descent import GradientLearner
-from pipeline.training.starting import new_model
+from pipeline.training.building import build_trainer
 
 DEEP = {"layers": [8], "dropout": 0.2, "batch_norm": True}
 
@@ -44,15 +43,15 @@ def config(base, request):
     return change(base, name="".join(filter(str.isalnum, request.node.name)))
 
 
-def learner_of(config):
+def trainer_of(config):
     api.preprocess(config)
     records = Records(records_dir(config))
-    return GradientLearner(new_model(config, records), config, records, Cluster())
+    return build_trainer(config, records)
 
 
-def one_step(learner, rows):
-    batch = learner.objective.batch(rows, np.arange(len(rows["label"])), (0,))
-    return learner.stepper.run(lambda _: batch, [0], seed=0)
+def one_step(trainer, rows):
+    batch = trainer.objective.batch(rows, np.arange(len(rows["label"])), (0,))
+    return trainer.stepper.run(lambda _: batch, [0], seed=0)
 
 
 def numbers(config):
@@ -68,7 +67,7 @@ def test_a_step_is_one_update_from_the_summed_gradient_and_touches_no_other_row(
     config, monkeypatch, interaction, dim
 ):
     monkeypatch.setattr(updates, "WARMUP_STEPS", 1)
-    learner = learner_of(
+    trainer = trainer_of(
         change(
             config,
             model={"interaction": interaction, "dim": dim, "init_scale": 0.1},
@@ -78,17 +77,17 @@ def test_a_step_is_one_update_from_the_summed_gradient_and_touches_no_other_row(
             train__batch_size=64,
         )
     )
-    model, rows = learner.model, {name: part[:50] for name, part in read_split(config).items()}
-    learner.updater.start(np.arange(len(model.table.live), dtype="int32"))
+    model, rows = trainer.model, {name: part[:50] for name, part in read_split(config).items()}
+    trainer.updater.start(np.arange(len(model.table.live), dtype="int32"))
     reference, before = model.to_keras(), model.table.factors.copy()
     with tf.GradientTape() as tape:
         logits = reference((rows["ids"], rows["values"]))[:, 0]
         loss = tf.reduce_sum(tf.nn.sigmoid_cross_entropy_with_logits(rows["label"], logits))
     gradient = tf.convert_to_tensor(tape.gradient(loss, reference.factor_table.table)).numpy()
     counts = np.bincount(rows["ids"][rows["values"] != 0], minlength=len(before))
-    assert one_step(learner, rows) == pytest.approx(float(loss), rel=1e-5)
+    assert one_step(trainer, rows) == pytest.approx(float(loss), rel=1e-5)
     step = 0.2 / np.sqrt(1 + (gradient**2).mean(1, keepdims=True))
-    waited = (counts > 0) / np.ceil(learner.records.rows("train") / 64)
+    waited = (counts > 0) / np.ceil(trainer.records.rows("train") / 64)
     expected = (before - step * gradient) / (1 + step * (0.1 * counts + 5 * waited)[:, None])
     np.testing.assert_allclose(model.table.factors, expected, atol=1e-6)
     assert counts.max() > 1
@@ -97,14 +96,14 @@ def test_a_step_is_one_update_from_the_summed_gradient_and_touches_no_other_row(
 
 def test_a_row_past_float32s_integers_trains_alone(tmp_path):
     fields = {"a": {"type": "categorical", "buckets": 2**24 + 10}, "b": {"type": "categorical"}}
-    learner = learner_of(make_config(tmp_path, xor_log(), fields, model__interaction="none"))
-    one_step(learner, {"ids": np.array([[16_777_217, 0]], "int32"), "label": np.ones(1)})
-    assert np.flatnonzero(learner.model.table.weights).tolist() == [0, 16_777_217]
+    trainer = trainer_of(make_config(tmp_path, xor_log(), fields, model__interaction="none"))
+    one_step(trainer, {"ids": np.array([[16_777_217, 0]], "int32"), "label": np.ones(1)})
+    assert np.flatnonzero(trainer.model.table.weights).tolist() == [0, 16_777_217]
 
 
 def test_weight_three_is_three_copies(config):
     rows = {name: part[:10] for name, part in read_split(config).items()}
-    weighted, copied = learner_of(config), learner_of(config)
+    weighted, copied = trainer_of(config), trainer_of(config)
     loss = one_step(weighted, rows | {"weight": np.array([3.0] + [1] * 9)})
     picks = [0, 0, *range(10)]
     assert one_step(copied, {name: part[picks] for name, part in rows.items()}) == pytest.approx(
@@ -116,7 +115,7 @@ def test_weight_three_is_three_copies(config):
 
 def test_ftrl_at_batch_size_one_is_the_published_update(config):
     rule = {"alpha": 0.1, "beta": 1.0, "l1": 0.01, "l2": 0.5}
-    learner = learner_of(
+    trainer = trainer_of(
         change(
             config,
             train__optimizer="ftrl",
@@ -125,8 +124,8 @@ def test_ftrl_at_batch_size_one_is_the_published_update(config):
             model__init_scale=0.1,
         )
     )
-    model, rows = learner.model, {name: part[:150] for name, part in read_split(config).items()}
-    learner.updater.start(np.arange(len(model.table.live), dtype="int32"))
+    model, rows = trainer.model, {name: part[:150] for name, part in read_split(config).items()}
+    trainer.updater.start(np.arange(len(model.table.live), dtype="int32"))
     offset = model.view(model.head.calibration)[1]
     start = np.pad(
         np.hstack([model.table.weights, model.table.factors]).astype(float), [(0, 1), (0, 0)]
@@ -147,8 +146,8 @@ def test_ftrl_at_batch_size_one_is_the_published_update(config):
         u *= -y / (1 + np.exp(y * score))
         z += u - t * (np.sqrt(q + u**2) - np.sqrt(q)) / 0.1
         q += u**2
-    learner.stepper.run(
-        lambda step: learner.objective.batch(rows, np.array([step]), (0,)), range(150), seed=0
+    trainer.stepper.run(
+        lambda step: trainer.objective.batch(rows, np.array([step]), (0,)), range(150), seed=0
     )
     np.testing.assert_allclose(
         np.hstack([model.table.weights, model.table.factors]), solve()[:-1], atol=1e-5
@@ -179,7 +178,7 @@ def test_one_seed_gives_one_result(config):
 
 @pytest.mark.parametrize("changes", [{"train__table_l2": 1}, {"train__optimizer": "ftrl"}])
 def test_the_shards_change_nothing(config, changes):
-    sharded, whole = (learner_of(change(config, train__threads=5, **changes)) for _ in range(2))
+    sharded, whole = (trainer_of(change(config, train__threads=5, **changes)) for _ in range(2))
     for part in (whole.stepper, *whole.stepper.runners):
         part.shards = 1
     assert list(sharded.epoch(0, 0)) == list(whole.epoch(0, 0))
@@ -196,7 +195,7 @@ def test_a_subclass_with_its_own_equation_inherits_no_primitives():
 
 
 def test_the_average_is_of_the_epochs_models_and_leaves_training_alone(config):
-    plain, averaged = (learner_of(change(config, train__average=weight)) for weight in (0, 0.4))
+    plain, averaged = (trainer_of(change(config, train__average=weight)) for weight in (0, 0.4))
     expected = 0
     for epoch, past in enumerate([0, 1 / 3, 0.4]):
         assert list(plain.epoch(epoch, 0)) == list(averaged.epoch(epoch, 0))

@@ -12,9 +12,9 @@ from sklearn.metrics import log_loss
 
 from pipeline import api
 from pipeline.errors import UserError
-from pipeline.runs import checks
+from pipeline.lifecycle import input_checks as checks
 from pipeline.runs.ledger import DataSummary
-from pipeline.training.descent import GradientLearner
+from pipeline.training.trainers.sgd import SGD
 
 FIELDS = categorical("date", "site", "user", "ad") | {"price": {"type": "numeric"}}
 ERASING = {"l2": 1e3, "linear_l2": 1e3, "patience": 2}
@@ -107,7 +107,7 @@ def test_a_model_that_training_spoilt_is_withheld(config, tmp_path):
     with pytest.raises(UserError, match=r"model: .*logloss on the new test rows"):
         api.update(erasing, day)
     inverted = saved(tmp_path, "inverted", stream_day(1).eval("click = 1 - click"))
-    with pytest.raises(UserError, match="model: on the last training's held-out rows"):
+    with pytest.raises(UserError, match="model: on the last training's rows"):
         api.update(
             change(config, update__checks=["model"], train__l2=0.02, train__epochs=20), inverted
         )
@@ -117,12 +117,19 @@ def test_a_model_that_training_spoilt_is_withheld(config, tmp_path):
 
 def test_a_reference_file_and_the_gate_judge_the_model(config, tmp_path):
     day = saved(tmp_path, 1, stream_day(1))
-    strict = change(config, update__reference=saved(tmp_path, "other", stream_day(0)))
+    strict = change(config, update__reference=saved(tmp_path, "other", stream_day(0, 2500)))
     with pytest.raises(UserError, match=r"model: .*logloss on update\.reference"):
         api.update(change(strict, train=ERASING), day)
-    with pytest.raises(UserError, match="gate: validation logloss is"):
+    with pytest.raises(UserError, match="gate: logloss on the validation rows is"):
         api.update(change(config, export__gate={}, update__checks=[], train=ERASING), day)
-    api.update(change(strict, update__reference=day, export__gate={"tolerance": 0.05}), day)
+    api.update(
+        change(
+            strict,
+            update__reference=saved(tmp_path, "like", stream_day(1, 2500)),
+            export__gate={"tolerance": 0.05},
+        ),
+        day,
+    )
     assert api.status(config)["served"] == 2
 
 
@@ -137,13 +144,13 @@ def test_an_update_keeps_the_architecture_and_the_fields(config, tmp_path):
 def test_every_row_is_learned_once_an_epoch_and_none_before_it_is_measured(
     config, tmp_path, monkeypatch
 ):
-    learned, learn = [], GradientLearner._learn
+    learned, learn = [], SGD._learn
 
-    def counting(learner, window, *others):
+    def counting(trainer, window, *others):
         learned.append(len(window["label"]))
-        return learn(learner, window, *others)
+        return learn(trainer, window, *others)
 
-    monkeypatch.setattr(GradientLearner, "_learn", counting)
+    monkeypatch.setattr(SGD, "_learn", counting)
     yesterday, logs = np.load(trained_of(config).checkpoint), [stream_day(day) for day in (1, 2)]
     logs[0].loc[len(logs[0]) - 100 :, ["ad", "click"]] = [999, 1]  # among the newest rows alone
     once = change(config, train__epochs=1)

@@ -24,13 +24,10 @@ from sklearn.metrics import log_loss
 
 from pipeline import api
 from pipeline.errors import UserError
-from pipeline.evaluation.metrics import measure
-from pipeline.evaluation.scoring import score_split
 from pipeline.features.records import Records
-from pipeline.training import roster
-from pipeline.training.cluster import Cluster
-from pipeline.training.descent import GradientLearner
-from pipeline.training.starting import new_model
+from pipeline.runtime import rendezvous
+from pipeline.runtime.cluster import Cluster
+from pipeline.training.building import build_trainer
 from pipeline.workflows.demo import ad_log
 
 
@@ -43,10 +40,10 @@ def config(tmp_path_factory):
 
 
 def on_threads(config, count, work):
-    """`work(learner)` for each of several workers, whose collective is a barrier."""
+    """`work(trainer)` for each of several workers, whose collective is a barrier."""
     barrier, sent = threading.Barrier(count, timeout=60), [None] * count
 
-    def learner(index):
+    def trainer(index):
         def all_gather(words):
             sent[index] = words.numpy()
             barrier.wait()
@@ -56,10 +53,10 @@ def on_threads(config, count, work):
 
         records = Records(records_dir(config))
         cluster = Cluster(count, index, all_gather)
-        return GradientLearner(new_model(config, records), config, records, cluster)
+        return build_trainer(config, records, cluster=cluster)
 
     with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(work, list(map(learner, range(count)))))
+        return list(pool.map(work, list(map(trainer, range(count)))))
 
 
 @pytest.mark.parametrize(
@@ -75,15 +72,15 @@ def on_threads(config, count, work):
     ],
 )
 def test_workers_end_with_one_model_that_is_about_as_good(config, changes):
-    def train(learner):
+    def train(trainer):
         for epoch in range(4):
-            list(learner.epoch(epoch, 0))
-        scored = score_split(learner.model, learner.records, "validation", config, learner.cluster)
+            list(trainer.epoch(epoch, 0))
+        scored = config.task.predict(trainer.model, trainer.records, "validation", trainer.cluster)
         return (
-            measure(scored, config),
-            learner.model.table.arrays,
-            learner.model.dense,
-            learner.state,
+            config.task.measure(scored),
+            trainer.model.table.arrays,
+            trainer.model.dense,
+            trainer.state.arrays,
         )
 
     first, *others = on_threads(change(config, **changes), 4, train)
@@ -97,13 +94,13 @@ def test_workers_end_with_one_model_that_is_about_as_good(config, changes):
 
 
 def test_a_row_that_one_worker_touched_keeps_its_whole_change(config):
-    def train(learner):
-        table, records = learner.model.table, learner.records
-        rows = records.read([records.blocks("train")[learner.cluster.index]])
-        batch = learner.objective.batch(rows, np.arange(10), (0,))
-        learner.stepper.run(lambda _: batch, range(20), seed=0)
+    def train(trainer):
+        table, records = trainer.model.table, trainer.records
+        rows = records.read([records.blocks("train")[trainer.cluster.index]])
+        batch = trainer.objective.batch(rows, np.arange(10), (0,))
+        trainer.stepper.run(lambda _: batch, range(20), seed=0)
         own, touched = table.weights.copy(), table.live.copy()
-        learner.merger.merge(20, everything=True)
+        trainer.merger.merge(20, everything=True)
         return own, touched, table.weights
 
     (one, mine, merged), (other, yours, _) = on_threads(config, 2, train)
@@ -128,9 +125,9 @@ def test_tf_config(jobs, task, expected, monkeypatch):
     )
     if isinstance(expected, str):
         with pytest.raises(UserError, match=expected):
-            roster.workers()
+            rendezvous.workers()
     else:
-        assert roster.workers() == expected
+        assert rendezvous.workers() == expected
 
 
 @pytest.mark.parametrize(("present", "absent"), [((0, 1), 2), ((1, 2), 0)])
@@ -138,7 +135,7 @@ def test_a_worker_that_never_comes_is_named(present, absent, monkeypatch):
     monkeypatch.setenv("XFM_WORKER_WAIT", "1")
     addresses = [f"127.0.0.1:{free_port()}" for _ in range(3)]
     with ThreadPoolExecutor(2) as pool:
-        for waiting in [pool.submit(roster.meet, addresses, index) for index in present]:
+        for waiting in [pool.submit(rendezvous.meet, addresses, index) for index in present]:
             with pytest.raises(UserError, match=f"^{addresses[absent]} did not come in 1 s"):
                 waiting.result()
 

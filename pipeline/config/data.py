@@ -25,10 +25,6 @@ Spellings = Annotated[list[str], BeforeValidator(_as_texts), Field(min_length=1)
 Separator = Annotated[str, Field(pattern=r'^[^\r\n"\x80-\x{10FFFF}]+$')]
 Format = Literal["csv", "parquet", "jsonl", "libsvm", "libffm"]
 
-# Format 1 spells out these keys for every field, whatever its kind.
-FORMAT_1_KEYS: dict[str, Any] = dict.fromkeys(["buckets", "min_count", "max_values"])
-FORMAT_1_KEYS |= {"encoding": "buckets", "separator": "|", "weighted": False, "pooling": "mean"}
-
 
 def as_field_kind(given: Any) -> Any:
     """The `FieldKind` that a field's `type` names, with its other keys."""
@@ -36,12 +32,7 @@ def as_field_kind(given: Any) -> Any:
         return given
     if not (isinstance(given, dict) and isinstance(given.get("type"), str)):
         raise ValueError(f"expected a type, as in {{type: categorical}}, but got {given!r:.80}")
-    kind, given = registry.field_kind(given["type"]), dict(given)
-    for key in given.keys() & FORMAT_1_KEYS.keys() - kind.model_fields.keys():
-        require(
-            given.pop(key) == FORMAT_1_KEYS[key], f"{key} does not apply to a {given['type']} field"
-        )
-    return kind.model_validate(given)
+    return registry.field_kind(given["type"]).model_validate(given)
 
 
 class SplitConfig(Section):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,6 @@ from typing import Any
 import yaml
 from pydantic import ValidationError
 
-from pipeline.config import standalone
 from pipeline.config.inputs import field_name_for
 from pipeline.config.root import Config, Source
 from pipeline.errors import UserError, suggest
@@ -47,20 +46,24 @@ for _tag, _pattern in {
         _side.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
 
 
-def load_config(path: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
-    """Read and check a config.
+def settings_of(given: object) -> tuple[dict[str, Any], Source]:
+    """Of a YAML file or a dict, merged with the configs that it extends."""
+    if isinstance(given, Mapping):
+        return _extended(_plain(given), Path(), ()), Source()
+    if not isinstance(given, str | Path):
+        raise UserError(
+            f"a config is a YAML file, a dict or an export's folder, and not {given!r:.60}"
+        )
+    return _read(Path(given), ()), Source(os.path.abspath(given))
 
-    Args:
-        path: a YAML file, the same keys as a dict, or the folder of an export.
-        overrides: each is `dotted.key=value`, with a YAML value.
 
-    Returns:
-        The config, which cannot be changed.
-
-    Example:
-        load_config("ads.yaml", ["model.dim=32"])
-    """
-    settings, source = _settings_of(path)
+def load_config(
+    path: str | Path | Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    read: Callable[[object], tuple[dict[str, Any], Source]] = settings_of,
+) -> Config:
+    """Read a config, apply each override of the form `dotted.key=value`, and check it."""
+    settings, source = read(path)
     if not isinstance(overrides, list | tuple) or not all(isinstance(o, str) for o in overrides):
         raise UserError(f"overrides are a list, as in ['model.dim=32'], and not {overrides!r:.60}")
     for override in overrides:
@@ -76,18 +79,6 @@ def load_config(path: str | Path | Mapping[str, Any], overrides: Sequence[str] =
     config = validate(settings, str(path) if isinstance(path, str | Path) else "the config")
     config._source = source
     return config
-
-
-def _settings_of(given: object) -> tuple[dict[str, Any], Source]:
-    if isinstance(given, Mapping):
-        return _extended(_plain(given), Path(), ()), Source()
-    if not isinstance(given, str | Path):
-        raise UserError(
-            f"a config is a YAML file, a dict or an export's folder, and not {given!r:.60}"
-        )
-    if "://" in str(given) or os.path.isdir(given):
-        return (settings := standalone.read(str(given))), Source(export=settings["workdir"])
-    return _read(Path(given), ()), Source(os.path.abspath(given))
 
 
 def _plain(value: Any) -> Any:

@@ -16,7 +16,7 @@ Rate = Annotated[float, Field(ge=0, lt=1)]
 
 
 @dataclass(frozen=True)
-class Entry:
+class InteractionSpec:
     """Where an interaction's layer is, the options it takes, and settings that suit it."""
 
     layer: str | None
@@ -26,29 +26,35 @@ class Entry:
     init_scale: float = 0.01
     dense_learning_rate: float = 0.001
     rate: float = 1.5  # of AdaGrad under learned penalties, times the root of a row's width
-    pair_prior: float = 0.2  # see `Priors`; lower where a model can silence pairs by itself
+    pair_prior: float = 0.2  # see `LearnedL2`; lower where a model can silence pairs by itself
     dense_l2: float = 0  # once an epoch, so that many weights of its own cannot undo the priors
 
 
 INTERACTIONS = {
-    "none": Entry(None, quadratic=True),
-    "fm": Entry("fm_layers:FM", quadratic=True),
-    "ffm": Entry("fm_layers:FFM", quadratic=True, dim=4, rate=0.6, pair_prior=0.02),
-    "fwfm": Entry("fm_layers:FwFM", quadratic=True, pair_prior=0.07, dense_learning_rate=0.01),
-    "fvfm": Entry("fm_layers:FvFM", quadratic=True, dense_learning_rate=0.01, dense_l2=1),
-    "fmfm": Entry("fm_layers:FmFM", quadratic=True, dense_learning_rate=0.003, dense_l2=10),
-    "afm": Entry("fm_layers:AFM", {"attention": PositiveInt, "dropout": Rate}),
-    "nfm": Entry(
+    "none": InteractionSpec(None, quadratic=True),
+    "fm": InteractionSpec("fm_layers:FM", quadratic=True),
+    "ffm": InteractionSpec("fm_layers:FFM", quadratic=True, dim=4, rate=0.6, pair_prior=0.02),
+    "fwfm": InteractionSpec(
+        "fm_layers:FwFM", quadratic=True, pair_prior=0.07, dense_learning_rate=0.01
+    ),
+    "fvfm": InteractionSpec("fm_layers:FvFM", quadratic=True, dense_learning_rate=0.01, dense_l2=1),
+    "fmfm": InteractionSpec(
+        "fm_layers:FmFM", quadratic=True, dense_learning_rate=0.003, dense_l2=10
+    ),
+    "afm": InteractionSpec("fm_layers:AFM", {"attention": PositiveInt, "dropout": Rate}),
+    "nfm": InteractionSpec(
         "fm_layers:NFM",
         {"layers": list[PositiveInt], "dropout": Rate, "pair_dropout": Rate, "batch_norm": bool},
     ),
-    "hofm": Entry("fm_layers:HigherOrderFM", {"order": Annotated[int, Field(ge=2, le=6)]}),
+    "hofm": InteractionSpec(
+        "fm_layers:HigherOrderFM", {"order": Annotated[int, Field(ge=2, le=6)]}
+    ),
 }
 
 
-def entry(interaction: str) -> Entry:
+def entry(interaction: str) -> InteractionSpec:
     """The entry of a registered name, or of a user's own layer, given as `module:Class`."""
-    return INTERACTIONS.get(interaction) or Entry(interaction)
+    return INTERACTIONS.get(interaction) or InteractionSpec(interaction)
 
 
 FIELD_KINDS = {
@@ -71,9 +77,15 @@ OPTIMIZERS = {
     "adagrad": "pipeline.training.optimizers.adagrad:AdaGrad",
     "adam": "pipeline.training.optimizers.adam:Adam",
     "ftrl": "pipeline.training.optimizers.ftrl:FTRL",
-    "sketched_ftrl": "pipeline.training.optimizers.sketched_ftrl:SketchedFTRL",
-    "discrete": "pipeline.training.optimizers.discrete:Discrete",
 }
+TRAINERS = {
+    "sgd": "pipeline.training.trainers.sgd:SGD",
+    "gibbs": "pipeline.training.trainers.gibbs:Gibbs",
+    "als": "pipeline.training.trainers.als:ALS",
+    "sketched_ftrl": "pipeline.training.trainers.sketched_ftrl:SketchedFTRL",
+    "discrete": "pipeline.training.trainers.discrete:Discrete",
+}
+SOLVERS = ("sketched_ftrl", "discrete")  # the trainers that `train.optimizer` can name
 
 
 def field_kind(name: str) -> Any:
@@ -85,7 +97,15 @@ def objective(name: str) -> Any:
 
 
 def optimizer(name: str) -> Any:
-    return _find(name, OPTIMIZERS, "pipeline.training.optimizers.base:Optimizer")
+    """What `train.optimizer` names: a `RowOptimizer`, or the `Trainer` of a solver."""
+    if name in SOLVERS:
+        return trainer(name)
+    known = OPTIMIZERS | dict.fromkeys(SOLVERS, "")
+    return _find(name, known, "pipeline.training.optimizers.base:RowOptimizer")
+
+
+def trainer(name: str) -> Any:
+    return _resolve(TRAINERS[name])
 
 
 _resolve = cache(pkgutil.resolve_name)

@@ -56,20 +56,39 @@ class Config(Section):
         return self._source
 
     @property
-    def metrics(self) -> list[str]:
-        """The metrics that apply to this data and objective."""
-        return list(self.objective.metrics(self))
-
-    @property
     def objective(self) -> Any:
         """The `Objective` class, in its form for this data."""
         named = registry.objective(self.train.objective)
         return (self.data.implicit and named.on_implicit_data) or named
 
     @property
+    def task(self) -> Any:
+        """The `Task`, which says what the labels mean."""
+        return self.objective.task(self)
+
+    @property
+    def trainer(self) -> Any:
+        """The `Trainer` class: a solver that `train.optimizer` names, or else the objective's."""
+        named = self.train.optimizer
+        return registry.trainer(named if named in registry.SOLVERS else self.objective.trainer)
+
+    @property
     def optimizer(self) -> Any:
-        """The `Optimizer` class."""
-        return self.objective.solver or registry.optimizer(self.train.optimizer)
+        """The `RowOptimizer` class, under a trainer that takes gradient steps."""
+        return registry.optimizer(self.train.optimizer)
+
+    @property
+    def optimizer_name(self) -> str:
+        return "als" if self.train.objective == "als" else self.train.optimizer
+
+    @property
+    def description(self) -> str:
+        """The model in one line."""
+        model = self.model
+        tower = f" + tower {'-'.join(map(str, model.deep.layers))}" if model.deep else ""
+        name = "linear" if model.interaction == "none" else model.interaction
+        dim = f", dim {model.dim}" if model.dim and (model.deep or name != "linear") else ""
+        return f"{name}{tower}{dim}, {self.train.objective} objective, {self.optimizer_name}"
 
     @property
     def group_is_field(self) -> bool:
@@ -93,7 +112,7 @@ class Config(Section):
 
     @property
     def trains_calibrated(self) -> bool:
-        return bool(self.optimizer.calibrated and not self.train.robust)
+        return bool(self.trainer.calibrated and not self.train.robust)
 
     @model_validator(mode="after")
     def _check_names(self) -> Self:
@@ -150,9 +169,16 @@ class Config(Section):
     def _check_objective(self) -> Self:
         data, train, objective = self.data, self.train, self.objective
         needs = f"objective {train.objective} needs `data.implicit: {not data.implicit}`".lower()
-        require(objective.implicit == data.implicit, f"{needs}. Pairwise and lambda take either")
+        targets = objective.task.targets
+        require(
+            targets.positives_only == data.implicit, f"{needs}. Pairwise and lambda take either"
+        )
         objective.check(self)
-        self.optimizer.check(self)
+        self.trainer.check(self)
+        require(
+            2 <= (train.batch_size or 2) <= 4096 or not objective.compares_rows,
+            "a ranking objective compares the rows of a batch: batch_size is from 2 to 4096",
+        )
         require(
             train.sampler == SamplerConfig() or objective.default_sampler,
             "train.sampler applies to implicit data under the objective pairwise or lambda",
@@ -161,12 +187,12 @@ class Config(Section):
             ("data.keep_negatives", data.keep_negatives < 1),
             ("robust", train.robust),
         ):
-            require(objective.binary or not given, f"{key} needs the logistic objective")
-        gate = self.export.gate
+            require(targets.binary or not given, f"{key} needs the logistic objective")
+        gate, metrics = self.export.gate, self.task.metrics
         for metric in filter(None, (train.monitor, gate and gate.metric)):
             require(
-                metric in self.metrics,
-                f"{metric} is not measured here. Choose from: {', '.join(self.metrics)}",
+                metric in metrics,
+                f"{metric} is not measured here. Choose from: {', '.join(metrics)}",
             )
         require(
             data.validation or data.split.validation or not (train.robust or gate),

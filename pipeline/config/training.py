@@ -1,6 +1,7 @@
 """The `model`, `train`, `update` and `export` sections."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
@@ -12,12 +13,13 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
 from pipeline.config import registry
 from pipeline.config.data import Files
-from pipeline.config.registry import INTERACTIONS, Entry, Rate, entry
+from pipeline.config.registry import INTERACTIONS, InteractionSpec, Rate, entry
 from pipeline.config.section import Location, Section, require
 from pipeline.errors import suggest
 
@@ -45,7 +47,7 @@ class ModelConfig(Section):
     deep: DeepConfig | None = None
 
     @property
-    def entry(self) -> Entry:
+    def entry(self) -> InteractionSpec:
         return entry(self.interaction)
 
     @property
@@ -152,17 +154,9 @@ class TrainConfig(Section):
         getattr(registry, str(info.field_name))(name)
         return name
 
-    @property
-    def ranks(self) -> bool:
-        return bool(registry.objective(self.objective).ranks)
-
-    @property
-    def watched(self) -> str:
-        """The key in the metrics that early stopping follows."""
-        return self.metric_key(self.monitor or registry.objective(self.objective).own_metric)
-
-    def metric_key(self, metric: str) -> str:
-        return f"{metric}@{self.k}" if metric in ("ndcg", "recall") else metric
+    @model_serializer(mode="wrap")
+    def _without_unused_optimizer(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
+        return {k: v for k, v in dump(self).items() if (k, self.objective) != ("optimizer", "als")}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -173,10 +167,6 @@ class TrainConfig(Section):
             unchanged = getattr(self, name) == TrainConfig.model_fields[name].default
             require(unchanged or self.optimizer == name, f"{name} needs `optimizer: {name}`")
         require(self.als == AlsConfig() or self.objective == "als", "als needs `objective: als`")
-        require(
-            2 <= (self.batch_size or 2) <= 4096 or not self.ranks,
-            "a ranking objective compares the rows of a batch: batch_size is from 2 to 4096",
-        )
         return self
 
 

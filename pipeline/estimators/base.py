@@ -200,7 +200,7 @@ class XFM(BaseEstimator):
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "model_")
         with self._as_in_sklearn():
-            return self.model_.scores(columns.as_table(self._checked(X, reset=False)))
+            return self.model_.predict(columns.as_table(self._checked(X, reset=False)))
 
     def explain(self, X: Any) -> pd.DataFrame:
         """Each row's logit, divided among its fields and their pairs, as by `api.explain`."""

@@ -11,8 +11,8 @@ import scipy.sparse
 
 from pipeline.config.inputs import field_name_for
 from pipeline.errors import UserError, suggest
+from pipeline.features.sparse_fields import BAG, DENSE_INDICES
 from pipeline.reading import frames
-from pipeline.reading.inference import BAG, DENSE_INDICES
 from pipeline.reading.sample import sample_files
 from pipeline.workflows.guessing import Guess
 from pipeline.workflows.init import looked_at, named_fields

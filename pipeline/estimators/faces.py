@@ -9,7 +9,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from pipeline.errors import UserError
 from pipeline.estimators.base import XFM, InputError
-from pipeline.evaluation.ranking import Lists
+from pipeline.tasks.metrics import Predictions
 
 
 class XFMClassifier(ClassifierMixin, XFM):
@@ -82,5 +82,5 @@ class XFMRanker(XFM):
         if groups is None and not self.group:
             raise InputError("score needs groups, or a ranker whose `group` is a column of X")
         keys = pd.factorize(pd.Series(X[self.group] if groups is None else groups))[0]
-        lists = Lists(self.predict(X), np.asarray(y, float), np.ones(len(keys)), keys)
-        return lists.ndcg(self.model_.config.train.k) or 0.0
+        rows = Predictions(self.predict(X), np.asarray(y, float), np.ones(len(keys)), keys)
+        return float(self.model_.config.task.metrics["ndcg"](rows) or 0.0)

@@ -12,10 +12,12 @@ import pyarrow.compute as pc
 
 from pipeline.config import Config
 from pipeline.errors import UserError
-from pipeline.evaluation import baseline
 from pipeline.features.encoder import Encoder
 from pipeline.features.fingerprints import as_tensor, fingerprint
 from pipeline.features.schema import Field
+from pipeline.lifecycle import steps
+from pipeline.lifecycle.check import worse_than_baseline
+from pipeline.lifecycle.plan import planning
 from pipeline.model.checkpoints import Trained
 from pipeline.model.model import Model
 from pipeline.reading import Block, cells
@@ -28,9 +30,7 @@ from pipeline.runtime import files
 from pipeline.runtime.process import contained
 from pipeline.serving.batch import Scorer
 from pipeline.serving.signatures import explained
-from pipeline.serving.stage import write_export
-from pipeline.stages import Stages
-from pipeline.workflows.planning import planning
+from pipeline.serving.writing import write_export
 
 
 class Fitted(Scorer):
@@ -39,14 +39,13 @@ class Fitted(Scorer):
     def __init__(self, config: Config, table: pa.Table) -> None:
         """Train. `table` has the rows of the config's files."""
         with planning(config, build=True) as planner:
-            stages = Stages(planner, planner.plan)
-            stages.train()
-            trained, self.entry, self.config = stages.plan.trained, stages.entry, config
-            self.fault = baseline.check(trained, stages.plan.needed_records(), config)
-        self.stored = {
-            n: files.read_bytes(f"{trained.folder}/{n}") for n in files.children(trained.folder)
-        }
-        self.entry.metrics, self.entry.inputs = {"validation": trained.validation}, []
+            steps.train(plan := planner.exclusive(planner.plan))
+            trained, self.entry, self.config = plan.trained, plan.entry, config
+            self.fault = worse_than_baseline(plan)
+        names = files.children(trained.folder)
+        needed = (n for n in names if n == trained.summary.checkpoint or not n.endswith(".npz"))
+        self.stored = {name: files.read_bytes(f"{trained.folder}/{name}") for name in needed}
+        self.entry.metrics, self.entry.inputs = {"validation": trained.summary.validation}, []
         self._hold(trained.model)
         typed = self.read_table(table).table
         self.values = {
@@ -58,7 +57,11 @@ class Fitted(Scorer):
     def _hold(self, model: Model) -> None:
         for key_set in model.schema.key_sets:
             key_set.hold()
-        self.model, self.about, self.encode = model, {"batch_rows": 1 << 16}, Encoder(model.schema)
+        self.model, self.about, self.encode = (
+            model,
+            {"batch_rows": 1 << 16, "keys": {}, "primitives": []},
+            Encoder(model.schema),
+        )
         self.choose_columns(self.config, model.schema)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -96,13 +99,13 @@ class Fitted(Scorer):
                 results.append({"score": model.link(model.logits(rows).astype(float))})
         return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
-    def scores(self, table: pa.Table) -> np.ndarray:
+    def predict(self, table: pa.Table) -> np.ndarray:
         block = self.read_table(table)
         for row, reason in sorted(block.rejects.items()):
             raise UserError(f"cannot score row {row}: {reason}")
         if not len(table):
             return np.zeros(0)
-        return self.run("serving_default", block.table, self.about["batch_rows"])["score"]
+        return self.scores(block.table)
 
     def vectors(self) -> pd.DataFrame:
         model = self.model

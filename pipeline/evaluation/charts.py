@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 from sklearn.metrics import roc_curve
 
 from pipeline.config import Config
-from pipeline.evaluation.metrics import Scored, scores_and_labels
+from pipeline.tasks.metrics import Predictions
 
 COLOURS = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#ca8a04", "#0891b2", "#475569"]
 GREY = "#9aa3ad"
@@ -64,7 +64,7 @@ def curves(
 
 
 @chart(3.1)
-def roc(axes: Any, models: Mapping[str, Scored]) -> None:
+def roc(axes: Any, models: Mapping[str, Predictions]) -> None:
     for name, scored in models.items():
         false, true, _ = roc_curve(scored.labels > 0, scored.outputs, sample_weight=scored.weights)
         points = np.linspace(0, len(false) - 1, 300).astype(int)
@@ -75,9 +75,10 @@ def roc(axes: Any, models: Mapping[str, Scored]) -> None:
 
 
 @chart(3.1)
-def calibration(axes: Any, models: Mapping[str, Scored], config: Config) -> None:
+def calibration(axes: Any, models: Mapping[str, Predictions], config: Config) -> None:
     for name, scored in models.items():
-        pairs, outputs, weights = scores_and_labels(scored, config), scored.outputs, scored.weights
+        pairs = config.task.scores_and_labels(scored)
+        outputs, weights = scored.outputs, scored.weights
         bins = np.array_split(np.flatnonzero(weights)[np.argsort(outputs[weights > 0])], 12)
         means = np.array(
             [np.average(pairs[:, rows], 1, weights[rows]) for rows in bins if len(rows)]

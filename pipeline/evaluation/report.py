@@ -9,11 +9,10 @@ import pandas as pd
 
 from pipeline.config import Config
 from pipeline.evaluation import charts, tables
-from pipeline.evaluation.metrics import Scored
-from pipeline.evaluation.scoring import evenly_spaced
 from pipeline.features.records import Records
 from pipeline.model.checkpoints import Trained
 from pipeline.runtime.console import cell
+from pipeline.tasks.metrics import Predictions
 
 SAMPLE_ROWS = 2048
 
@@ -34,31 +33,24 @@ class Page(str):
         return f"<a report of {len(self):,} characters>"
 
 
-def describe(config: Config) -> str:
-    model, train = config.model, config.train
-    tower = f" + tower {'-'.join(map(str, model.deep.layers))}" if model.deep else ""
-    name = "linear" if model.interaction == "none" else model.interaction
-    dim = f", dim {model.dim}" if model.dim and (model.deep or name != "linear") else ""
-    return f"{name}{tower}{dim}, {train.objective} objective, {train.optimizer}"
-
-
 def run_report(
     config: Config,
     trained: Trained,
-    records: Records,
     results: dict[str, Any],
-    scored: dict[str, Scored],
+    scored: dict[str, Predictions],
     days: Sequence[dict[str, Any]],
 ) -> str:
-    model, history, watched = trained.model, trained.progress.history, config.train.watched
+    assert trained.records
+    model, history, records = trained.model, trained.progress.history, trained.records
+    task, watched = config.task, config.task.monitor.name
     split = list(scored)[-1] if scored else "train"
-    sample, _ = evenly_spaced(records, split, SAMPLE_ROWS)
+    sample = records.sample(split, SAMPLE_ROWS)
     importance = tables.field_importance(model, sample)
     lines = {"training": [entry["loss"] for entry in history]}
     panels = _day_panels(config, days) if days else []
     if "validation" in results:
         validation = {"validation": [entry["validation"][watched] for entry in history]}
-        if config.objective.binary and watched == config.objective.own_metric:
+        if config.objective.loss_is_own_metric and watched == config.objective.own_metric:
             lines |= validation
         else:
             picture = charts.curves(validation, watched, trained.progress.best)
@@ -73,27 +65,27 @@ def run_report(
         panels.append(Panel("Field pairs", "How much each pair's contribution varies.", picture))
     if scored or "validation" in results:
         panels.append(Panel("Metrics", "", tables.metrics_table(results)))
-    if scored and not config.data.implicit:
+    if scored and task.scores_rows:
         slices = tables.slices_table(config, records, split, scored[split], importance)
         note = f"The {split} rows with common values of important fields."
         panels += [Panel("Slices", note, slices)] if len(slices) else []
     headline = {
         f"{split} {key}": results[split][key]
-        for key in map(config.train.metric_key, config.metrics)
+        for key in (metric.name for metric in task.metrics.values())
         if scored and results[split][key] is not None
     }
-    key = config.train.metric_key(config.objective.own_metric)
-    if flat := results.get("constant", {}).get(split):
-        headline[f"a constant's {key}"] = flat[key]
+    if baseline := results[task.baseline].get(split):
+        key = task.own_metric.name
+        headline[f"{task.baseline_description}'s {key}"] = baseline[key]
     headline |= {"training rows": records.rows("train"), "parameters": model.parameters}
-    return render(config.name, describe(config), headline, panels + data_panels(records))
+    return render(config.name, config.description, headline, panels + data_panels(records))
 
 
 def _day_panels(config: Config, days: Sequence[dict[str, Any]]) -> list[Panel]:
     note = "The served model on each update's logs, before it learned them."
-    keys = dict.fromkeys(map(config.train.metric_key, config.metrics[:2]))
+    keys = [metric.name for metric in config.task.metrics.values()][:2]
     charted = {f"Next-day {key}": [key] for key in keys if days[-1].get(key) is not None}
-    if "mean_label" in days[-1] and not config.train.ranks:
+    if config.task.predicts_label:
         charted["Next-day calibration"] = ["mean_score", "mean_label"]
     lines = ({key: [day.get(key) for day in days] for key in keys} for keys in charted.values())
     pictures = (charts.curves(each, "", x="update") for each in lines)
@@ -101,13 +93,13 @@ def _day_panels(config: Config, days: Sequence[dict[str, Any]]) -> list[Panel]:
 
 
 def score_panels(
-    config: Config, scored: Mapping[str, Scored], measured: Mapping[str, Any]
+    config: Config, scored: Mapping[str, Predictions], measured: Mapping[str, Any]
 ) -> list[Panel]:
     panels = []
     if measured.get("auc") is not None:
         note = "How well the scores put positives above negatives."
         panels.append(Panel("ROC", note, charts.roc(scored)))
-    if scored and not config.train.ranks:
+    if scored and config.task.predicts_label:
         note = "Rows in twelve equal bins. The diagonal is ideal."
         panels.append(Panel("Calibration", note, charts.calibration(scored, config)))
     return panels

@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from fm_layers.head import Gathered
 from pipeline.config import Config
-from pipeline.evaluation.metrics import Scored, measure
 from pipeline.features.records import Records, Rows, mean_label, shuffled, take
 from pipeline.model.explanation import contributions
 from pipeline.model.model import Model
+from pipeline.tasks.metrics import Predictions
 
 SLICED_FIELDS, SLICES_PER_FIELD, MIN_SLICE_ROWS = 6, 8, 30
 PAIR_FLOATS, SHUFFLED_CELLS = 1 << 22, 1 << 18
@@ -80,7 +80,7 @@ def pair_strength(model: Model, rows: Rows) -> pd.DataFrame:
 
 
 def slices_table(
-    config: Config, records: Records, split: str, scored: Scored, importance: pd.Series
+    config: Config, records: Records, split: str, scored: Predictions, importance: pd.Series
 ) -> pd.DataFrame:
     """Metrics for the commonest values of the most important fields that have few values."""
     schema, described = records.schema, records.report["fields"]
@@ -99,10 +99,10 @@ def slices_table(
             names.setdefault(row, []).append(text or "(missing)")
         counts = pd.Series(column).value_counts()
         for row in counts[counts >= MIN_SLICE_ROWS].index[:SLICES_PER_FIELD]:
-            sliced = Scored(*(part if part is None else part[column == row] for part in scored[:4]))  # type: ignore[arg-type]
+            sliced = scored.take(column == row)
             if sliced.weights.any():
                 lines.append(
                     {"field": field.name, "value": ", ".join(names.get(row, ["(unseen)"]))}
-                    | measure(sliced, config)
+                    | config.task.measure(sliced)
                 )
     return pd.DataFrame(lines).dropna(axis=1, how="all")

@@ -17,7 +17,7 @@ class Catalogue:
     names: pa.Array  # the cells of `data.item` or `data.group`
     keys: np.ndarray  # their fingerprints, sorted
     counts: np.ndarray  # training rows
-    rows: Rows  # the features of their side
+    rows: Rows  # the features of their side, which mean nothing for a member named ""
     listed: np.ndarray  # false for an item that a side table no longer has
 
     @classmethod
@@ -48,7 +48,7 @@ class Catalogue:
         return rows
 
     def renumbered(self, ids: np.ndarray) -> "Catalogue":
-        return replace(self, rows=self.rows | {"ids": ids[self.rows["ids"]]}) if len(self) else self
+        return replace(self, rows=self.rows | {"ids": ids[self.rows["ids"]]}) if self.rows else self
 
     def added_to(self, older: "Catalogue") -> "Catalogue":
         """The members of both. One that is in both has its fields from this one."""
@@ -58,10 +58,8 @@ class Catalogue:
             [getattr(c, name) for c in (self, older)] for name in ("keys", "counts", "listed")
         )
         keys, counts, listed = map(np.concatenate, arrays)
-        names, rows = (
-            pa.concat_arrays([self.names, older.names]),
-            concatenate([self.rows, older.rows]),
-        )
+        names = pa.concat_arrays([self.names, older.names])
+        rows = concatenate([self.rows, older.rows or take(self.rows, np.zeros(len(older), int))])
         _, picks, places = np.unique(keys, return_index=True, return_inverse=True)
         both = Catalogue(names, keys, counts, rows, listed).only(picks)
         return replace(both, counts=np.bincount(places, counts).astype(int))

@@ -22,10 +22,7 @@ Size = Annotated[int, pydantic.Field(ge=1, le=limits.TABLE_ROWS)]
 
 
 class Categorical(FieldKind):
-    """Each admitted value owns an id, and all others share one. Or all are hashed into `buckets`.
-
-    In a schema of format 1 every field is hashed, unless it has a `vocabulary`.
-    """
+    """Each admitted value owns an id, and the others share one. Or all are hashed to `buckets`."""
 
     buckets: Size | None = None
     min_count: pydantic.PositiveInt | None = None

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from pipeline.config import Config
 from pipeline.features.catalogue import ITEMS, USERS, Catalogue
-from pipeline.features.records import FEATURES, SPLITS, Records, concatenate, take
+from pipeline.features.records import SPLITS, Records
 from pipeline.runtime import files
 
 PAIRS, VERSION = "seen.parquet", 1
@@ -23,14 +23,15 @@ class Feedback:
     users: Catalogue
     pairs: np.ndarray  # user * items + item, sorted
     splits: np.ndarray  # the first of `SPLITS` that has the pair; earlier days count as training
-    records: str | None  # the id of those whose splits these are. None: the pairs are not known
+    records: str  # the id of those whose splits these are
 
     @classmethod
     def of(cls, records: Records, config: Config, older: "Feedback | None" = None) -> "Feedback":
         """Of the log, which a file for validation or test is no part of. `older` has its ids."""
         catalogue, users = (Catalogue.load(f"{records.folder}/{name}") for name in (ITEMS, USERS))
-        if config.has_users and not len(users):
-            users = _nameless_users(records)
+        if config.has_users and not len(users):  # the records know them only by fingerprint
+            named = [rows["group"] for split in SPLITS for rows in records.stream(split)]
+            users = Catalogue.of_keys(np.unique(np.concatenate(named)), {})
         keys, splits = [np.zeros((2, 0), np.int64)], [np.zeros(0, np.int8)]
         if older:
             if config.data.catalogue_table:
@@ -52,10 +53,6 @@ class Feedback:
         known = (groups >= 0) & (items >= 0)
         pairs, firsts = np.unique((groups * len(catalogue) + items)[known], return_index=True)
         return cls(catalogue, users, pairs, np.concatenate(splits)[known][firsts], records.id)
-
-    def completed(self, records: Records | None, config: Config) -> "Feedback":
-        """Release 0.1.0 kept only the catalogue, and the rest is in the records."""
-        return self if self.records or not records else Feedback.of(records, config, self)
 
     def renumbered(self, ids: np.ndarray) -> "Feedback":
         return replace(
@@ -108,23 +105,11 @@ class Feedback:
     @classmethod
     def load(cls, folder: str) -> "Feedback | None":
         """None if the model has no catalogue."""
-        catalogue, users = (Catalogue.load(f"{folder}/{name}") for name in (ITEMS, USERS))
         if not files.exists(path := f"{folder}/{PAIRS}"):
-            nothing = np.zeros(0, np.int64), np.zeros(0, np.int8), None
-            return cls(catalogue, users, *nothing) if len(catalogue) else None
+            return None
+        catalogue, users = (Catalogue.load(f"{folder}/{name}") for name in (ITEMS, USERS))
         table = pq.read_table(files.open_file(path))
         about = table.schema.metadata
         files.check_version(int(about[b"version"]), VERSION, path)
         pairs, splits = table["pair"].to_numpy(), table["split"].to_numpy()
         return cls(catalogue, users, pairs, splits, about[b"records"].decode())
-
-
-def _nameless_users(records: Records) -> Catalogue:
-    """Records of format 1 have no file of users."""
-    schema, parts = records.schema, []
-    for rows in (rows for split in SPLITS for rows in records.stream(split)):
-        parts.append(take(rows, np.unique(rows["group"], return_index=True)[1]))
-    rows, columns = concatenate(parts), schema.columns(schema.side("context"))
-    keys, firsts = np.unique(rows["group"], return_index=True)
-    names = FEATURES[: 1 + any(field.has_values for field in schema.side("context"))]
-    return Catalogue.of_keys(keys, {name: rows[name][firsts][:, columns[name]] for name in names})

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import google_crc32c
 import numpy as np
@@ -26,6 +27,13 @@ Rows = dict[str, np.ndarray]
 DTYPES = {"ids": "<i4", "group": "<i8", "item": "<i8"}
 DTYPES |= dict.fromkeys(["values", "vectors", "label", "weight"], "<f4")
 FEATURES = ("ids", "values", "vectors")
+
+
+class Targets(NamedTuple):
+    """How a task's labels are read and stored."""
+
+    binary: bool = False  # a label that is of neither class makes its row bad
+    positives_only: bool = False  # rows are users' events, and any that is not positive is dropped
 
 
 def take(rows: Rows, which: np.ndarray | slice) -> Rows:
@@ -128,6 +136,30 @@ class Records:
 
     def rows(self, split: str) -> int:
         return int(self.report["splits"][split]["rows"])
+
+    @property
+    def held_out(self) -> list[str]:
+        """The splits other than `train` that have rows."""
+        return [split for split in SPLITS[1:] if self.rows(split)]
+
+    def split_ids(self, split: str) -> set[str]:
+        """Names of a split's rows. Records that share one hold the same rows there."""
+        return {f"{each}/{split}" for each in self._row_ids}
+
+    @cached_property
+    def _row_ids(self) -> list[str]:
+        """By the stored bytes, and by the files and their division, whatever the fields are."""
+        inputs = [(file.split, file.content, file.learned_lines) for file in self.parsed([])]
+        known = inputs and all(content for _, content, _ in inputs)
+        return [self.id, files.digest(inputs, self.report["splits"])] if known else [self.id]
+
+    def sample(self, split: str, limit: int) -> Rows:
+        """At most `limit` rows: every n-th of the split."""
+        stride, seen, parts = -(-self.rows(split) // limit), 0, []
+        for rows in self.stream(split):
+            parts.append(take(rows, np.arange(-seen % stride, len(rows["label"]), stride)))
+            seen += len(rows["label"])
+        return concatenate(parts)
 
     def blocks(self, split: str) -> list[BlockRange]:
         indexes = self.manifest["splits"][split].items()

@@ -1,13 +1,14 @@
 """`schema.json`: all that the encoder knows."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, SerializeAsAny, ValidationError
 
-from pipeline.config.data import FORMAT_1_KEYS, as_field_kind
+from pipeline import migrations
+from pipeline.config.data import as_field_kind
 from pipeline.errors import UserError
 from pipeline.features import keys
 from pipeline.features.keys import KeySet
@@ -15,7 +16,6 @@ from pipeline.features.kind import FieldKind
 from pipeline.reading import Column
 from pipeline.runtime import files
 
-VERSION = 2
 MAY_CHANGE = {"column", "min_count", "max_ids"}  # settings that no stored id depends on
 
 
@@ -34,7 +34,7 @@ class Field(BaseModel):
     slots: int = 1
     key_set: KeySet | None = None
     index: Any = pydantic.Field(default=None, exclude=True)  # finds those keys in an export
-    vocabulary: list[int] | None = None  # format 1's keys, which never change
+    vocabulary: list[int] | None = None  # sorted keys that never change, in place of a key set
     boundaries: list[float] = []
     knots: list[float] = []
     scaling: dict[str, float] | None = None
@@ -74,7 +74,7 @@ class Field(BaseModel):
 
 
 class Schema(BaseModel):
-    version: Literal[1, 2] = 2
+    version: int = migrations.VERSIONS["schema"]
     fields: list[Field]
 
     @classmethod
@@ -166,28 +166,17 @@ class Schema(BaseModel):
         return [field for field in self.fields if field.settings.side == side]
 
     def save(self, path: str, with_keys: bool = True) -> None:
-        stored = self.model_dump(by_alias=True)
-        for field in stored["fields"]:
-            if self.version == 1:  # the digest of this text is part of a training's id
-                field["settings"] = FORMAT_1_KEYS | field["settings"]
-                for key in ("max_ids", "interpolate", "table"):
-                    field["settings"].pop(key, None)
-                for key in ("key_set", "knots", "crossed_boundaries", "means", "spreads"):
-                    del field[key]
         if with_keys and self.key_sets and self.key_sets[0].path != keys.beside(path):
             files.mirror(self.key_sets[0].path, keys.beside(path))
-        files.write_json(path, stored)
+        files.write_json(path, self.model_dump(by_alias=True))
 
     @classmethod
     def load(cls, path: str) -> "Schema":
         if not files.exists(path):
             raise UserError(f"there is no schema at {path}")
-        stored = files.read_json(path)
-        if isinstance(stored, dict) and "version" in stored:
-            files.check_version(stored["version"], VERSION, path)
         try:
-            schema = cls.model_validate(stored)
-        except ValidationError:
+            schema = cls.model_validate(migrations.read(path, "schema"))
+        except (ValidationError, KeyError):
             raise UserError(f"{path} is not a schema written by xfm") from None
         for key_set in schema.key_sets:
             key_set.path = keys.beside(path)

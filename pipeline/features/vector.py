@@ -42,7 +42,7 @@ class Vector(FieldKind):
 
     def within(self, name: str, config: Config) -> Self:
         optimizer = config.train.optimizer
-        require(config.optimizer.takes_vectors, f"fields.{name}: {optimizer} takes no vectors")
+        require(config.trainer.takes_vectors, f"fields.{name}: {optimizer} takes no vectors")
         return self
 
     def completed(self, name: str, first_cells: Callable[[], pa.Array]) -> Self:

@@ -24,16 +24,16 @@ class Architecture(BaseModel):
     tower: dict[str, Any] | None
     objective: str
     optimizer: str
+    sparse: bool = False  # the export leaves out ids whose numbers are all zero
+    factor_encoding: str | None = None  # how the export stores factors, whatever its precision
 
     @classmethod
-    def of(cls, config: Config, schema: Schema, rows: int) -> "Architecture":
-        model, train = config.model, config.train
-        dim = model.dim or config.optimizer.default_dim(model.entry.dim, schema, rows)
-        layer = {"layer": model.entry.layer, "options": model.options, "dim": dim}
-        layer |= config.optimizer.interaction(dim, schema)
-        tower = model.deep.model_dump() if model.deep else None
-        named = {"linear": model.linear, "objective": train.objective, "optimizer": train.optimizer}
-        return cls.model_validate(layer | named | {"tower": tower})
+    def of(cls, config: Config, schema: Schema) -> "Architecture":
+        """The config's `model.dim` must be set."""
+        model = config.model.model_dump()
+        layers = model | {"layer": config.model.entry.layer, "tower": model["deep"]}
+        named = {"objective": config.train.objective, "optimizer": config.optimizer_name}
+        return cls.model_validate(layers | named | config.trainer.architecture(config, schema))
 
     def layers(self) -> tuple[keras.layers.Layer | None, fm_layers.Tower | None]:
         """A new interaction and tower."""

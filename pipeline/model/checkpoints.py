@@ -3,51 +3,50 @@
 schema.json, keys.arrow, config.yaml
 catalogue.parquet, users.parquet, seen.parquet      with data.item
 epoch-003-00000.npz     all state, as of that epoch and window
-final.npz               in place of that, after Gibbs sampling or learning held-out rows too
-trained.json            written last: the best epoch, and the history
+fitted.npz              in place of that, if the trainer went on from its best epoch
+refit-SPLIT.npz         after it has also learned that held-out split
+scores-SPLIT.npz        its predictions on that split, from before
+trained.json            written last: the history, and which checkpoint is the model
 """
 
 import copy
 import json
 import zipfile
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any
 
 import numpy as np
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import BaseModel
 
+from pipeline import migrations
 from pipeline.errors import UserError
 from pipeline.features.feedback import Feedback
+from pipeline.features.records import Records
 from pipeline.features.schema import Schema
 from pipeline.model.architecture import Architecture
 from pipeline.model.model import Model
-from pipeline.model.table import OPTIONAL
+from pipeline.model.table import VALUES
 from pipeline.runs.layout import TRAINING_MARKER
 from pipeline.runtime import files
 from pipeline.runtime.threads import together
 
-VERSION, CHECKPOINT_VERSION = 1, 2  # of trained.json, and of the .npz files
 DAMAGE = OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile
-FINAL = "final.npz"
-
-Arrays = Mapping[str, np.ndarray]
 
 
 class Progress(BaseModel):
     """Where training stands."""
 
-    version: int = VERSION
     epoch: int = 0
-    window: int = Field(default=0, validation_alias=AliasChoices("window", "stretch"))
+    window: int = 0
     rows: int = 0  # so far in this epoch, as are the next two
     loss: float = 0.0
     seconds: float = 0.0
     history: list[dict[str, Any]] = []
     best: int = 0  # an index into the history
     label_range: tuple[float, float] = (0.0, 0.0)
+    learned: list[str] = []  # the `Records.split_ids` of all rows that the model has learned
 
     @property
     def file_name(self) -> str:
@@ -57,88 +56,127 @@ class Progress(BaseModel):
     def best_file_name(self) -> str:
         return Progress(epoch=self.best + 1).file_name
 
+    def of(self, model: Model) -> "Progress":
+        """A copy, with what the model knows of itself."""
+        known = {"label_range": model.label_range, "learned": sorted(model.learned)}
+        return self.model_copy(update=known)
+
 
 class DamagedCheckpoint(UserError):
     pass
 
 
-def _named(model: Model, state: Arrays) -> Arrays:
-    """The dense weights and `state`. Whatever lies as the weights do is split by their names."""
-    parts, flat = dict(state), {"dense": (model.dense, 0)}
-    if "waiting_dense" in parts:
-        flat["waiting_dense"] = parts.pop("waiting_dense"), 0
-    if "dense_state" in parts:  # Adam's two moments of all but the bias, and then its step count
-        adam = parts.pop("dense_state")[0]
-        means, squares = adam[:-1].reshape(2, -1)
-        flat |= {"dense_means": (means, 1), "dense_squares": (squares, 1)}
-        parts["dense_steps"] = adam[-1:]
-    for key, (array, start) in flat.items():
-        parts |= {f"{key}/{name}": view for name, view in model.by_name(array, start).items()}
-    return parts
+class State:
+    """What a checkpoint holds: a model, and the arrays that training's components declare.
+
+    An array that is not `inherited` starts from zero in a training that continues this one.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.table_arrays = model, list(VALUES)
+        self.arrays: dict[str, np.ndarray] = {}
+        self.not_inherited: set[str] = set()
+        self.add_dense("dense", model.dense)
+        self.required = set(self.arrays)
+
+    def add(self, name: str, array: np.ndarray, inherited: bool = True) -> np.ndarray:
+        self.arrays[name] = array
+        self.not_inherited |= set() if inherited else {name}
+        return array
+
+    def add_dense(
+        self, name: str, flat: np.ndarray, start: int = 0, inherited: bool = True
+    ) -> None:
+        """An array that is laid out as `model.dense[start:]` is. It is stored weight by weight."""
+        for weight, view in self.model.by_name(flat, start).items():
+            self.add(f"{name}/{weight}", view, inherited)
+
+    def add_per_id(
+        self, name: str, width: int, dtype: type = np.float32, inherited: bool = True
+    ) -> np.ndarray:
+        """Zeros for each id. They follow their ids when the vocabulary changes."""
+        self.table_arrays.append(name)
+        self.not_inherited |= set() if inherited else {name}
+        return self.model.table.add(name, width, dtype)
 
 
-def save(path: str, progress: Progress, model: Model, state: Arrays) -> None:
-    text = progress.model_copy(update={"version": CHECKPOINT_VERSION}).model_dump_json()
-    small = {"progress": np.array(text), **_named(model, state)}
+def save(path: str, progress: Progress, state: State) -> None:
+    about = progress.of(state.model).model_dump() | {"version": migrations.VERSIONS["checkpoint"]}
+    small = {"progress": np.array(json.dumps(about)), **state.arrays}
     with files.writing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
-        for name, array in chain(small.items(), model.table.pieces()):
+        for name, array in chain(small.items(), state.model.table.pieces()):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                 np.lib.format.write_array(entry, array)
+
+
+def check(path: str) -> None:
+    """Read a checkpoint back, before the one that it replaces is deleted."""
+    with files.on_disk(path) as file, zipfile.ZipFile(file) as archive:
+        if archive.testzip():
+            raise DamagedCheckpoint(f"the checkpoint {path} was not written whole")
 
 
 class Snapshot:
     """A checkpoint in memory. Copying one there takes a tenth of the time of writing it."""
 
-    def __init__(self, model: Model, state: Arrays) -> None:
-        self.source, self.model, self.progress = (model, state), copy.copy(model), Progress()
-        self.model.table, self.model.dense = model.table.blank(), model.dense.copy()
-        self.state = {name: array.copy() for name, array in state.items()}
+    def __init__(self, source: State) -> None:
+        self.source, self.state, self.progress = source, copy.copy(source), Progress()
+        self.state.arrays = {name: array.copy() for name, array in source.arrays.items()}
+        self.state.model = copy.copy(source.model)
+        self.state.model.table = source.model.table.blank()
 
     def take(self, progress: Progress) -> None:
-        def arrays(model: Model, state: Arrays) -> list[np.ndarray]:
-            return [*model.table.arrays.values(), model.table.live, model.dense, *state.values()]
+        def arrays(state: State) -> list[np.ndarray]:
+            table = state.model.table
+            return [*table.arrays.values(), table.live, *state.arrays.values()]
 
-        pairs = zip(arrays(self.model, self.state), arrays(*self.source), strict=True)
-        together(np.copyto, list(pairs), self.model.table.factors.size)
-        self.progress = progress.model_copy()
+        pairs = zip(arrays(self.state), arrays(self.source), strict=True)
+        together(np.copyto, list(pairs), self.source.model.table.factors.size)
+        self.progress, self.state.model.learned = progress.model_copy(), self.source.model.learned
 
 
-def restore(
-    path: str,
-    model: Model,
-    state: Arrays,
-    skipping: tuple[str, ...] = (),
-    renumbering: np.ndarray | None = None,
-) -> Progress:
-    """Fill the model and `state`, except arrays whose names start with one of `skipping`.
+def restore(path: str, state: State, renumbering: np.ndarray | None = None) -> Progress:
+    """Fill the state. A component's array that the checkpoint lacks stays zero.
 
-    The archive's checksums reveal any damage.
+    Args:
+        path: the checkpoint. The archive's checksums reveal any damage.
+        state: what to fill.
+        renumbering: each stored id's new one, if a new training inherits the state.
     """
+    model, skipped = state.model, set() if renumbering is None else state.not_inherited
     try:
         with files.on_disk(path) as file, np.lib.npyio.NpzFile(file) as archive:
-            stored = json.loads(archive["progress"].item())
-            if stored["version"] == 1:  # it has the dense weights end to end, in Keras's order
-                arrays: Arrays = {"dense": model.dense, **state}
-            else:
-                files.check_version(stored["version"], CHECKPOINT_VERSION, path)
-                arrays = _named(model, state)
-            for name in (name for name in arrays if not name.startswith(skipping)):
-                if name in archive or not name.startswith(OPTIONAL):
-                    arrays[name][...] = archive[name]
-            model.table.load(archive, skipping, renumbering)
+            stored = migrations.checkpoint(archive, path, model.dense_layout)
+            progress = Progress(**json.loads(stored["progress"].item()))
+            for name in (state.arrays.keys() & stored.keys() | state.required) - skipped:
+                state.arrays[name][...] = stored[name]
+            model.table.load(stored, set(state.table_arrays) - skipped, renumbering)
     except DAMAGE as error:
         raise DamagedCheckpoint(f"the checkpoint {path} is damaged or missing ({error})") from None
-    progress = Progress(**stored | {"version": VERSION})
-    model.label_range = progress.label_range
+    model.label_range, model.learned = progress.label_range, set(progress.learned)
     return progress
+
+
+class Summary(BaseModel):
+    """`trained.json`."""
+
+    version: int = migrations.VERSIONS["training"]
+    architecture: Architecture
+    progress: Progress  # at the end of fitting
+    validation: dict[str, Any]  # the metrics on those rows, then
+    fitted: str | None  # the checkpoint of that time, while it is kept
+    checkpoint: str  # the model's
+    learned: list[str]  # as in `Progress`, for that checkpoint
+    refitted: list[str] = []  # the held-out splits that it has learned since
+    pending: list[list[str]] = []  # those that it has yet to learn, refit by refit
 
 
 @dataclass
 class Trained:
-    """A finished training."""
+    """A finished training, and the records that it was trained on if those are still there."""
 
     folder: str
-    reusable: Model | None = field(default=None, compare=False)  # already compiled and allocated
+    records: Records | None = None
 
     @property
     def id(self) -> str:
@@ -148,64 +186,62 @@ class Trained:
     def finished(self) -> bool:
         return files.exists(f"{self.folder}/{TRAINING_MARKER}")
 
-    def finish(self, summary: dict[str, Any]) -> None:
-        files.write_json(f"{self.folder}/{TRAINING_MARKER}", {"version": VERSION} | summary)
-
-    @property
-    def has_learned_held_out(self) -> bool:
-        return "held_out_rows_learned" in self.summary
-
-    @property
-    def has_learned_validation(self) -> bool:
-        return "validation_rows_learned" in self.summary
-
-    @property
-    def validation(self) -> dict[str, Any]:
-        """The metrics on the validation rows, from before any of those were learned."""
-        progress = self.progress
-        return dict(self.summary.get("sampled") or progress.history[progress.best]["validation"])
-
-    @property
-    def unseen_splits(self) -> list[str]:
-        """Those on which the model can still be measured, up to an update's last pass."""
-        return ["test"] if self.has_learned_validation else ["validation", "test"]
-
     @cached_property
-    def summary(self) -> dict[str, Any]:
-        return files.read_versioned(f"{self.folder}/{TRAINING_MARKER}", VERSION)
+    def summary(self) -> Summary:
+        return Summary(**migrations.read(f"{self.folder}/{TRAINING_MARKER}", "training"))
 
-    @cached_property
+    def save(self, summary: Summary) -> None:
+        files.write_json(f"{self.folder}/{TRAINING_MARKER}", summary.model_dump())
+        self.summary = summary
+
+    @property
     def progress(self) -> Progress:
-        return Progress(**self.summary["progress"])
+        return self.summary.progress
 
     @property
-    def architecture(self) -> Architecture:
-        return Architecture(**self.summary["architecture"])
+    def checkpoint(self) -> str:
+        return f"{self.folder}/{self.summary.checkpoint}"
 
     @cached_property
     def schema(self) -> Schema:
         return Schema.load(f"{self.folder}/schema.json")
 
     @property
-    def checkpoint(self) -> str:
-        final = (
-            self.has_learned_held_out or self.has_learned_validation or "sampled" in self.summary
-        )
-        name = FINAL if final else self.progress.best_file_name
-        return f"{self.folder}/{name}"
+    def learned(self) -> set[str]:
+        splits = ["train", *self.summary.refitted]
+        own = (self.records.split_ids(split) for split in splits if self.records)
+        return set(self.summary.learned).union(*own)
+
+    def has_learned(self, records: Records, split: str) -> bool:
+        return not self.learned.isdisjoint(records.split_ids(split))
+
+    def before(self, records: Records, split: str) -> "Trained | None":
+        """The latest stored model of this training that has not learned those rows."""
+        if not self.has_learned(records, split):
+            return self
+        if not (self.summary.fitted and self.summary.refitted):
+            return None
+        earlier, learned = replace(self), self.progress.learned
+        changes = {"checkpoint": self.summary.fitted, "learned": learned, "refitted": []}
+        earlier.summary = self.summary.model_copy(update=changes)
+        return earlier.before(records, split)
 
     @cached_property
     def model(self) -> Model:
-        """The best state, ready to score."""
-        architecture, schema, progress = self.architecture, self.schema, self.progress
-        model = self.reusable or Model(architecture, schema, architecture.build_head(schema))
-        model.table.drop_state()
+        """Ready to score."""
+        architecture, schema = self.summary.architecture, self.schema
+        model = Model(architecture, schema, architecture.build_head(schema))
         try:
-            restore(self.checkpoint, model, {})
+            restore(self.checkpoint, State(model))
         except DamagedCheckpoint as error:
             raise UserError(
                 f"{error}. Restore it, or delete {self.folder} to train again"
             ) from None
-        model.feedback = model.feedback or Feedback.load(self.folder)
-        model.recalibrate(*progress.history[progress.best].get("calibration", (1, 0)))
+        model.feedback = Feedback.load(self.folder)
+        return self.adopt(model)
+
+    def adopt(self, model: Model) -> Model:
+        """Make a model that holds the checkpoint's numbers the one that scores."""
+        model.recalibrate(*self.progress.history[self.progress.best].get("calibration", (1, 0)))
+        model.learned, self.model = self.learned, model
         return model

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import pairwise, starmap
 
 import keras
 import numpy as np
@@ -13,10 +14,10 @@ from fm_layers.head import Gathered, Reduced
 from fm_layers.primitives import Primitive
 from fm_layers.splitting import Split
 from pipeline.config import registry
-from pipeline.errors import UserError
+from pipeline.errors import AlreadyLearned, UserError
 from pipeline.features import vector
 from pipeline.features.feedback import Feedback
-from pipeline.features.records import Rows, features_of, take
+from pipeline.features.records import Records, Rows, features_of, take
 from pipeline.features.schema import Schema
 from pipeline.model.architecture import Architecture, weight_names
 from pipeline.model.primitives import Kernel
@@ -38,6 +39,7 @@ class Model:
         self.trainable = int(self.bounds[len(head.trainable_weights)])
         self.dense = np.concatenate([variable.numpy().ravel() for variable in self.variables])
         self.feedback: Feedback | None = None  # with `data.item`
+        self.learned: set[str] = set()  # the `Records.split_ids` of the rows that it has learned
         self.label_range = (-np.inf, np.inf)
         self.row_width = float(head.field_count)  # or the sum of a row's squared values, if more
         self.overlap = 0.0  # the mean dot product of two rows' values
@@ -56,16 +58,30 @@ class Model:
         # Anything less than a tower's products takes longer to send than to compute.
         self.device = xla.accelerator() if self.trainable > 10_000 else xla.CPU
 
+    def require_held_out(self, records: Records, split: str) -> None:
+        """Every evaluation of records begins here."""
+        if not self.learned.isdisjoint(records.split_ids(split)):
+            raise AlreadyLearned(
+                f"the model has learned the {split} rows, so they cannot measure it"
+            )
+
     def view(self, variable: keras.Variable, flat: np.ndarray | None = None) -> np.ndarray:
         """The part of `dense`, or of an array like it, that is this variable of the head."""
         index = [id(known) for known in self.variables].index(id(variable))
         return (self.dense if flat is None else flat)[self.bounds[index] : self.bounds[index + 1]]
 
+    @cached_property
+    def dense_layout(self) -> dict[str, slice]:
+        """Where each of the head's weights is in `dense`, by its name."""
+        names, spans = weight_names(self.head), starmap(slice, pairwise(self.bounds))
+        return {
+            names[id(variable)]: span for variable, span in zip(self.variables, spans, strict=True)
+        }
+
     def by_name(self, flat: np.ndarray, start: int = 0) -> dict[str, np.ndarray]:
         """Views of an array that is laid out as `dense[start:]` is, under the weights' names."""
-        names, bounds = weight_names(self.head), self.bounds - start
-        spans = zip(self.variables, bounds, bounds[1:], strict=False)
-        return {names[id(v)]: flat[low:high] for v, low, high in spans if 0 <= low < len(flat)}
+        spans = ((name, s.start - start, s.stop - start) for name, s in self.dense_layout.items())
+        return {name: flat[low:high] for name, low, high in spans if 0 <= low < len(flat)}
 
     def recalibrate(self, scale: float, offset: float) -> None:
         """Make every logit `scale * logit + offset`."""

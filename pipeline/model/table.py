@@ -1,14 +1,14 @@
 """The table that all fields share."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
 from pipeline.model import kernels
+from pipeline.runtime.simd import aligned_zeros
 
 PIECE_FLOATS = 1 << 22
 VALUES = ("weights", "factors")
-OPTIONAL = "prior_"  # state with such a name starts from zero if a checkpoint lacks it
 
 
 class Table:
@@ -84,10 +84,10 @@ class Table:
     def load(
         self,
         pieces: Mapping[str, np.ndarray],
-        skipping: tuple[str, ...] = (),
+        names: Collection[str],
         renumbering: np.ndarray | None = None,
     ) -> None:
-        """Take on stored `pieces`. Arrays whose names start with one of `skipping` become zero.
+        """Take on the stored `pieces` of these arrays. Others become zero, as does absent state.
 
         This is how a table grows: `renumbering` has each stored id's new one, or -1 to drop it.
         """
@@ -97,18 +97,10 @@ class Table:
         self.live[:] = False
         self.live[ids[ids >= 0]] = True
         for name, array in self.arrays.items():
-            absent = name.startswith(OPTIONAL) and f"{name}/0" not in pieces
-            start = len(ids) if absent or name.startswith(skipping) else 0
+            absent = name not in VALUES and f"{name}/0" not in pieces
+            start = len(ids) if absent or name not in names else 0
             while start < len(ids):
                 piece = pieces[f"{name}/{start}"]
                 targets, start = ids[start : start + len(piece)], start + len(piece)
                 kept = targets >= 0 if targets.min() < 0 else slice(None)
                 array[targets[kept]] = piece[kept]
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
-    """Zeros that start on a cache line, as XLA needs and as keeps an id's numbers in few lines."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype).reshape(shape)

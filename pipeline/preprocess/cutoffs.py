@@ -25,7 +25,11 @@ def find(samples: list[list[tuple[np.ndarray, np.ndarray]]], job: Job) -> Cutoff
     """From times and their groups. None stands for rows at random: a day's log, which an update
     learns, often has only its date for a time."""
     times, groups = map(np.concatenate, zip(*chain.from_iterable(samples), strict=True))
-    return _by_user(times, groups, job) if job.data.implicit else _overall(np.sort(times), job)
+    return (
+        _by_user(times, groups, job)
+        if job.targets.positives_only
+        else _overall(np.sort(times), job)
+    )
 
 
 def _overall(times: np.ndarray, job: Job) -> Cutoffs | None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from pipeline.config import DataConfig
 from pipeline.features.kind import Admission, FieldKind
+from pipeline.features.records import Targets
 from pipeline.features.schema import Schema, columns_of
 from pipeline.reading import Column
 from pipeline.runs.ledger import InputFile
@@ -13,7 +14,7 @@ from pipeline.runs.ledger import InputFile
 class Job:
     data: DataConfig
     fields: dict[str, FieldKind]
-    binary: bool  # whether a label other than 0/1 makes a row bad
+    targets: Targets
     inputs: list[InputFile]
     staging: str
     frozen: Schema | None = None
@@ -52,7 +53,7 @@ class Job:
             ),
             Column("_split", data.split.column or "", "text"),
         ]
-        others = target_columns(data, self.binary) + others
+        others = target_columns(data, self.targets.binary) + others
         others += [Column(f"_key/{name}", table.key, "text") for name, table in data.tables.items()]
         return [column for column in others if column.source] + columns_of(self.fields_of(None))
 
@@ -64,7 +65,7 @@ class Job:
 
     @property
     def columns_to_read(self) -> list[Column]:
-        return self.columns + class_columns(self.data, self.binary)
+        return self.columns + class_columns(self.data, self.targets.binary)
 
 
 def target_columns(data: DataConfig, binary: bool) -> list[Column]:

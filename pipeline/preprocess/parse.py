@@ -63,7 +63,7 @@ def _spill(block: Block, file: int, job: Job) -> tuple[Part, Names] | None:
     table = block.only(block.good).table
     if not len(table) and account.rejected >= HOPELESS_ROWS and line <= FEW_VALUES:
         raise UserError(f"none of the first rows can be read: {account.examples[0]}")
-    if job.data.implicit and job.data.label:
+    if job.targets.positives_only and job.data.label:
         table = table.filter(pc.greater(plain(table["_label"]), 0))
     prepared, names = _prepare(table, job)
     path, unmatched, joined = f"{job.scratch}/{name}.arrow", {}, prepared

@@ -141,7 +141,7 @@ def sample_times(shard: Shard, job: Job) -> list[tuple[np.ndarray, np.ndarray]]:
     samples = []
     for table in load(shard) if shard.source == "train" else ():
         times = table["_time"].to_numpy()
-        if job.data.implicit:
+        if job.targets.positives_only:
             samples.append((times, table["_group"].to_numpy()))
         else:
             samples.append((times[sampled(table, shard, job)], times[:0]))
@@ -155,7 +155,7 @@ def assign(table: pa.Table, shard: Shard, job: Job, cutoffs: Cutoffs | None) -> 
     if shard.dividing:
         return table["_part"].to_numpy()
     if cutoffs:
-        groups = table["_group"].to_numpy() if job.data.implicit else None
+        groups = table["_group"].to_numpy() if job.targets.positives_only else None
         splits = cutoffs.splits(table["_time"].to_numpy(), groups)
     else:
         key = {"group": "_group", "column": "_split"}.get(job.data.split_by, "_row")

@@ -1,7 +1,9 @@
 """The preprocess stage: find the records that a config means, or make them."""
 
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -9,25 +11,26 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.config import Config, DataConfig
+from pipeline.config.settings import asked_for, encoding_id, file_patterns
 from pipeline.errors import UserError
 from pipeline.features.kind import FieldKind
 from pipeline.features.records import SPLITS, Records
 from pipeline.features.schema import Schema
+from pipeline.features.sparse_fields import sparse_fields
 from pipeline.preprocess.job import Job
 from pipeline.reading import format_of
 from pipeline.reading.block import OWN_WEIGHT
 from pipeline.reading.formats import format_by_extension
-from pipeline.reading.inference import sparse_fields
 from pipeline.reading.sources import first_cells, has_weights, whole_file
-from pipeline.runs import contents, first_release
+from pipeline.runs import contents
 from pipeline.runs.layout import RECORDS_MARKER, Workdir
-from pipeline.runs.ledger import InputFile, asked_for, data_settings, file_patterns, now
+from pipeline.runs.ledger import InputFile, now
 from pipeline.runtime import files, listing
 from pipeline.runtime.console import say
 
 
 @dataclass(frozen=True)
-class Order:
+class RecordsSpec:
     """All that decides what a set of records holds."""
 
     config: Config
@@ -38,14 +41,12 @@ class Order:
 
     @property
     def binary(self) -> bool:
-        return bool(self.config.objective.binary)
+        return bool(self.config.task.targets.binary)
 
     @property
     def settings(self) -> str:
-        schema = self.frozen and self.frozen.model_dump(exclude_defaults=True)
-        return files.digest(
-            data_settings(asked_for(self.config)), schema, self.learn_all, self.grow
-        )
+        schema = self.frozen.model_dump(exclude_defaults=True) if self.frozen else None
+        return encoding_id(self.config, schema, self.learn_all, self.grow)
 
     @cached_property
     def tables(self) -> str | None:
@@ -65,60 +66,49 @@ class Order:
         return files.digest(self.settings, inputs, binary, self.tables)
 
 
-def find_records(order: Order) -> list[Records]:
-    """The newest first. Input files that are not on this machine are taken to be unchanged."""
-    workdir = Workdir.of(order.config)
-    candidates = list(_made_for(order, workdir))
-    if order.frozen:  # that schema may be the very one that these files gave by themselves
-        candidates += _made_for(replace(order, frozen=None, grow=False), workdir)
-    return [
-        records
-        for records in candidates
-        if _suit(records, order)
-        and (records.source["settings"] == order.settings or order.frozen in (None, records.schema))
-    ]
+def find_records(spec: RecordsSpec) -> Records | None:
+    """Input files that are not on this machine are taken to be unchanged."""
+    workdir = Workdir.of(spec.config)
+    candidates = _made_for(spec, workdir)
+    if spec.frozen:  # that schema may be the very one that these files gave by themselves
+        unfrozen = _made_for(replace(spec, frozen=None, grow=False), workdir)
+        candidates += [records for records in unfrozen if records.schema == spec.frozen]
+    return next((records for records in candidates if _suit(records, spec)), None)
 
 
-def _made_for(order: Order, workdir: Workdir) -> Iterator[Records]:
-    keys = (order.key(order.binary), order.key(not order.binary))
-    yield from (Records(workdir.records(key)) for key in keys if workdir.has_records(key))
-    asked, paths = asked_for(order.config), [(file.split, file.path) for file in order.inputs]
-    wanted = {"settings": order.settings, "patterns": file_patterns(asked)}
-    stored = [Records(workdir.records(key)) for key in workdir.record_keys()]
-    for records in sorted(stored, key=lambda each: each.source.get("made", ""), reverse=True):
-        source = records.source
-        if "key" in source:
-            same = not paths and wanted.items() <= source.items()
-        else:
-            same = source["frozen"] == bool(order.frozen) and not order.learn_all
-            same = same and first_release.made_records(source, asked, paths)
-        if same:
-            yield records
+def _made_for(spec: RecordsSpec, workdir: Workdir) -> list[Records]:
+    if spec.inputs:
+        keys = (spec.key(spec.binary), spec.key(not spec.binary))
+        return [Records(workdir.records(key)) for key in keys if workdir.has_records(key)]
+    wanted = {"settings": spec.settings, "patterns": file_patterns(asked_for(spec.config))}
+    stored = (Records(workdir.records(key)) for key in workdir.record_keys())
+    fitting = (records for records in stored if wanted.items() <= records.source.items())
+    return sorted(fitting, key=lambda records: records.source["made"], reverse=True)
 
 
-def _suit(records: Records, order: Order) -> bool:
+def _suit(records: Records, spec: RecordsSpec) -> bool:
     """Records serve every objective, unless the reading of labels made a difference."""
-    if records.source["binary"] == order.binary:
+    if records.source["binary"] == spec.binary:
         return True
     splits = [split for split in records.report["splits"].values() if split["rows"]]
     plain = all(split["binary"] and split["label_min"] >= 0 for split in splits)
-    return (plain or not order.binary) and not records.report["rows"]["rejected"]
+    return (plain or not spec.binary) and not records.report["rows"]["rejected"]
 
 
-def make_records(order: Order, beam_args: Sequence[str] = ()) -> Records:
+def make_records(spec: RecordsSpec, beam_args: Sequence[str] = ()) -> Records:
     """Add a set of records to the workdir. The caller holds the workdir's lock."""
-    config, started = order.config, time.perf_counter()
-    workdir, key = Workdir.of(config), order.key(order.binary)
+    config, started = spec.config, time.perf_counter()
+    workdir, key = Workdir.of(config), spec.key(spec.binary)
     files.remove_partial(workdir.path)
-    source: dict[str, Any] = {"key": key, "settings": order.settings, "binary": order.binary}
+    source: dict[str, Any] = {"key": key, "settings": spec.settings, "binary": spec.binary}
     source |= {"patterns": file_patterns(asked_for(config)), "run": config.name, "made": now()}
-    source["tables"] = order.tables
+    source["tables"] = spec.tables
     staging = files.aside(workdir.latest_records)
     try:
         files.write_json(f"{staging}/source.json", source)
-        _check_splits(write_records(order, staging, beam_args), order)
-        again = contents.identify([(file.split, file.path) for file in order.inputs], workdir)
-        for before, after in zip(order.inputs, again, strict=True):
+        _check_splits(write_records(spec, staging, beam_args), spec)
+        again = contents.identify([(file.split, file.path) for file in spec.inputs], workdir)
+        for before, after in zip(spec.inputs, again, strict=True):
             if before.content != after.content:
                 raise contents.still_written(before.path)
         files.publish(staging, files.absolute(workdir.records(key)), RECORDS_MARKER)
@@ -129,26 +119,35 @@ def make_records(order: Order, beam_args: Sequence[str] = ()) -> Records:
     return records
 
 
-def write_records(order: Order, folder: str, beam_args: Sequence[str] = ()) -> Records:
+def write_records(spec: RecordsSpec, folder: str, beam_args: Sequence[str] = ()) -> Records:
     """Run the Beam job."""
     from pipeline.preprocess.transforms import preprocess
     from pipeline.runtime.beam import run_beam
 
-    job = replace(make_job(order, folder), distributed=bool(beam_args))
+    job = replace(make_job(spec, folder), distributed=bool(beam_args))
     run_beam(partial(preprocess, job=job), beam_args)
     files.remove(job.scratch)
     arrived = set(files.children(folder))
     splits = Records(folder).manifest["splits"] if RECORDS_MARKER in arrived else {}
     if not (splits and all(arrived.issuperset(names) for names in splits.values())):
         raise UserError(
-            f"the records did not reach {order.config.workdir}. Beam's workers must share its disk "
+            f"the records did not reach {spec.config.workdir}. Beam's workers must share its disk "
             "or bucket"
         )
     return Records(folder)
 
 
-def make_job(order: Order, staging: str) -> Job:
-    config, frozen, inputs = order.config, order.frozen, order.inputs
+@contextmanager
+def encoded_again(config: Config, inputs: list[InputFile], schema: Schema) -> Iterator[Records]:
+    """Temporary records of these files, split as the config says, under a model's schema."""
+    # The config may have renamed a column, or dropped or changed a field, since that training.
+    config = config.model_copy(update={"fields": schema.with_columns(config.fields)})
+    with tempfile.TemporaryDirectory() as folder:
+        yield write_records(RecordsSpec(config, inputs, schema), folder)
+
+
+def make_job(spec: RecordsSpec, staging: str) -> Job:
+    config, frozen, inputs = spec.config, spec.frozen, spec.inputs
     fields = config.fields or (frozen.settings if frozen else _fields_from_files(config, inputs))
     known = frozen.settings if frozen else {}
     fields = {
@@ -157,7 +156,7 @@ def make_job(order: Order, staging: str) -> Job:
         else kind.completed(name, partial(_first_cells, name, kind, config.data, inputs))
         for name, kind in fields.items()
     }
-    growing = bool(order.grow and frozen and frozen.key_sets)
+    growing = bool(spec.grow and frozen and frozen.key_sets)
     if frozen and (differences := frozen.differences(fields, growing)):
         raise UserError("the fields do not match the frozen schema:\n  " + "\n  ".join(differences))
     data = config.data
@@ -168,11 +167,11 @@ def make_job(order: Order, staging: str) -> Job:
     job = Job(
         data,
         fields,
-        order.binary,
+        config.task.targets,
         inputs,
         staging,
         frozen,
-        order.learn_all,
+        spec.learn_all,
         growing,
         config.has_users,
     )
@@ -195,9 +194,9 @@ def _fields_from_files(config: Config, inputs: list[InputFile]) -> dict[str, Fie
     return sparse_fields(paths, config.data)
 
 
-def _check_splits(records: Records, order: Order) -> None:
-    for split in () if order.learn_all else ("validation", "test"):
-        if not records.rows(split) and getattr(order.config.data.split, split):
+def _check_splits(records: Records, spec: RecordsSpec) -> None:
+    for split in () if spec.learn_all else ("validation", "test"):
+        if not records.rows(split) and getattr(spec.config.data.split, split):
             raise UserError(
                 f"no row fell into the {split} split: there are too few rows, or too few distinct "
                 f"values to split by. Give more data, or set data.split.{split}: 0"

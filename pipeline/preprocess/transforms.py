@@ -51,7 +51,7 @@ def preprocess(flow: Flow, job: Job) -> None:
             items.shard_members, items.merge_members, numbered, job, side, limits
         )
         flow.once(items.save_members, members, job, side, schema)
-    if job.data.group and not job.data.implicit:
+    if job.data.group and not job.targets.positives_only:
         scattered = flow.each(write.scatter_groups, numbered, job, limits)
         partitions = flow.spread(write.gather_groups, scattered)
         written = flow.each(write.write_partition, partitions, job, schema)

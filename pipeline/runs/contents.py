@@ -1,23 +1,21 @@
 """Knowing input files by what they hold, without reading an unchanged one again."""
 
-import math
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-import pyarrow as pa
 import xxhash
 
 from pipeline.config import Config
+from pipeline.config.settings import Settings, file_patterns
 from pipeline.errors import UserError
 from pipeline.runs.layout import Workdir
-from pipeline.runs.ledger import InputFile, Settings, file_patterns
+from pipeline.runs.ledger import InputFile
 from pipeline.runtime import files, listing
 from pipeline.runtime.threads import ahead
 
-READ_BYTES = 1 << 20
 LAUNCHER_BYTES = 1 << 32  # reading more takes longer than starting a job to do it
 
 Stamp = list[int]
@@ -67,21 +65,18 @@ def identify(
     ]
 
 
-def _digest(path: str) -> tuple[int, str]:
-    [whole] = prefix_digests(path, [math.inf])
-    return whole
-
-
 def _digests(paths: list[str], workdir: Workdir, beam_args: Sequence[str]) -> Iterable[Any]:
     if not beam_args or sum(files.info(path).size for path in paths) <= LAUNCHER_BYTES:
-        return ahead(_digest, paths)
+        return ahead(files.content_digest, paths)
     from pipeline.runtime.beam import beam_results
 
     folder = files.aside(workdir.contents)
     try:
         return list(
             beam_results(
-                lambda flow: flow.each(_digest, flow.spread(iter, paths)), folder, beam_args
+                lambda flow: flow.each(files.content_digest, flow.spread(iter, paths)),
+                folder,
+                beam_args,
             )
         )
     finally:
@@ -112,23 +107,6 @@ def located(split: str, path: str, workdir: Workdir) -> InputFile:
 
 def still_written(path: str) -> UserError:
     return UserError(f"{path} changed while it was being read. Run again once it is complete")
-
-
-def prefix_digests(path: str, sizes: Iterable[float]) -> Iterator[tuple[int, str]]:
-    """The length and digest of the file's first bytes, for each of `sizes`, smallest first.
-
-    Bytes are taken decompressed, so that a log which has been rotated into a .gz is still known.
-    """
-    digest, done, buffer = xxhash.xxh3_128(), 0, memoryview(bytearray(READ_BYTES))
-    try:
-        with files.open_stream(path) as stream:
-            for size in sorted(sizes):
-                while count := stream.readinto(buffer[: int(min(size - done, READ_BYTES))]):
-                    digest.update(buffer[:count])
-                    done += count
-                yield done, digest.hexdigest()
-    except (OSError, pa.ArrowInvalid) as error:
-        raise UserError(f"cannot read {path}: {error}") from None
 
 
 def _stamp(path: str) -> Stamp:

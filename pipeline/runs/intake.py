@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from pipeline.config import Config
+from pipeline.config.settings import asked_for, model_settings
 from pipeline.errors import UserError
 from pipeline.runs import contents
-from pipeline.runs.ledger import Entry, InputFile, Marks, asked_for, model_settings
+from pipeline.runs.ledger import Entry, InputFile, Marks
 from pipeline.runs.run import Run
+from pipeline.runtime import files
 from pipeline.runtime.console import say
 
 # A day that failed one of these is broken in itself, and stays so among other days.
@@ -82,7 +84,7 @@ def _with_learned_lines(file: InputFile, passed: list[InputFile]) -> InputFile:
     """Of a file that has grown since it was learned or turned away, only the new lines count."""
     shorter = {(old.size, old.content): old.last_line for old in passed if old.rows != 0}
     sizes = {size for size, _ in shorter if size < file.size}
-    prefixes = contents.prefix_digests(file.path, sizes)
+    prefixes = files.prefix_digests(file.path, sizes)
     if lines := max((shorter.get(prefix) or 0 for prefix in prefixes), default=0):
         say("update", f"{file.path} has grown: skipping the {lines:,} lines that it had before")
     return file.model_copy(update={"learned_lines": lines})

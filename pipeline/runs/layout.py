@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from pipeline.config import Config
+from pipeline.errors import UserError
 from pipeline.runtime import files
 
 RECORDS_MARKER = "manifest.json"  # each is written last, and says that its folder is whole
@@ -52,6 +53,18 @@ class Workdir:
     def record_keys(self) -> list[str]:
         names = files.children(self.all_records)
         return [name for name in names if name.isalnum() and self.has_records(name)]
+
+    def unlink_latest_copy(self) -> None:
+        """A tool that follows links, copying the workdir, leaves a folder in the link's place."""
+        folder = self.latest_records
+        if files.is_link(folder) or not files.exists(folder):
+            return
+        if files.children(folder) and not files.exists(f"{folder}/source.json"):
+            raise UserError(f"{folder} holds files that xfm did not write. Choose another workdir")
+        key = files.children(folder) and files.read_json(f"{folder}/source.json")["key"]
+        if key and not self.has_records(key):
+            files.publish(folder, self.records(key), RECORDS_MARKER)
+        files.discard(folder, RECORDS_MARKER)
 
     def runs(self) -> list["RunFolder"]:
         folders = (f"{self.path}/{name}" for name in files.children(self.path))

@@ -6,12 +6,10 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from pipeline.config import Config
-from pipeline.config.loading import validate
+from pipeline import migrations
+from pipeline.config.settings import Settings
 
-VERSION = 1
-
-Settings = dict[str, Any]
+VERSION = migrations.VERSIONS["ledger"]
 
 
 def now() -> str:
@@ -57,7 +55,7 @@ class DataSummary(BaseModel):
     fields: dict[str, FieldSummary]
 
 
-class Trial(BaseModel):
+class ModelSummary(BaseModel):
     """How a model did on rows that it had not learned."""
 
     metrics: dict[str, Any]
@@ -79,12 +77,10 @@ class Entry(BaseModel):
     asked: Settings  # the keys that the user set
     used: Settings = {}  # every key, with the values that training really had
     data: DataSummary | None = None
-    before: Trial | None = None  # the parent on this entry's rows
+    before: ModelSummary | None = None  # the parent on this entry's rows
+    held_out: ModelSummary | None = None  # a first training on the last rows that it learned
     metrics: dict[str, Any] | None = None
     faults: dict[str, str] = {}  # the checks that it failed, each with its reason
-
-    def config_used(self) -> Config:
-        return validate(self.used, f"the entry {self.id}")
 
     @property
     def training_files(self) -> list[InputFile]:
@@ -124,28 +120,3 @@ class Versions(BaseModel):
         while version := self.find(number):
             yield version
             number = version.previous
-
-
-def asked_for(config: Config) -> Settings:
-    """Only keys that differ from their defaults, which a later release may change."""
-    return config.model_dump(exclude_defaults=True)
-
-
-def model_settings(settings: Settings) -> tuple[Settings, Settings]:
-    """The model and how it is fitted, whatever it starts from."""
-    train = settings.get("train", {})
-    fitting = {key: train[key] for key in train if key not in ("continue_from", "init_from")}
-    return settings.get("model", {}), fitting
-
-
-def data_settings(settings: Settings) -> tuple[Settings, Settings]:
-    """How rows are read, split and encoded, wherever their files are."""
-    ignored = ("train", "validation", "test", "key", "frozen_schema")
-    data = {key: value for key, value in settings["data"].items() if key not in ignored}
-    if tables := data.get("tables"):
-        data["tables"] = {name: table | {"path": None} for name, table in tables.items()}
-    return data, settings.get("fields", {})
-
-
-def file_patterns(settings: Settings) -> dict[str, list[str]]:
-    return {split: settings["data"].get(split) or [] for split in ("train", "validation", "test")}

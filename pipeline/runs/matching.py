@@ -1,31 +1,15 @@
 """Whether a config means the model that its run serves."""
 
 from pipeline.config import Config
-from pipeline.config.loading import changed
+from pipeline.config.settings import asked_for, data_settings, file_patterns, model_settings
 from pipeline.runs import contents
-from pipeline.runs.first_release import without_old_defaults
-from pipeline.runs.ledger import Entry, asked_for, data_settings, file_patterns, model_settings
+from pipeline.runs.ledger import Entry
 from pipeline.runs.run import Run
-
-
-def as_asked(run: Run, config: Config) -> Config:
-    """A run's own config.yaml spells out what its defaults came to. It still means the defaults."""
-    given = config.model_dump(include={"data", "fields", "model", "train"})
-    for entry in run.entries() if config.model.dim else ():
-        if given.items() <= entry.used.items():
-            model, train = model_settings(entry.asked)
-            starts = config.train.model_dump(include={"init_from", "continue_from"})
-            return changed(config, {"model": model, "train": train | starts})
-    # Release 0.1.0 did not tell a default that was written out from one that was left unset.
-    plain, served = without_old_defaults(config), run.lineage(run.served_entry)[:1]
-    old = any(entry.used.get("train", {}).get("learned_penalties") is None for entry in served)
-    same = old and model_settings(served[0].asked) == model_settings(asked_for(plain))
-    return plain if same else config
 
 
 def entry_of(run: Run, config: Config) -> Entry:
     """The served model, unless only another was trained with the config's settings."""
-    asked = asked_for(as_asked(run, config))
+    asked = asked_for(config)
     if run.has_updates and has_served_settings(run, config):
         return run.model_entry()
     for entry in filter(None, [run.served_entry, *reversed(run.entries())]):

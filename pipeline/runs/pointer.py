@@ -4,10 +4,11 @@ import time
 from collections.abc import Mapping
 from datetime import datetime
 
+from pipeline.config.settings import Settings
 from pipeline.errors import UserError
 from pipeline.runs import server_files, server_status
 from pipeline.runs.layout import EXPORT_MARKER
-from pipeline.runs.ledger import VERSION, Entry, Settings, Version, Versions, now
+from pipeline.runs.ledger import Entry, Version, Versions, now
 from pipeline.runs.run import Run
 from pipeline.runs.server_files import read_models_config, write_server_files
 from pipeline.runtime import files
@@ -172,6 +173,6 @@ def show_training(run: Run, training: str, results_only: bool = False) -> None:
     """Copy a training's files to the top of the run folder. No command reads them there."""
     for name in RESULTS if results_only else (*RESULTS, "keys.arrow", "schema.json", "config.yaml"):
         files.mirror(f"{run.folder.training(training)}/{name}", run.folder.copy_of(name))
-    path, pointer = run.folder.copy_of("model.json"), {"version": VERSION, "id": training}
+    path, pointer = run.folder.copy_of("model.json"), {"version": 1, "id": training}
     if not results_only and not (files.exists(path) and files.read_json(path) == pointer):
         files.write_json(path, pointer)

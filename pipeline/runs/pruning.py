@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from pipeline.errors import UserError
-from pipeline.runs import first_release, pointer
+from pipeline.runs import pointer
 from pipeline.runs.layout import EXPORT_MARKER, RECORDS_MARKER, TRAINING_MARKER
 from pipeline.runs.run import Run
 from pipeline.runs.server_files import read_models_config
@@ -45,15 +45,16 @@ def prune(run: Run, keep: int) -> tuple[list[int], int]:
 def _prune_records(run: Run, needed: set[str], released: set[str | None], since: str) -> int:
     """Records that only pruned trainings used, and older ones that this run made and never used."""
     workdir, freed = run.folder.workdir, 0
+    others = [Run(folder) for folder in workdir.runs() if folder != run.folder]
     with files.locked(workdir.path, wait=True):
-        first_release.adopt_records(workdir)
+        workdir.unlink_latest_copy()
         in_use = {run.entry(training).records for training in needed}
-        for other in (Run(folder) for folder in workdir.runs() if folder != run.folder):
+        for other in others:
             entries = other.entries()
             in_use |= {e.records for e in entries if files.exists(other.folder.training(e.id))}
         for key in set(workdir.record_keys()) - in_use:
             source = files.read_json(f"{workdir.records(key)}/source.json")
-            if key in released or (source.get("run") == run.folder.name and source["made"] < since):
+            if key in released or (source["run"] == run.folder.name and source["made"] < since):
                 # Records that another command is reading are left for the next time.
                 with suppress(UserError), files.locked(workdir.records(key)):
                     freed += _delete(workdir.records(key), RECORDS_MARKER)

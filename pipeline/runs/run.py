@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Self
 
+from pipeline import migrations
 from pipeline.config import Config, load_config
 from pipeline.errors import UserError
-from pipeline.runs import first_release
 from pipeline.runs.layout import RunFolder
 from pipeline.runs.ledger import VERSION, Entry, InputFile, Version, Versions
 from pipeline.runtime import files
@@ -20,10 +20,12 @@ class Run:
     of its own, so that a roll-back need not wait for a training.
     """
 
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder = folder
-        self.server: str | None = None  # the config's `export.server`
+    def __init__(self, folder: RunFolder, config: Config | None = None) -> None:
+        self.folder, self.server = folder, config.export.server if config else None
         self._entries: dict[str, Entry] = {}
+        stored = files.read_json(folder.versions) if files.exists(folder.versions) else {}
+        if stored.get("version") != VERSION:
+            migrations.upgrade_run(folder.path, config)
         self._read()
 
     @classmethod
@@ -34,8 +36,7 @@ class Run:
                 f"{config.source.export} is an export. That will do for predict, explain, "
                 "evaluate --data, recommend and serve; this needs the run's config"
             )
-        run = cls(RunFolder.of(config))
-        run.server = config.export.server
+        run = cls(RunFolder.of(config), config)
         source, owner = config.source, run._config_file()
         by_accident = source.path and not source.gives_name and owner not in (None, source.path)
         if by_accident and _differ(str(owner), str(source.path)):
@@ -61,9 +62,6 @@ class Run:
         with files.locked(self.folder.ledger, wait=True):
             self._read()
             stored = files.exists(self.folder.versions) and self.versions.model_dump()
-            if not stored:
-                for entry in first_release.with_inputs(self.folder, self._entries.values()):
-                    self.save(entry)
             yield self.versions
             if self.versions.model_dump() != stored:
                 files.write_json(self.folder.versions, self.versions.model_dump())
@@ -74,7 +72,7 @@ class Run:
 
     def find_entry(self, training: str) -> Entry | None:
         if training not in self._entries and files.exists(path := self.folder.entry(training)):
-            self._entries[training] = Entry(**files.read_versioned(path, VERSION))
+            self._entries[training] = Entry(**migrations.read(path, "ledger"))
         return self._entries.get(training)
 
     def entry(self, training: str) -> Entry:
@@ -86,7 +84,7 @@ class Run:
         """The oldest first."""
         stored = (name.removesuffix(".json") for name in files.children(self.folder.ledger))
         trainings = {name for name in stored if name.isalnum()} - {"versions"}
-        entries = map(self.entry, trainings | self._entries.keys())
+        entries = map(self.entry, trainings)
         return sorted(entries, key=lambda entry: entry.started)
 
     def lineage(self, entry: Entry | None) -> list[Entry]:
@@ -114,14 +112,17 @@ class Run:
     def has_updates(self) -> bool:
         return bool(self.served_entry and self.served_entry.parent)
 
-    def model_entry(self) -> Entry:
+    def find_model_entry(self) -> Entry | None:
         """What other trainings build on: the served model, or with none, the last one trained."""
         if self.served_entry:
             return self.served_entry
-        for entry in reversed(self.entries()):
-            if not entry.faults and self.folder.is_trained(entry.id):
-                return entry
-        raise UserError(f"{self.folder.path} holds no trained model. Run `xfm run` first")
+        sound = (entry for entry in reversed(self.entries()) if not entry.faults)
+        return next((entry for entry in sound if self.folder.is_trained(entry.id)), None)
+
+    def model_entry(self) -> Entry:
+        if not (entry := self.find_model_entry()):
+            raise UserError(f"{self.folder.path} holds no trained model. Run `xfm run` first")
+        return entry
 
     def exported(self) -> list[int]:
         """The versions that can be used."""
@@ -162,9 +163,11 @@ class Run:
 
     def _read(self) -> None:
         if files.exists(self.folder.versions):
-            self.versions = Versions(**files.read_versioned(self.folder.versions, VERSION))
+            self.versions = Versions(**migrations.read(self.folder.versions, "ledger"))
+        elif any(map(self.folder.is_trained, files.children(self.folder.trainings))):
+            raise UserError(f"{self.folder.versions} is missing. Restore the ledger from a backup")
         else:
-            self.versions, self._entries = first_release.read(self.folder)
+            self.versions = Versions()
 
     def _config_file(self) -> str | None:
         """The config that this run was made from, unless that has been moved or deleted."""

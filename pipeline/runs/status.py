@@ -8,6 +8,7 @@ from pipeline.runs.run import Run
 from pipeline.runs.server_files import read_models_config
 from pipeline.runtime import files
 from pipeline.runtime.console import cell, say, show, size
+from pipeline.runtime.libraries import pd
 
 
 def status_of(run: Run) -> dict[str, Any]:
@@ -78,9 +79,7 @@ def _describe(run: Run, entry: Entry, version: Version | None) -> dict[str, Any]
 
 def show_status(status: dict[str, Any], config: Config) -> None:
     """A table, in which "before" is the parent's result on logs that it had not learned."""
-    import pandas as pd
-
-    listed, key = status["versions"] + status["trainings"], config.train.watched
+    listed, key = status["versions"] + status["trainings"], config.task.monitor.name
     if not listed:
         say("status", f"{status['name']} has no model yet")
         return

@@ -3,18 +3,20 @@
 import fcntl
 import hashlib
 import json
+import math
 import os
 import posixpath
 import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
 import pyarrow as pa
+import xxhash
 from pyarrow import fs
 
 from pipeline.errors import UserError
@@ -23,6 +25,7 @@ from pipeline.runtime.threads import ahead
 LOCAL = fs.LocalFileSystem()
 CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}
 LARGEST_MOVE = 5 << 30  # bytes; S3 moves an object in one request, and refuses a larger one
+READ_BYTES = 1 << 20
 Stream = Any
 
 
@@ -262,13 +265,37 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def content_digest(path: str) -> tuple[int, str]:
+    """The length and digest of the file's decompressed bytes."""
+    return next(prefix_digests(path, [math.inf]))
+
+
+def prefix_digests(path: str, sizes: Iterable[float]) -> Iterator[tuple[int, str]]:
+    """The length and digest of the file's first bytes, for each of `sizes`, smallest first.
+
+    Bytes are taken decompressed, so that a log which has been rotated into a .gz is still known.
+    """
+    digest, done, buffer = xxhash.xxh3_128(), 0, memoryview(bytearray(READ_BYTES))
+    try:
+        with open_stream(path) as stream:
+            for size in sorted(sizes):
+                while count := stream.readinto(buffer[: int(min(size - done, READ_BYTES))]):
+                    digest.update(buffer[:count])
+                    done += count
+                yield done, digest.hexdigest()
+    except (OSError, pa.ArrowInvalid) as error:
+        raise UserError(f"cannot read {path}: {error}") from None
+
+
 def read_versioned(path: str, supported: int) -> dict[str, Any]:
-    stored = dict(read_json(path))
+    stored = found if isinstance(found := read_json(path), dict) else {}
     check_version(stored.get("version"), supported, path)
     return stored
 
 
 def check_version(version: object, supported: int, path: str) -> None:
+    if version is None:
+        raise UserError(f"{path} was not written by xfm")
     if version not in range(1, supported + 1):
         raise UserError(
             f"{path} has format version {version}, and this release reads up to {supported}. "

@@ -5,7 +5,7 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["Deferred", "compiled", "duckdb", "fm_layers", "polars", "tf"]
+__all__ = ["Deferred", "compiled", "duckdb", "fm_layers", "pd", "polars", "tf"]
 
 
 class Deferred:
@@ -23,12 +23,13 @@ class Deferred:
 if TYPE_CHECKING:
     import duckdb
     import numba
+    import pandas as pd
     import polars
     import tensorflow as tf
 
     import fm_layers
 else:
-    tf, fm_layers = Deferred("tensorflow"), Deferred("fm_layers")
+    tf, fm_layers, pd = Deferred("tensorflow"), Deferred("fm_layers"), Deferred("pandas")
     duckdb, numba, polars = Deferred("duckdb"), Deferred("numba"), Deferred("polars")
 
 

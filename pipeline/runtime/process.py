@@ -14,12 +14,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
-from pipeline.errors import UserError
-
-CHATTY_LOGGERS = ("tensorflow", "absl", "apache_beam", "optuna", "matplotlib")
+CHATTY_LOGGERS = ("tensorflow", "absl", "apache_beam", "matplotlib")
 M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD = -1, -2, -3
 # These have XLA run a step on the thread that asks. A version without them would abort.
 XLA_FLAGS = {
@@ -32,11 +31,21 @@ def debugging() -> bool:
     return bool(os.environ.get("XFM_DEBUG"))
 
 
-def memory_limit() -> int:
-    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    container = Path("/sys/fs/cgroup/memory.max")
-    limit = container.read_text().strip() if container.exists() else "max"
-    return min(machine, int(limit)) if limit.isdigit() else machine
+def memory_limit(root: Path = Path("/")) -> int:
+    """The machine's memory, or the lowest limit on this process's cgroup, of version 1 or 2."""
+    limits, listed = (
+        [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")],
+        root / "proc/self/cgroup",
+    )
+    for line in listed.read_text().splitlines() if listed.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        for folder in (own := Path(group.lstrip("/")), *own.parents):
+            with suppress(OSError, ValueError):  # "max" is no limit
+                limits.append(
+                    int((root / "sys/fs/cgroup" / controllers / folder / name).read_text())
+                )
+    return min(limits)
 
 
 def _start_up_variables() -> dict[str, str]:
@@ -83,16 +92,11 @@ def import_tensorflow() -> Any:
         return import_module("tensorflow")
 
 
-def import_tfrs() -> Any:
-    """TensorFlow Recommenders needs Keras 2 behind `tf.keras`. `import keras` stays Keras 3."""
-    try:
-        with _environment({"TF_USE_LEGACY_KERAS": "1"}):
-            return import_module("tensorflow_recommenders")
-    except ImportError as error:
-        raise UserError(
-            f"cannot import TensorFlow Recommenders ({error}). Set TF_USE_LEGACY_KERAS=1 before "
-            "TensorFlow is imported"
-        ) from None
+@contextmanager
+def tensorflow_recommenders() -> Iterator[Any]:
+    """That library, for which `tf.keras` is Keras 2 inside this block, and only there."""
+    with mock.patch.object(import_tensorflow(), "keras", import_module("tf_keras")):
+        yield import_module("tensorflow_recommenders")
 
 
 @contextmanager

@@ -7,6 +7,7 @@ and `store` them a cache line at a time. They take no slices: each costs two ato
 import operator
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -216,3 +217,11 @@ def prefetch(typing: Any, table: Any, row: Any) -> Any:
             builder.call(hint, [line, INT32(0), INT32(3), INT32(1)])
 
     return types.void(table, types.intp), generate
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
+    """Zeros that start on a cache line, as XLA needs and as keeps an id's numbers in few lines."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype).reshape(shape)

@@ -29,8 +29,8 @@ class Scorer(Reader):
         ]
         return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
-    def _scores(self, table: pa.Table) -> np.ndarray:
-        if (primitives := self.about.get("primitives")) and len(table) >= shortcut.MIN_ROWS:
+    def scores(self, table: pa.Table) -> np.ndarray:
+        if (primitives := self.about["primitives"]) and len(table) >= shortcut.MIN_ROWS:
             parts = self.export.module.shortcut
             return shortcut.scores(parts, primitives, self.tensors(table), len(table))
         return self.run("serving_default", table, self.about["batch_rows"])["score"]
@@ -40,7 +40,7 @@ class Scorer(Reader):
         good, lines = block.good, np.union1d(block.lines, np.array(list(block.rejects), int))
         scores = np.full(len(lines), np.nan, np.float32)
         if good.any():
-            scores[np.searchsorted(lines, block.lines[good])] = self._scores(block.only(good).table)
+            scores[np.searchsorted(lines, block.lines[good])] = self.scores(block.only(good).table)
         errors = (
             [block.rejects.get(line) for line in lines.tolist()]
             if block.rejects
@@ -80,7 +80,7 @@ class Scorer(Reader):
             return {}
         parts, shares = self.run("explain", table, EXPLAIN_ROWS), {}
         adds = (parts["fields"] != 0) | parts["pairs"].any(1) | parts["pairs"].any(2)
-        adds &= parts.get("unknown", 0) == 0  # format 1 has no such output
+        adds &= parts.get("unknown", 0) == 0
         for (name, field), adding in zip(self.fields.items(), adds.T, strict=True):
             is_text = self.inputs.of.get(name) == name and field.reads in ("text", "list")
             given = adding[table[name].to_numpy() != ""] if is_text else adding[:0]
@@ -130,5 +130,5 @@ class Scorer(Reader):
         if kind.parts:
             return f"({', '.join(f'{part}: {self.shown(part, row)}' for part in kind.parts)})"
         source = self.inputs.of[name]
-        joined = kind.table in self.about.get("keys", {})
+        joined = kind.table in self.about["keys"]
         return f"that of {source} {row[source][:40]}" if joined else kind.shown(row[source])

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from pipeline.config import Config
 from pipeline.config.inputs import Inputs
-from pipeline.evaluation.report import describe as describe_model
 from pipeline.runs.ledger import Entry
 from pipeline.runtime.console import cell
 
@@ -19,8 +18,7 @@ FORMS = {
 
 def describe(config: Config, inputs: Inputs, signatures: Sequence[str], entry: Entry) -> str:
     """Users' text stands only in indented blocks, where Markdown leaves it alone."""
-    data, metrics = config.data, entry.metrics or {}
-    target = f"which {data.item!r} a {data.group!r} chooses" if data.implicit else repr(data.label)
+    metrics = entry.metrics or {}
     forms = [
         f"{name} ({kind.side}, column {kind.column!r}): {FORMS[kind.reads].format(kind=kind)}"
         for name, kind in inputs.kinds.items()
@@ -29,8 +27,8 @@ def describe(config: Config, inputs: Inputs, signatures: Sequence[str], entry: E
     rows = f"{entry.data.rows:,} rows of " if entry.data else ""
     sections = {
         "Model": [
-            describe_model(config),
-            f"predicts {target}",
+            config.description,
+            f"predicts {config.task.description}",
             f"signatures: {', '.join(signatures)}",
         ],
         "Inputs": forms,

@@ -11,14 +11,13 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
+from pipeline import migrations
 from pipeline.config import Config
 from pipeline.config.inputs import Inputs
 from pipeline.errors import UserError
 from pipeline.features.schema import Schema
 from pipeline.runs.run import Run
 from pipeline.runtime import files
-
-VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Export:
 
     @cached_property
     def about(self) -> dict[str, Any]:
-        return files.read_versioned(f"{self.folder}/assets.extra/export.json", VERSION)
+        return migrations.read(f"{self.folder}/assets.extra/export.json", "export")
 
     @cached_property
     def schema(self) -> Schema:
@@ -47,7 +46,7 @@ class Export:
 
     @cached_property
     def inputs(self) -> Inputs:
-        return Inputs(self.schema.settings, self.about.get("keys", {}))
+        return Inputs(self.schema.settings, self.about["keys"])
 
     @cached_property
     def loaded(self) -> tuple[tf.compat.v1.Session, Any]:

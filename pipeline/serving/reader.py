@@ -28,22 +28,21 @@ MANY_ROWS = 1000
 class Reader:
     """Of the export's inputs, or those of one `side`, and of columns to copy to the output."""
 
-    def __init__(self, config: Config, version: int | None = None, side: str | None = None) -> None:
-        self.export = Export.of(config, version)
-        self.folder, self.about = self.export.folder, self.export.about
-        self.choose_columns(config, self.export.schema, side)
+    def __init__(self, config: Config, export: Export, side: str | None = None) -> None:
+        self.export, self.folder, self.about = export, export.folder, export.about
+        self.choose_columns(config, export.schema, side)
 
     def choose_columns(self, config: Config, schema: Schema, side: str | None = None) -> None:
         self.data, self.fields = config.data, schema.settings
-        self.inputs = Inputs(self.fields, self.about.get("keys", {}))
+        self.inputs = Inputs(self.fields, self.about["keys"])
         self.kinds = self.inputs.side(side) if side else self.inputs.kinds
         # The config may have renamed a column since the export.
-        now = Inputs(schema.with_columns(config.fields), self.about.get("keys", {}))
+        now = Inputs(schema.with_columns(config.fields), self.about["keys"])
         sources = {name: now.kinds[now.of[field]].column for field, name in self.inputs.of.items()}
         self.columns = [replace(c, source=sources[c.name]) for c in columns_of(self.kinds)]
         self.keys: list[str] = []
         self.copy([self.data.key] if isinstance(self.data.key, str) else self.data.key or [])
-        if self.data.group and (config.train.ranks or side):
+        if self.data.group and (side or not config.task.predicts_label):
             self.copy([self.data.group])
 
     def copy(self, keys: Sequence[str]) -> None:
@@ -71,7 +70,7 @@ class Reader:
             absent, rows = absent_keys(chunk, self.columns)
             for column in (column for column in self.columns if column.source in absent):
                 problem = f"no row of {chunk.path} has the key {column.source!r}"
-                if rows >= MANY_ROWS and column.name in self.about.get("usual", ()):
+                if rows >= MANY_ROWS and column.name in self.about["usual"]:
                     raise UserError(
                         f"{problem}, which most training rows had. If that is right, give the "
                         "first row a null for it"

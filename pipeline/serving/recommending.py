@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import tensorflow as tf
 
 from pipeline.config import Config
@@ -20,6 +21,7 @@ from pipeline.reading.block import same_name
 from pipeline.reading.coded import plain
 from pipeline.runtime.console import say
 from pipeline.runtime.threads import ahead, one_blas_thread
+from pipeline.serving.exports import Export
 from pipeline.serving.reader import Reader
 
 TASK_USERS = 1 << 15
@@ -50,6 +52,11 @@ class Held:
     def is_dot_product(self) -> bool:
         return "item_vectors" in self._arrays
 
+    @cached_property
+    def named(self) -> np.ndarray:
+        """For each user, whether there is a name to list the recommendations under."""
+        return np.asarray(pc.not_equal(self["user_names"], ""))
+
     def users_of(self, names: pa.Array) -> np.ndarray:
         return Catalogue.of_keys(self["user_keys"], {}).index_of(
             fingerprint(as_tensor(names)).numpy()
@@ -62,8 +69,8 @@ _held = lru_cache(maxsize=1)(Held)
 class Recommender(Reader):
     """Small enough to send to a worker. A task is a range of known users, or a chunk of rows."""
 
-    def __init__(self, config: Config, k: int, include_seen: bool, version: int | None) -> None:
-        super().__init__(config, version, "context")
+    def __init__(self, config: Config, export: Export, k: int, include_seen: bool = False) -> None:
+        super().__init__(config, export, "context")
         if not hasattr(self.export.module, "retrieval"):
             raise UserError(
                 f"{self.folder} holds no catalogue. Name the items' column in data.item, and "
@@ -87,7 +94,7 @@ class Recommender(Reader):
             self.check_keys(pattern)
             return list(self.chunks(pattern))
         names, items = self.held["user_names"], len(self.held["item_names"])
-        if not len(names) or not names[0].as_py():
+        if not self.held.named.any():
             raise UserError(
                 "this model does not know its users by name, which takes a data.group that is also "
                 "a field. Give a file with a row for each user"
@@ -112,7 +119,7 @@ class Recommender(Reader):
                 {str(self.data.group): self.held["user_names"].take(users)}, self.rank(query, users)
             )
 
-        yield from self.in_batches(ranked, np.array(task))
+        yield from self.in_batches(ranked, np.array(task)[self.held.named[task.start : task.stop]])
 
     def for_block(self, block: Block) -> Iterator[pa.Table]:
         for line, reason in sorted(block.rejects.items()):

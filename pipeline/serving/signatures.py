@@ -96,7 +96,7 @@ class Signatures:
             root.for_rows = _trace(
                 lambda raw: retrieval.for_context(self._gather(raw, "context")), context
             )
-            if self.user:
+            if self.user and "context/ids" in retrieval.arrays:
                 places = [tf.TensorSpec([None], tf.int32, "places")]
                 root.for_users = _trace(lambda raw: retrieval.for_users(raw["places"]), places)
         if retrieval and self.model.split.is_dot_product:

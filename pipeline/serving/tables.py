@@ -5,7 +5,6 @@ import copy
 import numpy as np
 import tensorflow as tf
 
-from pipeline.config import registry
 from pipeline.features.keys import FIRST_OWNED, UNKNOWN
 from pipeline.features.schema import Schema
 from pipeline.model.model import Model
@@ -60,7 +59,7 @@ class ServedTables(tf.Module):
 
     def __init__(self, model: Model, precision: str) -> None:
         super().__init__()
-        table, optimizer = model.table, registry.optimizer(model.architecture.optimizer)
+        table, architecture = model.table, model.architecture
         kept, keys = np.ones(len(table), bool), {}
         for field in model.schema.fields:
             if field.key_set:
@@ -81,14 +80,14 @@ class ServedTables(tf.Module):
         )
         weights, factors = model.values_of(self.sources)
         used, self.used = weights.any(axis=1) | factors.any(axis=1), None
-        if optimizer.sparse or used.mean() < MIN_FILL:
+        if architecture.sparse or used.mean() < MIN_FILL:
             self.used = KeyIndex("used", {"ids": np.flatnonzero(used)})
             padding = [(FIRST_OWNED, 0), (0, 0)]
             weights, factors = (np.pad(part[used], padding) for part in (weights, factors))
         self.indexes = [each for each in (self.index, self.used) if each]
         self.keys = [each.keys for each in self.indexes]  # an index cannot track its own variable
         self.weights = StoredTable(weights, precision)
-        self.factors = StoredTable(factors, optimizer.factor_encoding or precision)
+        self.factors = StoredTable(factors, architecture.factor_encoding or precision)
 
     def __call__(self, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """The weights and factors of ids `(batch, slots)`."""
@@ -112,7 +111,7 @@ def as_served(model: Model, precision: str) -> Model:
     """The model with the numbers that an export of this precision holds."""
     if precision == "float32":
         return model
-    encodings = precision, registry.optimizer(model.architecture.optimizer).factor_encoding
+    encodings = precision, model.architecture.factor_encoding
     rounded = copy.copy(model)
     rounded.table = Table(len(model.table), model.head.linear_width, model.head.factor_width)
     for ids in model.table.live_ids_in_pieces("factors"):

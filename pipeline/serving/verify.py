@@ -20,6 +20,7 @@ from pipeline.reading.coded import plain
 from pipeline.reading.spelling import as_numbers
 from pipeline.reading.times import as_times
 from pipeline.runtime import listing
+from pipeline.serving import shortcut
 from pipeline.serving.exports import Export
 from pipeline.serving.requests import WARMUP, Request, made_up_rows, read_warmup, requests_for
 from pipeline.serving.side_tables import Prepared
@@ -70,12 +71,19 @@ def verify(export: Export, model: Model, config: Config, sides: Prepared) -> Non
         for signature in set(export.about["signatures"]) - {"retrieve", "context_vector"}:
             served = export.run(signature, requests[signature])["score"].ravel()
             flat = rows | first if signature == "candidates" else rows
-            expected = _scores(model, flat, inputs, sides)[: len(served)]
-            gap = np.abs(served - expected).max()
-            if not gap <= TOLERANCE * max(1, np.abs(expected).max()):
-                raise _refusal(f"its {signature} scores are up to {gap:.2g} from the model's")
+            _compare(signature, served, _scores(model, flat, inputs, sides)[: len(served)])
+        if primitives := export.about["primitives"]:  # as `predict` scores many rows
+            tensors = {name: tf.constant(cells) for name, cells in rows.items()}
+            served = shortcut.scores(export.module.shortcut, primitives, tensors, count)
+            _compare("batch", served, _scores(model, rows, inputs, sides))
     except tf.errors.OpError as error:
         raise _refusal(f"a request failed: {error.message[:300]}") from None
+
+
+def _compare(name: str, served: np.ndarray, expected: np.ndarray) -> None:
+    gap = np.abs(served - expected).max()
+    if not gap <= TOLERANCE * max(1, np.abs(expected).max()):
+        raise _refusal(f"its {name} scores are up to {gap:.2g} from the model's")
 
 
 def _scores(model: Model, rows: Request, inputs: Inputs, sides: Prepared) -> np.ndarray:

@@ -11,8 +11,9 @@ from fm_layers.head import Gathered, Reduced
 from pipeline.features import vector
 from pipeline.model import kernels
 from pipeline.model.primitives import Array, Slots
-from pipeline.model.table import VALUES, aligned_zeros
+from pipeline.model.table import VALUES
 from pipeline.runtime import xla
+from pipeline.runtime.simd import aligned_zeros
 from pipeline.training.objectives.base import Batch, Objective
 from pipeline.training.updates import Shard, Updater
 
@@ -80,7 +81,7 @@ class BatchRunner:
             {of: each[of][:count] for of in each} for each in (self.rows, self.gradients)
         )
         penalties, noise = self.updater.penalties(self.ids, self.uses)
-        if 1 in self.updater.priors.parts:
+        if self.updater.learned_l2.learns_factors:
             start = hash(tuple(self.seed.tolist())) % NOISE_ROWS
             kernels.add_noise(rows["factors"], noise, self.noise, start)
         for kernel, buffer in zip(self.kernels, self.buffers, strict=True):

@@ -3,9 +3,9 @@
 import numpy as np
 
 from pipeline.model.table import VALUES
+from pipeline.runtime.cluster import Cluster
 from pipeline.runtime.libraries import compiled
 from pipeline.runtime.simd import AHEAD, prefetch
-from pipeline.training.cluster import Cluster
 from pipeline.training.updates import Updater
 
 Array = np.ndarray
@@ -30,7 +30,7 @@ class Merger:
         )
         self.dense = [
             updater.model.dense,
-            *(updater.state[f"{part}_state"][0] for part in updater.dense),
+            *(state[0] for state in updater.dense_state.values()),
         ]
         self.busy_ids = np.zeros(0, np.int32)
         updater.before_use = self.touch
@@ -66,9 +66,9 @@ class Merger:
             self.updater.start(message["ids"])
         for part in VALUES:
             self._merge_rows(part, messages)
-        if "waiting_since" in self.table.arrays:
+        if self.updater.train.table_l2:
             for message in messages:
-                self.table.arrays["waiting_since"][message["ids"]] = self.updater.steps
+                self.updater.last_l2_step[message["ids"]] = self.updater.steps
 
     def _merge_dense(self, messages: list[dict[str, Array]]) -> None:
         taken, numbers = np.transpose([message["steps"] for message in messages])

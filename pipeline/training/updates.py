@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.config import Config
-from pipeline.model.model import Model
+from pipeline.model.checkpoints import State
 from pipeline.model.table import VALUES
 from pipeline.runtime.libraries import compiled
 from pipeline.runtime.simd import AHEAD, prefetch
 from pipeline.training.optimizers.adam import Adam
-from pipeline.training.priors import Priors
+from pipeline.training.regularization import NOISE, LearnedL2
 
 FIRST_ID, NO_PENALTY = np.zeros(1, np.int32), np.zeros(1, np.float32)
 WARMUP_STEPS = 200
@@ -37,10 +37,12 @@ class Updater:
     """The optimizers and their state. Dense weights always use Adam, except the bias."""
 
     def __init__(
-        self, model: Model, config: Config, rows: int, batch_size: int, workers: int
+        self, state: State, config: Config, rows: int, batch_size: int, workers: int
     ) -> None:
+        model = state.model
         self.model, self.table, self.config, self.train = model, model.table, config, config.train
-        self.steps, self.steps_per_epoch = np.zeros(1, np.int64), -(-rows // (batch_size * workers))
+        self.steps = state.add("steps", np.zeros(1, np.int64))
+        self.steps_per_epoch = -(-rows // (batch_size * workers))
         self.warm_up = max(WARMUP_STEPS // workers, 1)
         self.before_use: Callable[[np.ndarray], None] | None = None
         # A large batch of wide rows needs smaller steps until the accumulators have grown.
@@ -55,21 +57,28 @@ class Updater:
         assert model.variables[0] is model.head.bias
         trainable = model.dense[None, : model.trainable]
         self.dense = {"bias": trainable[:, :1], "dense": trainable[:, 1:]}
-        self.priors = Priors(
-            model, self.train.learned_penalties or [], rows, config.model.entry.pair_prior
-        )
-        dense_l2 = config.model.entry.dense_l2 if 1 in self.priors.parts else 0
+        spec, learned = config.model.entry, self.train.learned_penalties or []
+        self.learned_l2 = LearnedL2(state, learned, rows, spec.pair_prior)
+        dense_l2 = spec.dense_l2 if self.learned_l2.learns_factors else 0
         self.dense_l2 = np.array([dense_l2 / self.steps_per_epoch], np.float32)
         self.given_l2 = np.array([self.train.linear_l2 or 0, self.train.l2 or 0], np.float32)
-        self.state = {"steps": self.steps} | self.priors.state
-        for part, rule in self.rules.items():
-            width = rule.state_width((self.table.arrays | self.dense)[part].shape[1])
-            if part in self.dense:
-                self.state[f"{part}_state"] = np.zeros((1, width), np.float32)
-            else:
-                self.table.add(f"{part}_state", width)
+        self._declare(state)
+
+    def _declare(self, state: State) -> None:
+        for part in VALUES:
+            width = self.rules[part].state_width(self.table.arrays[part].shape[1])
+            state.add_per_id(f"{part}_state", width)
+        self.dense_state = {
+            part: np.zeros((1, self.rules[part].state_width(values.shape[1])), np.float32)
+            for part, values in self.dense.items()
+        }
+        state.add("bias_state", self.dense_state["bias"])
+        adam = self.dense_state["dense"][0]  # two moments of all but the bias, and a step count
+        for name, moment in zip(("means", "squares"), adam[:-1].reshape(2, -1), strict=True):
+            state.add_dense(f"dense_{name}", moment, start=1)
+        state.add("dense_steps", adam[-1:])
         if self.train.table_l2:
-            self.table.add("waiting_since", 1, np.int64)
+            self.last_l2_step = state.add_per_id("last_l2_step", 1, np.int64, inherited=False)
 
     def begin(self, epoch: int, scale: float = 1) -> None:
         """An adaptive optimizer's first steps are its largest, and every common feature of a
@@ -95,8 +104,8 @@ class Updater:
 
     def penalties(self, ids: np.ndarray, uses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The L2 on these ids' weights and on their factors in one step, and their noise."""
-        found = _times_uses(self.priors.by_id, ids, uses, self.given_l2)
-        return found[:2], found[2]
+        found = _times_uses(self.learned_l2.by_id, ids, uses, self.given_l2)
+        return found[:NOISE], found[NOISE]
 
     def apply_dense(self, changes: np.ndarray) -> Step:
         """The first part of a step."""
@@ -112,8 +121,8 @@ class Updater:
     def apply(self, shard: Shard, step: Step) -> None:
         ids, l2 = shard.ids, shard.factors_l2
         if self.train.table_l2:
-            # Every id owes its share on every step, and pays when it is next in a batch.
-            paid_until = self.table.arrays["waiting_since"]
+            # Lazy L2: apply the decay that has accumulated since a row was last used.
+            paid_until = self.last_l2_step
             waited = (step.number - paid_until[ids, 0]) / self.steps_per_epoch
             l2 += self.train.table_l2 * np.minimum(waited, 1) * (shard.uses > 0)
             paid_until[ids] = step.number
@@ -121,9 +130,9 @@ class Updater:
         self._apply(step, "factors", ids, shard.factors, l2)
         step.rules["factors"].after_update(self.table, ids)
 
-    def squared_gradients(self) -> list[np.ndarray]:
+    def squared_gradients(self) -> dict[str, np.ndarray]:
         """For the weights and the factors, each id's sum so far, as a mean over its numbers."""
-        return [self.rules[part].squared_gradients(self.arrays(part)[1]) for part in VALUES]
+        return {part: self.rules[part].squared_gradients(self.arrays(part)[1]) for part in VALUES}
 
     def _apply(
         self, step: Step, part: str, ids: np.ndarray, gradients: np.ndarray, l2: np.ndarray
@@ -134,7 +143,7 @@ class Updater:
     def arrays(self, part: str) -> tuple[np.ndarray, np.ndarray]:
         """A part's values and state."""
         if part in self.dense:
-            return self.dense[part], self.state[f"{part}_state"]
+            return self.dense[part], self.dense_state[part]
         return self.table.arrays[part], self.table.arrays[f"{part}_state"]
 
 
@@ -148,5 +157,5 @@ def _times_uses(
         prefetch(learned, ids[min(index + 3 * AHEAD, len(ids) - 1)])
         for part in range(2):
             found[part, index] = uses[index] * (given[part] + learned[row, part])
-        found[2, index] = learned[row, 2]
+        found[NOISE, index] = learned[row, NOISE]
     return found

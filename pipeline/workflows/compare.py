@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -9,22 +11,22 @@ import pandas as pd
 
 from pipeline.config import Config
 from pipeline.config.loading import changed
-from pipeline.config.variants import BASELINE, variant
-from pipeline.errors import UserError
-from pipeline.evaluation import charts, metrics, report
-from pipeline.evaluation.metrics import Scored
+from pipeline.errors import UserError, Withheld
+from pipeline.evaluation import charts, report
+from pipeline.evaluation.comparison import Comparison
+from pipeline.evaluation.held_out import held_out_scores
 from pipeline.evaluation.report import Panel
-from pipeline.evaluation.scoring import score_split
-from pipeline.model.checkpoints import Trained
+from pipeline.lifecycle import steps
+from pipeline.lifecycle.evaluate import evaluate
+from pipeline.lifecycle.plan import Plan, first_training, planning
+from pipeline.lifecycle.publish import write_version
 from pipeline.runs.layout import RunFolder
 from pipeline.runtime import files
 from pipeline.runtime.console import say
 from pipeline.serving.exports import Export
 from pipeline.serving.requests import made_up_rows
-from pipeline.stages import Stages
-from pipeline.workflows.planning import Plan, first_training, planning
+from pipeline.workflows.variants import BASELINE, variant
 
-RESAMPLES = 100
 REQUESTS = 200
 TABLE_NOTE = (
     "Best on validation first. An interval that spans 0 is no clear difference. Latency is for one "
@@ -35,50 +37,47 @@ TABLE_NOTE = (
 def compare_models(config: Config, models: Sequence[str]) -> pd.DataFrame:
     """One row per model, the best on validation first."""
     config = first_training(config)
-    if not (
-        config.data.test or config.data.split.test
-    ):  # no other rows could tell the models apart
-        config = changed(config, {"train.learn_validation": False})
     configs = {name: variant(config, name) for name in dict.fromkeys([BASELINE, *models])}
-    watched, lines, histories = config.train.watched, [], {}
-    scored: dict[str, Scored] = {}
+    task, lines, histories, predictions = config.task, [], {}, {}
+    monitor = task.monitor.name
+    keys = dict.fromkeys([monitor, *(metric.name for metric in [*task.metrics.values()][:2])])
     with planning(config, build=True) as planner:
-        base = planner.afresh()
+        base = planner.from_scratch()
         records = base.needed_records()
         if not records.rows("validation"):
             raise UserError("compare picks by the validation rows, and there are none")
-        splits = [split for split in ("validation", "test") if records.rows(split)]
+        *_, split = splits = records.held_out
         for name, candidate in configs.items():
-            say("compare", f"{name}: {report.describe(candidate)}")
-            trained, results, export = _run_on(candidate, base)
-            history = trained.progress.history
-            histories[name] = [entry["validation"][watched] for entry in history]
-            scored[name] = score_split(trained.model, records, splits[-1], candidate)
-            keys = dict.fromkeys([watched, *map(config.train.metric_key, config.metrics[:2])])
+            say("compare", f"{name}: {candidate.description}")
+            plan, results, latency = _run_on(candidate, base)
+            if not (scores := held_out_scores(plan.trained, split, candidate)):
+                raise UserError(f"{plan.trained.folder} has no saved scores. Delete that run")
+            predictions[name], history = scores.model, plan.trained.progress.history
+            histories[name] = [epoch["validation"][monitor] for epoch in history]
             lines.append(
                 {"model": name}
                 | {f"{split} {key}": results[split][key] for split in splits for key in keys}
                 | {
                     "parameters": results["train"]["parameters"],
-                    "train s": sum(entry["seconds"] for entry in history),
-                    "latency us": _latency(export),
+                    "train s": sum(epoch["seconds"] for epoch in history),
+                    "latency us": latency,
                 }
             )
         table = pd.DataFrame(lines).dropna(axis=1, how="all")
-        table = table.sort_values(
-            f"validation {watched}", ascending=metrics.lower_is_better(watched), ignore_index=True
-        )
-        best, split = table["model"][0], splits[-1]
-        gaps = [difference(scored[n], scored[best], config) for n in table.model[1:]]
-        intervals = ["picked", *(f"{gap:+.4f} ± {width:.4f}" for gap, width in gaps)]
-        table.insert(len(table.columns) - 3, f"{split} {watched} minus {best}'s (95%)", intervals)
+        ascending = not task.monitor.higher_is_better
+        table = table.sort_values(f"validation {monitor}", ascending=ascending, ignore_index=True)
+        best, *others = table["model"]
+        gaps = (Comparison(task.monitor, predictions[name], predictions[best]) for name in others)
+        intervals = [f"{c.candidate - c.reference:+.4f} ± {c.noise(1.96):.4f}" for c in gaps]
+        title = f"{split} {monitor} minus {best}'s (95%)"
+        table.insert(len(table.columns) - 3, title, ["picked", *intervals])
         panels = [
             Panel("Models", TABLE_NOTE, table),
-            Panel("Learning curves", "On the validation rows.", charts.curves(histories, watched)),
-            *report.score_panels(config, scored, results[split]),
+            Panel("Learning curves", "On the validation rows.", charts.curves(histories, monitor)),
+            *report.score_panels(config, predictions, results[split]),
             *report.data_panels(records),
         ]
-    figures = {name: float(table[name][0]) for name in table if name.endswith(f" {watched}")}
+    figures = {name: float(table[name][0]) for name in table if name.endswith(f" {monitor}")}
     title, subtitle = f"{config.name}: comparison", f"{len(table)} models on the same rows"
     page = report.render(title, subtitle, {"picked": best} | figures, panels)
     files.write_bytes(path := RunFolder.of(config).comparison, page.encode())
@@ -86,39 +85,23 @@ def compare_models(config: Config, models: Sequence[str]) -> pd.DataFrame:
     return table
 
 
-def _run_on(config: Config, base: Plan) -> tuple[Trained, dict[str, Any], Export]:
-    """As `xfm run`, on the records of `base`. A model that is now updated daily stays served."""
+def _run_on(config: Config, base: Plan) -> tuple[Plan, dict[str, Any], int]:
+    """As `xfm run`, on the records of `base`. Also returns the metrics and the latency."""
     records = base.needed_records()
     if base.parent:
         config = changed(config, {"data.frozen_schema": f"{records.folder}/schema.json"})
-    with planning(config, build=False) as planner:
+    with planning(config, build=False) as planner, TemporaryDirectory() as scratch:
         entry = planner.entry(config, records, base.entry.inputs, None)
-        stages = Stages(planner, lambda: Plan(planner.run, config, entry, records))
-        if stages.run.has_updates or stages.run.withdrawn_version(entry):
-            stages.train()
-            results = stages.evaluate(again=False)
-        else:
-            results = stages.all()
-        return stages.plan.trained, results, Export.of(config)
-
-
-def difference(one: Scored, other: Scored, config: Config) -> tuple[float, float]:
-    """`one`'s metric minus `other`'s, and the half-width of its 95% interval.
-
-    A paired bootstrap: both models get the same resample, of whole groups where there are any.
-    """
-    key, random = config.train.watched, np.random.default_rng(0)
-    groups = np.arange(len(one.labels)) if one.groups is None else one.groups
-    units = np.unique(groups, return_inverse=True)[1]
-
-    def gap(weights: np.ndarray) -> float:
-        resampled = (each._replace(weights=weights) for each in (one, other))
-        values = [metrics.metric(key, each, config) for each in resampled]
-        return float(np.subtract(*np.array(values, float)))
-
-    draws = (random.exponential(size=units.max() + 1)[units] for _ in range(RESAMPLES))
-    gaps = [gap(one.weights * draw) for draw in draws]
-    return gap(one.weights), 1.96 * float(np.std(gaps, ddof=1))
+        plan = planner.exclusive(lambda: Plan(planner, config, entry, records))
+        steps.train(plan)
+        results, folder = evaluate(plan), None
+        # A model that is now updated daily stays served, and a useless one is still compared.
+        if not (plan.run.has_updates or plan.run.withdrawn_version(entry)):
+            with suppress(Withheld):
+                folder = steps.ensure_exported(plan)
+        if not folder:
+            write_version(plan, folder := f"{scratch}/export")
+        return plan, results, _latency(Export(folder))
 
 
 def _latency(export: Export) -> int:

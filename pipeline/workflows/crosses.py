@@ -6,8 +6,6 @@ import numpy as np
 import pandas as pd
 
 from pipeline.config import Config
-from pipeline.evaluation.metrics import scores_and_labels
-from pipeline.evaluation.scoring import as_scored, evenly_spaced
 from pipeline.evaluation.tables import field_importance
 from pipeline.features.cross import can_be_crossed
 from pipeline.features.records import Records, concatenate, take
@@ -63,12 +61,12 @@ class Errors:
     the square of how many standard errors that step is worth on the validation rows."""
 
     def __init__(self, model: Model, records: Records, config: Config) -> None:
-        train, validation = (evenly_spaced(records, s, ROWS)[0] for s in ("train", "validation"))
+        train, validation = (records.sample(s, ROWS) for s in ("train", "validation"))
         rows, self.count = concatenate([train, validation]), len(train["ids"])
-        scored = as_scored(model, model.logits(rows), rows, config)
-        scores, labels = scores_and_labels(scored, config)
+        scored = config.task.from_logits(model, model.logits(rows), rows)
+        scores, labels = config.task.scores_and_labels(scored)
         weights = scored.weights / scored.weights.mean()
-        self.curvatures = weights * (scores * (1 - scores) if config.objective.binary else 1)
+        self.curvatures = weights * config.task.residual_variance(scores)
         self.slopes = weights * (labels - scores)
         self.sizes: dict[Parts, int] = {}
         schema, sample = model.schema, take(validation, slice(2048))

@@ -2,8 +2,8 @@
 
 from pipeline.config import Config
 from pipeline.config.section import require
-from pipeline.training.objectives.base import LIST_METRICS, Objective
-from pipeline.training.optimizers.als import ALS
+from pipeline.tasks.retrieval import LONG_LIST, Retrieval
+from pipeline.training.objectives.base import Objective
 
 
 class WholeCatalogue(Objective):
@@ -12,8 +12,8 @@ class WholeCatalogue(Objective):
     Hu, Koren and Volinsky 2008, "Collaborative Filtering for Implicit Feedback Datasets".
     """
 
-    ranks = implicit = True
-    solver, own_metric = ALS, LIST_METRICS[-1]  # a long list tells penalties apart with less noise
+    task, trainer = Retrieval, "als"
+    own_metric = f"ndcg@{LONG_LIST}"  # a long list tells penalties apart with less noise
 
     @classmethod
     def check(cls, config: Config) -> None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from pipeline.errors import UserError
 from pipeline.features.records import FEATURES, Records, Rows
 from pipeline.runtime.libraries import Deferred, tf
+from pipeline.tasks.base import Task
+from pipeline.tasks.metrics import Metric
 
 if TYPE_CHECKING:
     from fm_layers.head import Gathered, Reduced
@@ -20,8 +22,6 @@ else:
 
 
 NARROW_ROW = 10
-LONG_LIST = 100
-LIST_METRICS = ("ndcg", "recall", "mrr", f"ndcg@{LONG_LIST}")  # of implicit data
 
 
 class Batch(NamedTuple):
@@ -30,7 +30,7 @@ class Batch(NamedTuple):
 
 
 class Objective:
-    """A loss, with its link, metrics and defaults. By default rows are independent of each other.
+    """A loss for a task. By default rows are independent of each other.
 
     The class describes the objective to the config, the metrics and the export. An instance cuts
     a window of rows into batches, and gives a batch's loss: summed, not averaged. To add one,
@@ -52,12 +52,13 @@ class Objective:
                 return abs(outputs - labels)
     """
 
-    own_metric = "ndcg"  # what early stopping follows; unless it `ranks`, from `row_losses`
-    binary = False  # labels are two classes, and scores are probabilities
-    ranks = False  # scores only order the rows of a group
-    implicit = False  # it learns from positives alone
+    task: type[Task] = Task  # what its labels mean
+    own_metric = "ndcg"  # what early stopping follows
+    row_losses: Any = None  # from scores and labels; their mean defines `own_metric`
+    loss_is_own_metric = False  # so that the two can be shown side by side
+    compares_rows = False  # whether its loss sets the rows of a batch against each other
     on_implicit_data: type[Objective] | None = None  # its form for that, if it has another
-    solver: type | None = None  # the `Optimizer` that fits it, if gradient descent does not
+    trainer = "sgd"  # in `config/registry.py`
     default_sampler: str | None = None
     targets: tuple[str, ...] = ("label", "weight")
     needs_slots = False  # whether the loss needs each slot's vector, and not just primitives
@@ -74,36 +75,19 @@ class Objective:
         return True
 
     @classmethod
-    def metrics(cls, config: Config) -> list[str]:
-        if cls.implicit:
-            return list(LIST_METRICS)
-        of_lists = ["gauc", "ndcg", "mrr"] if config.data.group else []
-        return [*([] if cls.ranks else [cls.own_metric]), "auc", *of_lists]
+    def metrics(cls, config: Config) -> Sequence[str | Metric]:
+        """Those to report: by name, or as objects that define new ones."""
+        return cls.task.metric_names(config)
 
     @classmethod
     def start(cls, labels: dict[str, Any], config: Config) -> tuple[float, float]:
         """The scale and offset of an untrained model's logit, from the data report's `labels`."""
-        one_class = cls.binary and labels["positive_share"] in (0, 1)
-        if not cls.implicit and (one_class or labels["label_min"] == labels["label_max"]):
-            raise UserError(
-                f"every training row has the same {config.data.label!r}: there is nothing to "
-                "learn. For a log of positives alone, see data.implicit"
-            )
-        return 1, 0
+        return cls.task.start(labels, config)
 
     @classmethod
-    def check_records(cls, records: Records, config: Config) -> None:
-        """Raise UserError if nothing useful can be learned from these."""
-
-    @staticmethod
-    def link(logits: tf.Tensor, label_range: tuple[float, float]) -> tf.Tensor:
+    def link(cls, logits: tf.Tensor, label_range: tuple[float, float]) -> tf.Tensor:
         """From logit to served score."""
-        return tf.identity(logits)
-
-    @staticmethod
-    def row_losses(outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """`outputs` are logits if the objective is `binary`, and otherwise scores."""
-        raise NotImplementedError
+        return cls.task.link(logits, label_range)
 
     @staticmethod
     def from_mean_loss(mean: float) -> float:

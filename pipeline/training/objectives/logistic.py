@@ -6,29 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.config import Config
 from pipeline.runtime.libraries import fm_layers, tf
+from pipeline.tasks.binary import Binary
 from pipeline.training.objectives.base import Objective
 
 
 class Logistic(Objective):
     """L = softplus(-y s), where y is +1 for a positive label and otherwise -1."""
 
-    own_metric, binary = "logloss", True
-
-    @classmethod
-    def start(cls, labels: dict[str, Any], config: Config) -> tuple[float, float]:
-        super().start(labels, config)
-        odds = labels["positive_share"] / (1 - labels["positive_share"])
-        return 1, np.log(odds * config.data.keep_negatives)
-
-    @staticmethod
-    def link(logits: tf.Tensor, label_range: tuple[float, float]) -> tf.Tensor:
-        return tf.sigmoid(logits)
-
-    @staticmethod
-    def row_losses(outputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        return np.logaddexp(0, np.where(labels > 0, -outputs, outputs))
+    task, own_metric, loss_is_own_metric = Binary, "logloss", True
 
     def prepare(self) -> None:
         if self.config.train.robust:

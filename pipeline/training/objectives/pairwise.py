@@ -8,9 +8,9 @@ import numpy as np
 
 from pipeline.config import Config
 from pipeline.config.section import require
-from pipeline.errors import UserError
-from pipeline.features.records import Records, Rows
+from pipeline.features.records import Rows
 from pipeline.runtime.libraries import fm_layers, tf
+from pipeline.tasks.ranking import Ranking
 from pipeline.training.objectives.base import Batch, Objective
 from pipeline.training.objectives.sampled_pairs import SampledPairs
 
@@ -18,7 +18,7 @@ from pipeline.training.objectives.sampled_pairs import SampledPairs
 class Pairwise(Objective):
     """Whole groups, packed end to end. One longer than a batch is cut at random."""
 
-    ranks, targets = True, ("label", "weight", "list")
+    task, compares_rows, targets = Ranking, True, ("label", "weight", "list")
     on_implicit_data: type[Objective] = SampledPairs
     pair_loss = "PairwiseLoss"  # in fm_layers
 
@@ -30,16 +30,6 @@ class Pairwise(Objective):
             (data.validation and data.test) or data.split_by == "group" or config.group_is_field,
             f"objective {config.train.objective} needs whole groups: write `data.split.by: group`, "
             "or give validation and test files",
-        )
-
-    @classmethod
-    def check_records(cls, records: Records, config: Config) -> None:
-        for rows in records.stream("train"):  # a group's rows are stored together
-            if ((np.diff(rows["group"]) == 0) & (np.diff(rows["label"]) != 0)).any():
-                return
-        raise UserError(
-            f"there is no pair to rank: no {config.data.group!r} has two training rows with "
-            "different labels. data.group must name a column that a list's rows share"
         )
 
     def plan(self, window: Rows, random: np.random.Generator) -> list[np.ndarray]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.features.records import Rows, concatenate
 from pipeline.runtime.libraries import fm_layers, tf
+from pipeline.tasks.retrieval import Retrieval
 from pipeline.training.objectives.base import Batch, Objective
 
 REDRAWS = 32
@@ -20,7 +21,7 @@ class SampledPairs(Objective):
     Lambda Surrogates".
     """
 
-    ranks = implicit = True
+    task, compares_rows = Retrieval, True
     default_sampler, targets = "uniform", ("weight", "pair_weight")
 
     def prepare(self) -> None:

@@ -10,14 +10,15 @@ from pipeline.config import Config
 from pipeline.config.section import require
 from pipeline.features.records import Rows
 from pipeline.runtime.libraries import tf
-from pipeline.runtime.process import import_tfrs
+from pipeline.runtime.process import tensorflow_recommenders
+from pipeline.tasks.retrieval import Retrieval
 from pipeline.training.objectives.base import Batch, Objective
 
 
 class Softmax(Objective):
     """Each positive against the other items of its batch, corrected for their popularity."""
 
-    ranks = implicit = needs_slots = True
+    task, compares_rows, needs_slots = Retrieval, True, True
     targets = ("weight", "item", "popularity")
 
     @classmethod
@@ -28,8 +29,9 @@ class Softmax(Objective):
         assert self.model.feedback
         self.catalogue = self.model.feedback.catalogue
         self.popularity = self.catalogue.counts.clip(1) / self.catalogue.counts.sum()
-        task = import_tfrs().tasks.Retrieval(remove_accidental_hits=True)
-        self.task = tf.function(task)  # it needs AutoGraph, which the step itself does without
+        with tensorflow_recommenders() as tfrs:
+            retrieval = tfrs.tasks.Retrieval(remove_accidental_hits=True)
+        self.softmax = tf.function(retrieval)  # it needs AutoGraph, which the step does without
 
     def batch(self, window: Rows, picks: np.ndarray, seed: tuple[int, ...]) -> Batch:
         batch = super().batch(window, picks, seed)
@@ -41,7 +43,7 @@ class Softmax(Objective):
     def loss(self, rows: Any, targets: dict[str, tf.Tensor]) -> tf.Tensor:
         split = self.model.split
         context, items = split.sides(rows)
-        return self.task(
+        return self.softmax(
             split.context_vectors(context),
             split.item_vectors(items),
             sample_weight=targets["weight"],

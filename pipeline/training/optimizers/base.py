@@ -10,8 +10,7 @@ from pipeline.runtime.threads import THREADS
 
 if TYPE_CHECKING:
     from pipeline.config import Config, TrainConfig
-    from pipeline.config.variants import SearchSpace
-    from pipeline.features.schema import Schema
+    from pipeline.config.search import SearchSpace
     from pipeline.model.model import Model
     from pipeline.model.table import Table
 
@@ -28,53 +27,7 @@ THREAD_WORK = (
 )
 
 
-class Optimizer:
-    """A way to fit a model, as the config, the metrics and the export see it.
-
-    Write a `RowOptimizer` or a `Solver`, and name it as `module:Class` or in `config/registry.py`.
-    """
-
-    calibrated = True  # if not, probabilities are recalibrated on the validation rows
-    plain_fm_only = False
-    takes_vectors = True
-    learns_penalties = False  # a `RowOptimizer` that has `squared_gradients`
-    sparse = False  # the export leaves out ids whose numbers are all zero
-    factor_encoding: str | None = None  # how the export stores factors, whatever its precision
-
-    @classmethod
-    def check(cls, config: Config) -> None:
-        """Raise ValueError if the config does not suit the optimizer."""
-
-    @staticmethod
-    def interaction(dim: int, schema: Schema) -> dict[str, Any]:
-        """The `layer`, `options` and `dim` that hold what it learns, if not the config's."""
-        return {}
-
-    @staticmethod
-    def default_dim(usual: int, schema: Schema, rows: int) -> int:
-        return usual
-
-    @classmethod
-    def defaults(cls, config: Config, model: Model, rows: int) -> dict[str, Any]:
-        """By dotted key, values for settings that the config may have left unset."""
-        return {}
-
-    @classmethod
-    def search(cls, space: SearchSpace) -> None:
-        """Choose the settings that `xfm tune` varies."""
-
-    @staticmethod
-    def state_width(width: int) -> int:
-        """How many numbers of state, all zero at first, an id with `width` numbers needs."""
-        return 0
-
-    @staticmethod
-    def figures(table: Table) -> dict[str, float]:
-        """What it adds to the metrics under `train`."""
-        return {}
-
-
-class RowOptimizer(Optimizer):
+class RowOptimizer:
     """Gradient descent that touches only the ids in a batch. Keras's visits a whole table.
 
     Args:
@@ -90,6 +43,8 @@ class RowOptimizer(Optimizer):
     """
 
     rate_divisor, rate_range = 1, (0.01, 0.7)  # the default rate is AdaGrad's over the first
+    learns_penalties = False  # whether it has `squared_gradients`, from which L2 is learned
+    sparse = False  # the export leaves out ids whose numbers are all zero
 
     def __init__(self, train: TrainConfig, part: str, scale: float = 1, damping: float = 1) -> None:
         self.train, self.part, self.damping = train, part, damping
@@ -118,15 +73,42 @@ class RowOptimizer(Optimizer):
     def after_update(self, table: Table, ids: Array) -> None:
         """Called on the factors' instance, whenever these ids' weights and factors have changed."""
 
+    @staticmethod
+    def state_width(width: int) -> int:
+        """How many numbers of state, all zero at first, an id with `width` numbers needs."""
+        return 0
+
+    @staticmethod
+    def figures(table: Table) -> dict[str, float]:
+        """What it adds to the metrics under `train`."""
+        return {}
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        """Raise ValueError if the config does not suit the optimizer."""
+
+    @classmethod
+    def learned_penalties(cls, config: Config) -> list[str]:
+        """The parts whose L2 is learned: by default, those for which none is given."""
+        train = config.train
+        if train.learned_penalties is not None:
+            return list(train.learned_penalties)
+        given = {"weights": [train.linear_l2], "factors": [train.l2, train.table_l2]}
+        can_learn = cls.learns_penalties and not config.objective.compares_rows
+        return [part for part in given if can_learn and set(given[part]) == {None}]
+
     @classmethod
     def defaults(cls, config: Config, model: Model, rows: int) -> dict[str, Any]:
+        """By dotted key, values for settings that the config may have left unset."""
         entry, train = config.model.entry, config.train
         wanted = 2 ** int(
             np.log2(max(rows / MIN_STEPS, np.clip(rows / FEWEST_STEPS, *SMALL_BATCHES)))
         )
         # Gradients are as many steps old as there are threads, so more threads take smaller steps.
         limit = model.step_limit // (2 if (train.threads or THREADS) > 4 else 1)
-        batch_size = train.batch_size or (LIST_BATCH if train.ranks else int(min(wanted, limit)))
+        batch_size = train.batch_size or (
+            LIST_BATCH if config.objective.compares_rows else int(min(wanted, limit))
+        )
         work = batch_size * len(model.head.fields) * (model.head.factor_width + 1)
         work += batch_size * model.trainable // 50
         usual = {
@@ -144,11 +126,7 @@ class RowOptimizer(Optimizer):
         """All of a row's values move its score at once, so wider rows need smaller steps, unless
         the log is so small that it has few. Where no penalty is learned, L2 is paid on every
         occurrence, so more rows need less of it."""
-        train = config.train
-        given = {"weights": [train.linear_l2], "factors": [train.l2, train.table_l2]}
-        learns = cls.learns_penalties and not train.ranks and model.schema.version > 1
-        learned = [part for part in given if learns and set(given[part]) == {None}]
-        root = model.row_width**0.5
+        learned, root = cls.learned_penalties(config), model.row_width**0.5
         if "factors" not in learned:
             rate, l2 = min(0.3 / root, 0.1) / cls.rate_divisor, min(2 / rows**0.5, 0.02)
             return {"train.learned_penalties": learned, "train.learning_rate": rate, "train.l2": l2}
@@ -162,6 +140,7 @@ class RowOptimizer(Optimizer):
 
     @classmethod
     def search(cls, space: SearchSpace) -> None:
+        """Choose the hyperparameters that `xfm tune` varies."""
         space.number("train.learning_rate", *cls.rate_range)
         space.choice("train.average", {"0": 0.0, "0.8": 0.8})
         if space.has_factors:

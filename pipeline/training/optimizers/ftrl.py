@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.config import Config
+from pipeline.config.search import SearchSpace
 from pipeline.config.section import require
-from pipeline.config.variants import SearchSpace
 from pipeline.model.table import Table
 from pipeline.runtime.libraries import compiled
 from pipeline.runtime.simd import AHEAD, prefetch

@@ -1,0 +1,46 @@
+"""A config as plain data, and the parts of it that identify records and trainings."""
+
+from typing import Any
+
+from pipeline.config.root import Config
+from pipeline.runtime import files
+
+Settings = dict[str, Any]
+
+
+def asked_for(config: Config) -> Settings:
+    """Only keys that differ from their defaults, which a later release may change."""
+    return config.model_dump(exclude_defaults=True)
+
+
+def model_settings(settings: Settings) -> tuple[Settings, Settings]:
+    """The model and how it is fitted, whatever it starts from."""
+    train = settings.get("train", {})
+    fitting = {key: train[key] for key in train if key not in ("continue_from", "init_from")}
+    return settings.get("model", {}), fitting
+
+
+def data_settings(settings: Settings) -> tuple[Settings, Settings]:
+    """How rows are read, split and encoded, wherever their files are."""
+    ignored = ("train", "validation", "test", "key", "frozen_schema")
+    data = {key: value for key, value in settings["data"].items() if key not in ignored}
+    if tables := data.get("tables"):
+        data["tables"] = {name: table | {"path": None} for name, table in tables.items()}
+    return data, settings.get("fields", {})
+
+
+def file_patterns(settings: Settings) -> dict[str, list[str]]:
+    return {split: settings["data"].get(split) or [] for split in ("train", "validation", "test")}
+
+
+def encoding_id(
+    config: Config, schema: Settings | None = None, learn_all: bool = False, grow: bool = False
+) -> str:
+    """A digest of all that decides a set of records, but for the files' content."""
+    return files.digest(data_settings(asked_for(config)), schema, learn_all, grow)
+
+
+def recipe(config: Config, records_id: str) -> str:
+    """A digest of these settings on these records. With its parent's id, it names a training."""
+    settings = files.digest(*model_settings(asked_for(config)))
+    return files.digest(records_id, settings, bool(config.train.init_from), config.data.item)

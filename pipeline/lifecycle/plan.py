@@ -1,0 +1,263 @@
+"""Plan: from a config to the entry of the ledger that it means, and that entry's records."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from pipeline.config import Config
+from pipeline.config.loading import changed
+from pipeline.config.settings import asked_for, data_settings, recipe
+from pipeline.errors import UserError
+from pipeline.evaluation.summaries import summarize_data
+from pipeline.features.records import Records
+from pipeline.features.schema import Schema
+from pipeline.model.checkpoints import Trained
+from pipeline.preprocess.stage import RecordsSpec, find_records, make_records
+from pipeline.runs import contents, intake, matching
+from pipeline.runs.layout import RunFolder
+from pipeline.runs.ledger import Entry, InputFile
+from pipeline.runs.run import Run
+from pipeline.runtime import files
+from pipeline.runtime.cluster import Cluster, join_cluster
+from pipeline.runtime.console import say
+from pipeline.runtime.process import contained
+from pipeline.training.trainers.base import Trainer
+
+
+@dataclass
+class Plan:
+    """What the steps of one command work on."""
+
+    planner: "Planner"
+    config: Config
+    entry: Entry  # stored when its training starts
+    records: Records | None  # those of a finished training may be gone
+    parent: Trained | None = None  # in this run for an update, and otherwise in another
+    force: bool = False  # publish an update although its checks fail
+    restart: bool = False  # replace a model that has updates
+    trainer: Trainer | None = None  # from `fit` to `refit`, which saves compiling it again
+    cluster: Cluster = field(default_factory=join_cluster)
+
+    @property
+    def run(self) -> Run:
+        return self.planner.run
+
+    @cached_property
+    def trained(self) -> Trained:
+        if not self.run.folder.is_trained(self.entry.id):
+            raise UserError(
+                f"{self.run.folder.path} holds no model trained with this config and these "
+                "records. Run `xfm train` first"
+            )
+        return Trained(self.run.folder.training(self.entry.id), self.records)
+
+    @property
+    def is_served(self) -> bool:
+        return self.run.served is not None and self.run.served.entry == self.entry.id
+
+    @property
+    def is_update(self) -> bool:
+        return bool(self.parent and self.entry.parent)
+
+    def needed_records(self) -> Records:
+        if self.records is None:
+            raise _no_records(self.config)
+        return self.records
+
+
+class Planner:
+    """Holds the locks of one command. With `build`, it makes the records that are missing."""
+
+    def __init__(
+        self, config: Config, stack: ExitStack, build: bool, beam_args: Sequence[str]
+    ) -> None:
+        self.run, self.stack, self.build, self.beam_args = Run.of(config), stack, build, beam_args
+        self.workdir, self.is_chief = self.run.folder.workdir, join_cluster().is_chief
+        self.config = config
+
+    def exclusive(self, choose: Callable[[], Plan]) -> Plan:
+        """The plan that `choose` makes, with other trainings kept out of the run folder."""
+        with join_cluster().chief_first():
+            if self.is_chief:
+                self.stack.enter_context(files.locked(self.run.folder.path))
+                self.run.open_for_writing(self.config)
+                with files.locked(self.run.folder.ledger, wait=True):
+                    files.remove_partial(self.run.folder.path)
+            return choose()
+
+    def plan(self, publishing: bool = False) -> Plan:
+        """On a run with updates, the first day's config means the served model."""
+        run, config = self.run, self.config
+        if run.folder.is_at(config.train.continue_from):
+            return self.update(config)
+        alike = run.has_updates and matching.has_served_settings(run, config)
+        if alike and matching.brings_nothing_new(run, config):
+            return self.served()
+        if publishing and run.has_updates and self.build:
+            raise discarding_updates(run)
+        # A folder that the first training read may since have been given later days.
+        if alike and not self.build and matching.names_first_files(run, config):
+            with suppress(UserError):
+                return self.from_scratch()
+            return self.served()
+        return self.from_scratch()
+
+    def served(self) -> Plan:
+        entry = self.run.model_entry()
+        return Plan(self, self.config, entry, self._records_of(entry))
+
+    def from_scratch(self, restart: bool = False) -> Plan:
+        """A training with no parent in this run."""
+        config, source = self.config, self.config.train.continue_from or self.config.train.init_from
+        if self.run.folder.is_at(source):
+            key = "init_from" if config.train.init_from else "continue_from"
+            raise UserError(f"train.{key} names this run itself. Give the new run another name")
+        parent, inherited = None, []
+        if source:
+            other = Run(RunFolder(source.rstrip("/")))
+            parent = self.trained(other.model_entry(), other)
+            learned = other.learned(other.model_entry()) if config.train.continue_from else []
+            inherited = [file for _, file in learned]
+        given = config.data.frozen_schema
+        frozen = Schema.load(given) if given else parent.schema if parent else None
+        spec = RecordsSpec(config, self._inputs(), frozen, grow=bool(parent and not given))
+        records = (None if restart or frozen else self._trained_on(spec)) or self._records(spec)
+        entry = self.entry(config, records, spec.inputs, parent)
+        entry.inherited = inherited
+        return Plan(self, config, entry, records, parent, restart=restart)
+
+    def update(self, config: Config, force: bool = False) -> Plan:
+        """`config` has the new logs for its data. With nothing new in them, the served model."""
+        run, base = self.run, self.run.model_entry()
+        if not (parent := self.trained(base)).finished:
+            raise UserError(f"{parent.folder} is gone, so there is no model to continue")
+        if not (inputs := intake.new_files(run, base, config, force, self.beam_args)):
+            return self._nothing_new(force)
+        records = self._records(RecordsSpec(config, inputs, parent.schema, True, grow=True))
+        for earlier in run.lineage(base):
+            if intake.has_same_rows(earlier, records.parsed(inputs)):
+                say("update", f"{run.name_of(earlier)} has learned these very rows")
+                return self._nothing_new(force)
+        entry = self.entry(config, records, inputs, parent)
+        entry.parent = base.id
+        if not force:
+            intake.check_rows_are_new(run, base, entry.inputs)
+        return Plan(self, config, entry, records, parent, force)
+
+    def entry(
+        self, config: Config, records: Records, inputs: list[InputFile], parent: Trained | None
+    ) -> Entry:
+        """Each recipe and parent has its own, so no training continues or replaces another."""
+        training = _training_id(config, records, parent)
+        entry = self.run.find_entry(training) or Entry(id=training, asked=asked_for(config))
+        entry.records, entry.data = records.key, summarize_data(records, config)
+        entry.inputs = records.parsed(inputs) or entry.inputs
+        return entry
+
+    def trained(self, entry: Entry, run: Run | None = None) -> Trained:
+        run = run or self.run
+        return Trained(run.folder.training(entry.id), self._records_of(entry, run))
+
+    def _records(self, spec: RecordsSpec) -> Records:
+        with files.locked(self.workdir.path, wait=True):
+            building = self.build and self.is_chief
+            if building:
+                self.workdir.unlink_latest_copy()
+            if records := find_records(spec):
+                if self.build:
+                    say("preprocess", "up to date")
+            elif building:
+                records = make_records(spec, self.beam_args)
+            else:
+                raise _no_records(spec.config)
+            if building:
+                files.link(self.workdir.latest_records, records.folder)
+            self.stack.enter_context(files.locked(records.folder, shared=True))
+            return records
+
+    def _trained_on(self, spec: RecordsSpec) -> Records | None:
+        """The records of the run's model, if this config and these files gave that very model.
+
+        They may differ from those that preprocessing would make today, under other defaults.
+        """
+        if not (entry := self.run.find_model_entry()) or not (records := self._records_of(entry)):
+            return None
+        then, now = (
+            [(file.split, file.content, file.surroundings) for file in inputs]
+            for inputs in (entry.inputs, spec.inputs)
+        )
+        same_rows = then == now and records.source["tables"] == spec.tables
+        same_settings = data_settings(entry.asked) == data_settings(asked_for(spec.config))
+        is_same = same_rows and same_settings and entry.id == _training_id(spec.config, records)
+        return records if is_same and records.key != spec.key(records.source["binary"]) else None
+
+    def _records_of(self, entry: Entry, run: Run | None = None) -> Records | None:
+        workdir = (run or self.run).folder.workdir
+        with files.locked(workdir.path, wait=True):
+            if not (entry.records and workdir.has_records(entry.records)):
+                return None
+            self.stack.enter_context(files.locked(workdir.records(entry.records), shared=True))
+            return Records(workdir.records(entry.records))
+
+    def _inputs(self) -> list[InputFile]:
+        """Only a command that builds records needs the files: a missing one is then a mistake."""
+        try:
+            paths = contents.input_paths(asked_for(self.config))
+        except UserError:
+            if self.build:
+                raise
+            return []
+        return contents.identify(paths, self.workdir, self.beam_args)
+
+    def _nothing_new(self, force: bool) -> Plan:
+        say("update", "nothing new to learn")
+        plan = self.served()
+        plan.force = force
+        return plan
+
+
+@contextmanager
+def planning(config: Config, build: bool, beam_args: Sequence[str] = ()) -> Iterator[Planner]:
+    with contained(), ExitStack() as stack:
+        yield Planner(config, stack, build, beam_args)
+
+
+def prepared_records(config: Config, beam_args: Sequence[str] = ()) -> Records:
+    """Preprocessing by itself."""
+    with planning(config, build=True, beam_args=beam_args) as planner, join_cluster().chief_first():
+        return planner.plan().records or planner.from_scratch().needed_records()
+
+
+def update_config(config: Config, data: Sequence[str]) -> Config:
+    """The config that continues its own run on `data`, holding out rows of that data."""
+    logs = {"data.train": list(data), "data.validation": None, "data.test": None}
+    own = RunFolder.of(config).path
+    return changed(config, logs | {"train.init_from": None, "train.continue_from": own})
+
+
+def first_training(config: Config) -> Config:
+    """For searches, which train from scratch even when given an update's config.yaml."""
+    is_update = Run.of(config).folder.is_at(config.train.continue_from)
+    return changed(config, {"train.continue_from": None}) if is_update else config
+
+
+def discarding_updates(run: Run) -> UserError:
+    count = len(run.lineage(run.served_entry)) - 1
+    return UserError(
+        f"version {run.versions.served} has learned {count} daily update{'s' * (count > 1)}, and "
+        "this config's settings or files would replace it with a model that has not. To do that, "
+        "use `xfm run --restart`. To try the config beside it, add --set name=... To learn new "
+        "logs, use `xfm update`, and to score a file, `xfm evaluate --data`"
+    )
+
+
+def _training_id(config: Config, records: Records, parent: Trained | None = None) -> str:
+    return files.digest(recipe(config, records.id), parent.id if parent else None)
+
+
+def _no_records(config: Config) -> UserError:
+    return UserError(
+        f"{config.workdir} holds no records of this data and these fields. Run `xfm preprocess` "
+        "or `xfm run` first"
+    )

@@ -1,0 +1,101 @@
+"""Writing a SavedModel, with all that lets it stand alone."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pipeline import migrations
+from pipeline.config import Config
+from pipeline.config.settings import Settings
+from pipeline.model.checkpoints import Trained
+from pipeline.runs import configs, contents, pointer
+from pipeline.runs.ledger import Entry
+from pipeline.runtime import files
+from pipeline.runtime.console import say
+from pipeline.serving import shortcut
+from pipeline.serving.description import describe
+from pipeline.serving.exports import Export
+from pipeline.serving.requests import WARMUP, made_up_rows, requests_for, rest_body, warmup_records
+from pipeline.serving.side_tables import current_tables
+from pipeline.serving.signatures import Signatures
+from pipeline.serving.tables import as_served
+from pipeline.serving.verify import verify
+
+
+def export_settings(config: Config) -> Settings:
+    """Those that change what an export holds."""
+    tables = {"tables": contents.of_tables(config)} if config.data.tables else {}
+    seen = {"exclude_seen": True} if config.excludes_seen else {}
+    return config.export.model_dump(include={"precision", "top_k"}) | tables | seen
+
+
+def write_export(
+    folder: str,
+    config: Config,
+    entry: Entry,
+    trained: Trained,
+    learned: Sequence[str] = (),
+    force: bool = False,
+) -> int:
+    """Write a SavedModel to a local folder, and check it. Returns the bytes in its tables.
+
+    `learned` has the content digests of the files that the model was trained on.
+    """
+    model, served = trained.model, as_served(trained.model, config.export.precision)
+    with current_tables(config, model.schema, trained.records, force) as sides:
+        signatures = Signatures(model, served, config, sides)
+        _write(signatures, folder, config, trained, entry, learned)
+        verify(Export(folder), served, config, sides)
+    return signatures.tables.bytes
+
+
+def _write(
+    signatures: Signatures,
+    folder: str,
+    config: Config,
+    trained: Trained,
+    entry: Entry,
+    learned: Sequence[str],
+) -> None:
+    schema, names = trained.model.schema, signatures.save(folder)
+    every_request = requests_for(made_up_rows(signatures.inputs, 2), signatures.inputs)
+    if signatures.user and signatures.excludes_seen:
+        every_request["retrieve"] = {
+            signatures.user: np.array(["a0", "a1"], object)
+        } | every_request["retrieve"]
+    requests = {name: every_request[name] for name in names}
+    about = {
+        "version": migrations.VERSIONS["export"],
+        "signatures": names,
+        "batch_rows": 4 * trained.model.batch_limit,
+        "primitives": shortcut.described(trained.model),
+        "training": trained.id,
+        "learned": list(learned),
+        "keys": config.data.joined_keys,
+        "usual": [
+            n for n, f in (entry.data.fields if entry.data else {}).items() if f.present_share > 0.5
+        ],
+    }
+    files.write_json(f"{folder}/{configs.EXPORT_CONFIG}", configs.for_export(config))
+    page = describe(config, signatures.inputs, names, entry)
+    files.write_bytes(f"{folder}/assets.extra/README.md", page.encode())
+    files.write_json(f"{folder}/assets.extra/export.json", about | export_settings(config))
+    files.write_bytes(f"{folder}/{WARMUP}", warmup_records(config.name, requests))
+    for name, inputs in requests.items():
+        files.write_json(f"{folder}/{pointer.REQUESTS}/{name}.json", rest_body(name, inputs))
+    schema.save(f"{folder}/assets.extra/schema.json", with_keys=False)
+
+
+def write_item_vectors(folder: str, path: str) -> None:
+    """For an outside index. The `context_vector` signature gives the queries."""
+    stored = Export(folder).module.retrieval
+    vectors, names = (
+        stored["item_vectors"].numpy(),
+        pa.array(stored["item_names"].numpy()).cast(pa.string()),
+    )
+    column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
+    with files.writing(path) as stream:
+        pq.write_table(pa.table({"item": names, "vector": column}), stream)
+    say("export", f"{len(vectors):,} item vectors of {vectors.shape[1]} numbers in {path}")

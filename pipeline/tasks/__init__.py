@@ -1,0 +1,1 @@
+"""What a label means: its targets, link, metrics, baseline and evaluation. See `base.py`."""

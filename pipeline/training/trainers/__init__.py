@@ -1,0 +1,1 @@
+"""Ways to fit a model, behind the one interface of `base.py`."""

@@ -1,0 +1,195 @@
+"""Minibatch gradient descent, with any objective and row optimizer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pipeline.config.section import require
+from pipeline.errors import Diverged
+from pipeline.features.records import BlockRange, Records, Rows, take
+from pipeline.runtime.threads import THREADS
+from pipeline.training import id_dropout
+from pipeline.training.objectives.base import Batch
+from pipeline.training.trainers.base import HeldOut, Trainer, WindowResult
+from pipeline.training.windows import plan_windows, read_ahead
+
+if TYPE_CHECKING:
+    from pipeline.config import Config
+    from pipeline.config.search import SearchSpace
+    from pipeline.features.schema import Schema
+    from pipeline.model.table import Table
+
+ROUND_WINDOWS = 32  # of several workers, between two merges of everything
+LEARNED_L2_FLOATS = 6  # for each id: its counts, and its L2 and noise
+
+
+class SGD(Trainer):
+    """The config's `RowOptimizer` supplies the update rule and the defaults."""
+
+    can_continue = distributed = True
+
+    @classmethod
+    def check(cls, config: Config) -> None:
+        config.optimizer.check(config)
+        require(
+            config.optimizer.learns_penalties or not config.train.learned_penalties,
+            f"{config.train.optimizer} cannot learn penalties. Remove train.learned_penalties, and "
+            "any rates and penalties that were chosen with it",
+        )
+
+    @classmethod
+    def architecture(cls, config: Config, schema: Schema) -> dict[str, Any]:
+        return {"sparse": config.optimizer.sparse}
+
+    @classmethod
+    def defaults(cls, config: Config, model: Any, rows: int) -> dict[str, Any]:
+        return dict(config.optimizer.defaults(config, model, rows))
+
+    @classmethod
+    def search(cls, space: SearchSpace) -> None:
+        space.config.optimizer.search(space)
+
+    @classmethod
+    def figures(cls, config: Config, table: Table) -> dict[str, float]:
+        return dict(config.optimizer.figures(table))
+
+    @classmethod
+    def floats_per_id(cls, config: Config, widths: tuple[int, int], workers: int) -> int:
+        train, by_default = config.train, "factors" in config.optimizer.learned_penalties(config)
+        trained = sum(width + config.optimizer.state_width(width) for width in widths)
+        average = sum(widths) if (by_default if train.average is None else train.average) else 0
+        merging = trained + 2 if workers > 1 else 0  # each row as it was at the last merge
+        counters = LEARNED_L2_FLOATS + (train.threads or THREADS) + 2 * bool(train.table_l2)
+        return int(trained + average + merging + counters)
+
+    def prepare(self) -> None:
+        # These import TensorFlow, which checking a config does without.
+        from pipeline.training.averaging import Average
+        from pipeline.training.merging import Merger
+        from pipeline.training.step import Stepper
+        from pipeline.training.updates import Updater
+
+        config, model, workers = self.config, self.model, self.cluster.size
+        size, rows = config.train.batch_size or 0, self.records.rows("train")
+        # The more workers there are, the more often they must merge in an epoch.
+        enough_steps = 2 ** int(math.log2(max(rows / (workers * min(64 * workers, 400)), 32)))
+        self.merge_steps = 16 if workers > 2 else 32 if model.head.tower else 128
+        if workers > 1 and not config.objective.compares_rows:
+            size = min(size, enough_steps)
+        self.objective = config.objective(model, config, self.records, size)
+        self.updater = Updater(self.state, config, rows, size, workers)
+        self.merger = Merger(self.updater, self.cluster) if workers > 1 else None
+        threads = 1 if self.objective.reads_model else config.train.threads or 1
+        self.stepper = Stepper(self.updater, self.objective, threads)
+        self.average = Average(self.state, config.train.average) if config.train.average else None
+        self.totals = self.state.add("prior_totals", np.zeros(2))  # this epoch's rows and loss
+        self.learned_l2, self.splits = self.updater.learned_l2, ["train"]
+        self._count(self.records, "train")
+        if self.merger:
+            share = self.merge_steps / self.updater.steps_per_epoch
+            self.merger.find_busy(self.learned_l2.today, share)
+
+    def _count(self, records: Records, split: str) -> None:
+        """Count the ids of rows that will be learned."""
+        if self.learned_l2.parts or self.merger:
+            self.learned_l2.count(records.stream(split), self.objective.mean_weight)
+
+    def _epoch(self, epoch: int, skip: int) -> Iterator[WindowResult]:
+        l2 = self.learned_l2
+        self.updater.begin(epoch)
+        if self.average and not skip:
+            self.average.begin(epoch)
+        if l2.parts:
+            l2.spread_over_ids()
+            if not skip:
+                l2.new_squares(self.updater.squared_gradients())
+                self.totals[:] = 0
+        blocks = [block for split in self.splits for block in self.records.blocks(split)]
+        for result in self._pass(self.records, blocks, epoch, skip):
+            self.totals += result
+            yield result
+        if l2.parts:
+            dispersion = self.objective.dispersion(self.totals[1] / self.totals[0])
+            l2.learn(l2.new_squares(self.updater.squared_gradients()), dispersion, epoch)
+        if self.average:
+            self.average.end(epoch)
+
+    def on_continue(self) -> None:
+        self.learned_l2.on_continue()
+
+    def epoch_figures(self) -> dict[str, Any]:
+        return {"penalties": self.learned_l2.figures()} if self.learned_l2.parts else {}
+
+    def _refit(self, held_out: HeldOut, epoch: int, joint_epochs: int) -> None:
+        """One pass, or for a moving average several epochs, to forget that rows were missing."""
+        records, keep = held_out.records.under(self.model.schema), self.config.data.keep_negatives
+        if joint_epochs and self.average and keep == 1:
+            for split in held_out.splits:
+                self._count(records, split)
+            self.splits = ["train", *held_out.splits]
+            for number in range(epoch, epoch + joint_epochs):
+                _exhaust(self._epoch(number, 0))
+            return
+        # Nothing averages these steps, so they are shorter where that is usual.
+        self.updater.begin(epoch, scale=0.5 if self.average else 1)
+        for split in held_out.splits:
+            self._count(records, split)
+            self.learned_l2.spread_over_ids()
+            _exhaust(self._pass(records, records.blocks(split), epoch, 0, keep))
+        self.learned_l2.store_counts()
+
+    def _pass(
+        self, records: Records, blocks: list[BlockRange], epoch: int, skip: int, keep: float = 1
+    ) -> Iterator[WindowResult]:
+        """`keep` is the share of negatives to learn: the loss expects them to be sampled."""
+        cluster, seed = self.cluster, self.config.train.seed
+        windows = plan_windows(blocks, seed, epoch, cluster.size)
+        last, round_windows = len(windows) - 1, ROUND_WINDOWS if self.merger else 1
+        windows, skip = windows[skip * round_windows :], skip * round_windows
+        total, loss = 0, 0.0
+        mine = [window[cluster.index :: cluster.size] for window in windows]
+        read = zip(windows, read_ahead(records, mine), strict=True)
+        for number, (window, rows) in enumerate(read, skip):
+            random = np.random.default_rng([seed, epoch, number, cluster.index, 1])
+            if rows and keep < 1:
+                rows = take(rows, (rows["label"] > 0) | (random.random(len(rows["label"])) < keep))
+            closing = number == last or (number + 1) % round_windows == 0
+            count = sum(block.rows for block in window)
+            total, loss = total + count, loss + self._learn(rows, random, count, closing)
+            if closing:  # only now do the workers hold one model, which a checkpoint can store
+                yield WindowResult(total, sum(cluster.all_gather(loss)))
+                total, loss = 0, 0.0
+
+    def _learn(
+        self, window: Rows | None, random: np.random.Generator, count: int, closing: bool
+    ) -> float:
+        """`count` is the rows of all workers."""
+        plan = self.objective.plan(window, random) if window else []
+        seed = int(random.integers(2**62))
+
+        def batch_at(step: int) -> Batch:
+            assert window
+            batch = self.objective.batch(window, plan[step], (seed, step))
+            if (seed + step) % id_dropout.EVERY == 0:
+                self.id_dropout.hide(
+                    batch.rows["ids"], seed + step, by_row=not self.objective.compares_rows
+                )
+            return batch
+
+        if not self.merger:
+            return self.stepper.run(batch_at, range(len(plan)), seed)
+        between = self.merge_steps * self.objective.size * self.cluster.size
+        loss, merges = 0.0, max(round(count / between), 1)
+        for number, steps in enumerate(np.array_split(np.arange(len(plan)), merges), 1):
+            loss += self.stepper.run(batch_at, steps.tolist(), seed)
+            self.merger.merge(len(steps), everything=closing and number == merges)
+        return loss
+
+
+def _exhaust(windows: Iterator[WindowResult]) -> None:
+    if not all(math.isfinite(window.loss) for window in windows):
+        raise Diverged("training diverged on the held-out rows: the loss is not a number")
