@@ -1,5 +1,5 @@
 """Measurements behind docs/benchmarks.md. Run each as `python -m benchmarks.NAME [PART ...]`."""
 
-from pipeline.runtime.process import take_over
+from pipeline.runtime.process import configure_process
 
-take_over()
+configure_process()

@@ -85,7 +85,7 @@ class GroupSums(Grouped):
 
 
 @dataclass(frozen=True)
-class FacingDots(Grouped):
+class FieldAwareDots(Grouped):
     """sum_{i<j} <e_i[g(j)], e_j[g(i)]>: each slot turns one block to each group."""
 
     def __call__(self, embeddings: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 from pydantic import PositiveInt
 
-from pipeline.runtime.process import contained, import_tensorflow
+from pipeline.runtime.process import import_tensorflow, library_settings
 
 import_tensorflow()  # before any module that would import it aloud
 
@@ -246,7 +246,7 @@ def export(config: AnyConfig, item_vectors: Path | None = None) -> str:
 
 
 @checked
-@contained()
+@library_settings()
 def predict(config: AnyConfig, rows: Frame, version: int | None = None) -> pd.DataFrame:
     """Score rows with an export.
 
@@ -265,7 +265,7 @@ def predict(config: AnyConfig, rows: Frame, version: int | None = None) -> pd.Da
 
 
 @checked
-@contained()
+@library_settings()
 def explain(config: AnyConfig, rows: Frame, version: int | None = None) -> pd.DataFrame:
     """Divide each row's logit among its fields and their pairs.
 
@@ -284,7 +284,7 @@ def explain(config: AnyConfig, rows: Frame, version: int | None = None) -> pd.Da
 
 
 @checked
-@contained()
+@library_settings()
 def recommend(
     config: AnyConfig,
     rows: Path | Frame | None = None,
@@ -358,7 +358,7 @@ def tune(config: AnyConfig, trials: PositiveInt, keep_model: bool = False) -> Co
 
 
 @checked
-@contained()
+@library_settings()
 def load_model(config: AnyConfig) -> DeepXFM:
     """The model trained with this config, or else the served one.
 

@@ -16,14 +16,14 @@ from pipeline.errors import Interrupted, UserError
 from pipeline.runs.configs import load_config
 from pipeline.runtime import process
 from pipeline.runtime.console import console, say, show
-from pipeline.runtime.libraries import Deferred
+from pipeline.runtime.libraries import LazyModule
 from pipeline.workflows.variants import variant
 
 if TYPE_CHECKING:
     from pipeline import api
     from pipeline.lifecycle import commands
 else:
-    api, commands = Deferred("pipeline.api"), Deferred("pipeline.lifecycle.commands")
+    api, commands = LazyModule("pipeline.api"), LazyModule("pipeline.lifecycle.commands")
 
 app = typer.Typer(
     help="Factorization machines, from raw logs to TF Serving.",
@@ -355,7 +355,7 @@ def prune(
 
 
 def main() -> None:
-    process.take_over()
+    process.configure_process()
     try:
         app()
     except (UserError, OSError, MemoryError) as error:

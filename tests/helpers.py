@@ -12,7 +12,7 @@ import tensorflow as tf
 from pipeline.config.loading import changed, to_yaml, validate
 from pipeline.features.records import SPLITS, Records, concatenate
 from pipeline.model.checkpoints import Trained
-from pipeline.reading import cutting, split_file
+from pipeline.reading import chunking, split_file
 from pipeline.runs.matching import entry_of
 from pipeline.runs.run import Run
 from pipeline.serving.batch import Scorer
@@ -22,7 +22,7 @@ XFM = [sys.executable, "-m", "pipeline"]
 SAVING_EACH_EPOCH = [
     sys.executable,
     "-c",
-    "from pipeline.runtime.process import take_over; take_over(); "
+    "from pipeline.runtime.process import configure_process; configure_process(); "
     "from pipeline.training import loop; loop.BETWEEN_EPOCHS_SECONDS = 0; import pipeline.__main__",
 ]
 AD_FIELDS = {
@@ -134,8 +134,8 @@ def scorer_of(config):
 
 def cut_file(*arguments):
     """`split_file`, as a job on several workers cuts it."""
-    stretches = cutting.stretches([[(0, chunk) for chunk in split_file(*arguments)]])
-    return [chunk for _, chunk in cutting.join(map(cutting.survey, stretches))]
+    stretches = chunking.stretches([[(0, chunk) for chunk in split_file(*arguments)]])
+    return [chunk for _, chunk in chunking.join(map(chunking.survey, stretches))]
 
 
 def kill_when(process, folder, pattern):

@@ -2,6 +2,7 @@ import ast
 import re
 import sys
 import tomllib
+from collections import Counter
 from graphlib import TopologicalSorter
 from importlib.metadata import packages_distributions
 from pathlib import Path
@@ -72,6 +73,12 @@ def test_each_package_imports_only_from_those_below_it():
         if rank(other) < rank(name)
     ]
     assert upward == []
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(path.read_text()) for path in MODULES.values())
+    names = Counter(n.name for tree in trees for n in tree.body if isinstance(n, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def mentioning(pattern):

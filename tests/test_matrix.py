@@ -50,7 +50,7 @@ OPTIONS = {
 }
 
 
-class Refusal(NamedTuple):
+class RequestError(NamedTuple):
     command: str
     methods: list[str]
     options: dict
@@ -60,7 +60,7 @@ class Refusal(NamedTuple):
 
 
 REFUSALS = [
-    Refusal(
+    RequestError(
         "run",
         ["retrieval-als"],
         {"weight": True},
@@ -68,7 +68,7 @@ REFUSALS = [
         "ranking.md",
         "takes no `data.weight`",
     ),
-    Refusal(
+    RequestError(
         "run",
         ["ranking-pairwise", "ranking-lambda"],
         {"time": True},
@@ -76,7 +76,7 @@ REFUSALS = [
         "ranking.md",
         "with `data.time` write `data.split.by: group`",
     ),
-    Refusal(
+    RequestError(
         "update",
         [method for method in METHODS if method.endswith(("sketched_ftrl", "discrete"))],
         {},

@@ -17,7 +17,7 @@ def case(kind, groups, dim, number):
     return {
         primitives.PowerSums: ([number + 1], dim, []),
         primitives.GroupSums: ([groups, dim], dim * (number + 1), []),
-        primitives.FacingDots: ([groups, dim], dim * count, []),
+        primitives.FieldAwareDots: ([groups, dim], dim * count, []),
         primitives.WeightedDots: ([groups, dim], dim, [(count * (count + 1) // 2,)]),
         primitives.AttendedProducts: ([], dim, [(dim, units), (units,), (units, 1)]),
     }[kind]

@@ -23,7 +23,7 @@ from pipeline.cli import app
 from pipeline.errors import UserError
 from pipeline.reading import Column, framing, sources
 from pipeline.runtime.listing import expand
-from pipeline.workflows.guessing import Cells
+from pipeline.workflows.type_inference import Cells
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

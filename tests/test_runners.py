@@ -18,7 +18,7 @@ from pipeline import api
 from pipeline.errors import Interrupted, UserError
 from pipeline.reading import framing
 from pipeline.runs import contents
-from pipeline.runtime import beam, files, flow
+from pipeline.runtime import beam, beam_steps, files
 from pipeline.serving import outputs
 from pipeline.workflows.demo import ad_log
 
@@ -43,7 +43,7 @@ def test_wrong_options_are_refused(option, message):
 @pytest.mark.parametrize("numbers", [[0, 2], [0, 1, 1], [0, 1, 2, 2]])
 def test_lost_and_repeated_parts_are_noticed(numbers):
     with pytest.raises(UserError, match="results for 3 parts"):
-        flow._whole([flow.Part(number, 3, None) for number in numbers])
+        beam_steps._whole([beam_steps.NumberedTask(number, 3, None) for number in numbers])
 
 
 def test_an_interrupted_job_is_cancelled(capsys):
@@ -89,13 +89,13 @@ def prism(tmp_path, monkeypatch):
         f'#!/bin/sh\nmkdir $$; cd $$; TMPDIR=$PWD exec {sys.executable} -c "{own}; $2"\n'
     )
     shim.chmod(0o755)
-    plain = flow.Flow._step
+    plain = beam_steps.Flow._step
 
     def step(*arguments):  # Prism starts a worker for each environment, and so for each hint
         made = plain(*arguments)
         return made.with_resource_hints(min_ram=f"{int(made.label.split()[0]) % 2 + 1}GB")
 
-    monkeypatch.setattr(flow.Flow, "_step", step)
+    monkeypatch.setattr(beam_steps.Flow, "_step", step)
     job, pool = free_port(), free_port()
     workers = f"""
 from apache_beam.runners.worker.worker_pool_main import BeamFnExternalWorkerPoolServicer as Pool

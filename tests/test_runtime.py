@@ -13,7 +13,7 @@ from numba.core import caching
 
 from pipeline import cli
 from pipeline.runtime import files, listing, process, xla
-from pipeline.runtime.libraries import compiled
+from pipeline.runtime.libraries import numba_kernel
 
 CALLER = """
 import csv, gc, logging, os, random, signal, sys
@@ -55,7 +55,7 @@ def test_a_first_interrupt_asks_and_a_second_stops():
 
 
 def test_running_out_of_memory_says_so(monkeypatch, capsys):
-    monkeypatch.setattr(process, "take_over", lambda: None)
+    monkeypatch.setattr(process, "configure_process", lambda: None)
     monkeypatch.setattr(cli, "app", lambda: bytearray(1 << 60))
     with pytest.raises(SystemExit, match="1"):
         cli.main()
@@ -81,7 +81,7 @@ def test_loops_compile_with_nowhere_to_keep_a_cache(monkeypatch):
         raise PermissionError
 
     monkeypatch.setattr(caching._CacheLocator, "ensure_cache_path", read_only)
-    assert compiled(lambda numbers: numbers.sum())(np.arange(4)) == 6
+    assert numba_kernel(lambda numbers: numbers.sum())(np.arange(4)) == 6
 
 
 def test_a_glob_finds_the_same_files_by_path_and_by_address(tmp_path):

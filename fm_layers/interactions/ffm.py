@@ -7,7 +7,7 @@ from keras import ops
 
 from fm_layers.common import Tensor, constant, pool, serializable, spread
 from fm_layers.interactions.base import QuadraticInteraction
-from fm_layers.primitives import FacingDots
+from fm_layers.primitives import FieldAwareDots
 
 
 @serializable
@@ -30,8 +30,8 @@ class FFM(QuadraticInteraction):
     def floats_per_row(self, width: int) -> int:
         return 2 * len(self.fields) * width  # the embeddings and their partners
 
-    def primitive(self, fields: Sequence[int]) -> FacingDots:
-        return FacingDots(tuple(fields), self.dim)
+    def primitive(self, fields: Sequence[int]) -> FieldAwareDots:
+        return FieldAwareDots(tuple(fields), self.dim)
 
     def partner(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
         count, dim = self.field_count, self.dim

@@ -71,6 +71,6 @@ def _discounts(values: Tensor, together: Tensor) -> Tensor:
     """D of each row, when its list is sorted by falling `values`."""
     gaps = _differences(values)
     earlier = _differences(ops.arange(ops.shape(values)[-1])) > 0
-    ahead = ops.logical_or(gaps < 0, ops.logical_and(gaps == 0, earlier))
-    passed_by = ops.sum(ops.cast(ops.logical_and(ahead, together), values.dtype), axis=-1)
+    prefetch_map = ops.logical_or(gaps < 0, ops.logical_and(gaps == 0, earlier))
+    passed_by = ops.sum(ops.cast(ops.logical_and(prefetch_map, together), values.dtype), axis=-1)
     return 1 / ops.log2(2 + passed_by)

@@ -22,7 +22,7 @@ from pipeline.estimators.fitted import Fitted
 from pipeline.reading import frames
 from pipeline.runtime import files
 from pipeline.runtime.console import quiet
-from pipeline.runtime.process import contained
+from pipeline.runtime.process import library_settings
 
 FEWEST_VALIDATION_ROWS = 10
 
@@ -192,7 +192,7 @@ class XFM(BaseEstimator):
     @contextmanager
     def _as_in_sklearn(self) -> Iterator[None]:
         try:
-            with quiet(not self.verbose), contained():
+            with quiet(not self.verbose), library_settings():
                 yield
         except UserError as error:
             raise InputError(str(error)) from None

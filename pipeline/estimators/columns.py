@@ -14,8 +14,8 @@ from pipeline.errors import UserError, suggest
 from pipeline.features.sparse_fields import BAG, DENSE_INDICES
 from pipeline.reading import frames
 from pipeline.reading.sample import sample_files
-from pipeline.workflows.guessing import Guess
 from pipeline.workflows.init import looked_at, named_fields
+from pipeline.workflows.type_inference import Guess
 
 
 def as_table(rows: Any) -> pa.Table:

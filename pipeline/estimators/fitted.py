@@ -22,12 +22,12 @@ from pipeline.model.checkpoints import Trained
 from pipeline.model.model import Model
 from pipeline.reading import Block, cells
 from pipeline.reading.block import locate
-from pipeline.reading.coded import distinct_of
+from pipeline.reading.conversions import DECIMAL
+from pipeline.reading.dictionaries import distinct_of
 from pipeline.reading.parquet import leaves
-from pipeline.reading.spelling import DECIMAL
 from pipeline.runs.layout import EXPORT_MARKER
 from pipeline.runtime import files
-from pipeline.runtime.process import contained
+from pipeline.runtime.process import library_settings
 from pipeline.serving.batch import Scorer
 from pipeline.serving.signatures import explained
 from pipeline.serving.writing import write_export
@@ -74,7 +74,7 @@ class Fitted(Scorer):
 
     @contextmanager
     def _on_disk(self) -> Iterator[Trained]:
-        with contained(), TemporaryDirectory() as folder:
+        with library_settings(), TemporaryDirectory() as folder:
             for name, content in self.stored.items():
                 files.write_bytes(f"{folder}/{self.entry.id}/{name}", content)
             yield Trained(f"{folder}/{self.entry.id}")
@@ -140,7 +140,11 @@ class Fitted(Scorer):
                 f"{folder} is not empty. A version is never replaced: name a new folder"
             )
         with self._on_disk() as trained:
-            staging = files.aside(folder) if files.is_local(folder) else f"{trained.folder}/export"
+            staging = (
+                files.temporary_path(folder)
+                if files.is_local(folder)
+                else f"{trained.folder}/export"
+            )
             try:
                 write_export(staging, self.config, self.entry, trained)
                 files.publish(staging, files.absolute(folder), EXPORT_MARKER)

@@ -16,12 +16,12 @@ from pipeline.features.records import concatenate
 from pipeline.preprocess import rejects
 from pipeline.preprocess.job import class_columns, target_columns
 from pipeline.reading.block import OWN_WEIGHT
-from pipeline.reading.coded import distinct_of, plain, plain_table
+from pipeline.reading.dictionaries import distinct_of, plain, plain_table
 from pipeline.reading.sources import has_weights
 from pipeline.runs import configs
 from pipeline.runtime import files, listing
 from pipeline.runtime.console import say
-from pipeline.runtime.process import contained
+from pipeline.runtime.process import library_settings
 from pipeline.serving.batch import Scorer
 from pipeline.serving.exports import Export
 from pipeline.serving.reader import Reader
@@ -30,7 +30,7 @@ from pipeline.tasks.metrics import Predictions
 from pipeline.tasks.retrieval import list_depth, query_results
 
 
-@contained()
+@library_settings()
 def evaluate_export(config: Config, export: Export, patterns: Sequence[str]) -> dict[str, Any]:
     """The metrics of the task that the export was trained for, whatever the config has now."""
     has_config = files.exists(f"{export.folder}/{configs.EXPORT_CONFIG}")
@@ -104,7 +104,7 @@ class _LabelledFiles:
             reader.check_keys(pattern)
             for chunk in reader.chunks(pattern):
                 for block in reader.read(chunk):
-                    accounts.append(rejects.account_for(block, chunk.path, data))
+                    accounts.append(rejects.count_rows(block, chunk.path, data))
                     if len(table := block.only(block.good).table):
                         yield table
         rejects.check(accounts, name := ", ".join(self.patterns), data)

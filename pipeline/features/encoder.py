@@ -10,7 +10,7 @@ from pipeline.config.inputs import Inputs
 from pipeline.features.cross import Cross
 from pipeline.features.fingerprints import fingerprint
 from pipeline.features.schema import Field, Schema
-from pipeline.features.vector import standardised
+from pipeline.features.vector import standardized
 
 Tensors = dict[str, tf.Tensor]
 # From a key's fingerprints to the rows' `FIELD/ids`, `/values`, `/vectors` and `/prepared`.
@@ -52,7 +52,7 @@ class Encoder:
                 vectors += [row[f"{field.name}/vectors"]] if field.length else []
             else:
                 parts.append(kind.look_up(family, prepared := request.prepared(family)))
-                vectors += [standardised(field, prepared[0])] if field.length else []
+                vectors += [standardized(field, prepared[0])] if field.length else []
         offsets = [field.offset for field in fields for _ in range(field.slots)]
         rows = {
             "ids": tf.transpose(tf.concat([tf.cast(ids, tf.int32) for ids, _ in parts], 0))

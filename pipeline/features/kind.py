@@ -151,7 +151,7 @@ class FieldKind(Section):
     def missing(self) -> float | str:
         return float("nan") if self.reads in NUMBERS else ""
 
-    def made_up(self, count: int) -> np.ndarray:
+    def example_cells(self, count: int) -> np.ndarray:
         """Cells for example requests."""
         if self.reads == "number":
             return np.arange(1, count + 1, dtype=np.float32)

@@ -19,8 +19,8 @@ from pipeline.features.kind import Encoded
 from pipeline.features.profiles import UNIT_MAGNITUDE, FieldProfile, magnitudes
 from pipeline.features.schema import Field
 from pipeline.reading import Column
-from pipeline.reading.coded import distinct_of
-from pipeline.reading.spelling import DECIMAL
+from pipeline.reading.conversions import DECIMAL
+from pipeline.reading.dictionaries import distinct_of
 from pipeline.runtime.libraries import tf
 
 MAX_WEIGHT, MAX_SLOTS = 1e6, 256
@@ -144,7 +144,7 @@ class Multi(Categorical):
         ids, values = (np.concatenate(part, axis=1) for part in zip(*parts, strict=True))
         return ids, values
 
-    def made_up(self, count: int) -> np.ndarray:
+    def example_cells(self, count: int) -> np.ndarray:
         return np.array([f"a{row}{self.separator}b{row}" for row in range(count)], object)
 
     def feature_spec(self) -> Any:

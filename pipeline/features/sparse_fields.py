@@ -12,7 +12,7 @@ from pipeline.reading.block import Column
 from pipeline.reading.formats import format_of
 from pipeline.reading.sources import pieces_of, whole_file
 from pipeline.reading.sparse_text import Words
-from pipeline.runtime.threads import ahead
+from pipeline.runtime.threads import prefetch_map
 
 DENSE_INDICES = 256
 BAG = {"type": "multi", "separator": " ", "weighted": True, "pooling": "sum"}
@@ -27,7 +27,7 @@ def sparse_fields(paths: Sequence[str], data: DataConfig) -> dict[str, FieldKind
         None, (whole_file(p, data, [Column("_label", "label", "label")]) for p in paths)
     ):
         taken_apart = partial(Words, file_format=file_format, labelled=chunk.labelled)
-        for numbers in map(Words.numbers_in_use, ahead(taken_apart, pieces_of(chunk))):
+        for numbers in map(Words.numbers_in_use, prefetch_map(taken_apart, pieces_of(chunk))):
             keys.update(numbers)
             if file_format == "libsvm" and len(keys) > DENSE_INDICES:
                 return {"features": bag}

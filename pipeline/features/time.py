@@ -14,7 +14,7 @@ import pydantic
 
 from pipeline.config.inputs import field_name_for
 from pipeline.errors import UserError, suggest
-from pipeline.features import clock
+from pipeline.features import time_parsing
 from pipeline.features.categorical import Categorical
 from pipeline.features.fingerprints import as_tensor, fingerprint
 from pipeline.reading import Column
@@ -39,7 +39,7 @@ class Time(Categorical):
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
         if self.format and self.format not in UNITS:
-            clock.pattern_of(self.format)
+            time_parsing.pattern_of(self.format)
         try:
             ZoneInfo(self.zone)
         except (KeyError, ValueError, OSError):
@@ -67,7 +67,7 @@ class Time(Categorical):
         return replace(super().column_to_read(name), form=self.format)
 
     def prepare(self, cells: tf.Tensor) -> tf.Tensor:
-        return self._fingerprints(clock.parse(cells, self.format))
+        return self._fingerprints(time_parsing.parse(cells, self.format))
 
     def prepare_distinct(self, cells: pa.Array) -> pa.Array:
         return pa.array(self._fingerprints(tf.constant(cells.to_numpy()[None])).numpy()[0])
@@ -79,12 +79,12 @@ class Time(Categorical):
     def _spelt(self, times: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Distinct texts, and the index of each time's."""
         present = tf.math.is_finite(times)
-        seconds = clock.local_seconds(tf.where(present, times, 0), self.format, self.zone)[0]
-        steps, picks = tf.unique(seconds // (3600 if self.part == "hour" else clock.DAY))
+        seconds = time_parsing.local_seconds(tf.where(present, times, 0), self.format, self.zone)[0]
+        steps, picks = tf.unique(seconds // (3600 if self.part == "hour" else time_parsing.DAY))
         if self.part in ("hour", "weekday"):
             texts = tf.as_string(steps % 24 if self.part == "hour" else (steps + 3) % 7)
         else:
-            year, month, day = clock.civil_from_days(steps)
+            year, month, day = time_parsing.civil_from_days(steps)
             padded = [tf.as_string(each, width=2, fill="0") for each in (year, month, day)]
             number = month if self.part == "month" else day
             texts = tf.strings.join(padded, "-") if self.part == "date" else tf.as_string(number)
@@ -98,5 +98,5 @@ class Time(Categorical):
         texts, picks = self._spelt(tf.constant([[cell]], tf.float64))
         return str(texts[picks[0, 0]].numpy().decode())
 
-    def made_up(self, count: int) -> np.ndarray:
+    def example_cells(self, count: int) -> np.ndarray:
         return np.array([f"2024-02-29T{row % 24:02}:30:00+01:00" for row in range(count)], object)

@@ -91,11 +91,11 @@ class Vector(FieldKind):
     def shown(self, cell: Any) -> str:
         return f"[{cell[0]:.3g}, ...]"
 
-    def made_up(self, count: int) -> np.ndarray:
+    def example_cells(self, count: int) -> np.ndarray:
         return np.random.default_rng(0).normal(size=(count, *self.input_shape)).astype(np.float32)
 
 
-def standardised(field: Field, vectors: Any) -> tf.Tensor:
+def standardized(field: Field, vectors: Any) -> tf.Tensor:
     """`(batch, length)`, with zeros for a missing vector."""
     means, spreads = np.array([field.means, field.spreads], np.float32)
     scaled = tf.clip_by_value((vectors - means) / spreads, -FARTHEST, FARTHEST)

@@ -14,14 +14,14 @@ from pipeline.features.records import Records
 from pipeline.features.schema import Schema
 from pipeline.model.checkpoints import Trained
 from pipeline.preprocess.stage import RecordsSpec, find_records, make_records
-from pipeline.runs import contents, intake, matching
+from pipeline.runs import digests, matching, new_files
 from pipeline.runs.layout import RunFolder
 from pipeline.runs.ledger import Entry, InputFile
 from pipeline.runs.run import Run
 from pipeline.runtime import files
 from pipeline.runtime.cluster import Cluster, join_cluster
 from pipeline.runtime.console import say
-from pipeline.runtime.process import contained
+from pipeline.runtime.process import library_settings
 from pipeline.training.trainers.base import Trainer
 
 
@@ -132,17 +132,17 @@ class Planner:
         run, base = self.run, self.run.model_entry()
         if not (parent := self.trained(base)).finished:
             raise UserError(f"{parent.folder} is gone, so there is no model to continue")
-        if not (inputs := intake.new_files(run, base, config, force, self.beam_args)):
+        if not (inputs := new_files.find(run, base, config, force, self.beam_args)):
             return self._nothing_new(force)
         records = self._records(RecordsSpec(config, inputs, parent.schema, True, grow=True))
         for earlier in run.lineage(base):
-            if intake.has_same_rows(earlier, records.parsed(inputs)):
+            if new_files.has_same_rows(earlier, records.parsed(inputs)):
                 say("update", f"{run.name_of(earlier)} has learned these very rows")
                 return self._nothing_new(force)
         entry = self.entry(config, records, inputs, parent)
         entry.parent = base.id
         if not force:
-            intake.check_rows_are_new(run, base, entry.inputs)
+            new_files.check_rows_are_new(run, base, entry.inputs)
         return Plan(self, config, entry, records, parent, force)
 
     def entry(
@@ -203,12 +203,12 @@ class Planner:
     def _inputs(self) -> list[InputFile]:
         """Only a command that builds records needs the files: a missing one is then a mistake."""
         try:
-            paths = contents.input_paths(asked_for(self.config))
+            paths = digests.input_paths(asked_for(self.config))
         except UserError:
             if self.build:
                 raise
             return []
-        return contents.identify(paths, self.workdir, self.beam_args)
+        return digests.identify(paths, self.workdir, self.beam_args)
 
     def _nothing_new(self, force: bool) -> Plan:
         say("update", "nothing new to learn")
@@ -219,7 +219,7 @@ class Planner:
 
 @contextmanager
 def planning(config: Config, build: bool, beam_args: Sequence[str] = ()) -> Iterator[Planner]:
-    with contained(), ExitStack() as stack:
+    with library_settings(), ExitStack() as stack:
         yield Planner(config, stack, build, beam_args)
 
 

@@ -13,7 +13,7 @@ from pipeline.serving.writing import export_settings, write_export
 
 def publish(plan: Plan) -> str:
     """Returns the version's folder."""
-    run, staging = plan.run, files.aside(plan.run.folder.exports)
+    run, staging = plan.run, files.temporary_path(plan.run.folder.exports)
     _report_quantization(plan)
     # TensorFlow writes to a local folder; for a bucket that is a temporary one.
     with tempfile.TemporaryDirectory() as scratch:

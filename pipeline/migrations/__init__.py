@@ -4,7 +4,22 @@
 workdir, once, the files that release 0.1.0 did not have.
 """
 
-from pipeline.migrations.documents import VERSIONS, checkpoint, config, export_config, read
+from pipeline.migrations.documents import (
+    VERSIONS,
+    alias_pickled_modules,
+    checkpoint,
+    config,
+    export_config,
+    read,
+)
 from pipeline.migrations.workdirs import upgrade_run
 
-__all__ = ["VERSIONS", "checkpoint", "config", "export_config", "read", "upgrade_run"]
+__all__ = [
+    "VERSIONS",
+    "alias_pickled_modules",
+    "checkpoint",
+    "config",
+    "export_config",
+    "read",
+    "upgrade_run",
+]

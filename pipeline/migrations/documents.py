@@ -1,6 +1,7 @@
 """Single files of earlier formats, as today's code would have written them."""
 
 import json
+import sys
 from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
@@ -72,7 +73,14 @@ def _export(stored: Document, path: str) -> Document:
     while training and files.exists(entry := f"{run}/ledger/{training}.json"):
         training, inputs = (files.read_json(entry)[key] for key in ("parent", "inputs"))
         learned += [file["content"] for file in inputs if file["split"] == "train"]
-    return {"primitives": [], "keys": {}, "usual": [], "learned": learned} | stored
+    for primitive in stored.setdefault("primitives", []):
+        primitive["kind"] = primitive["kind"].replace("FacingDots", "FieldAwareDots")
+    return {"keys": {}, "usual": [], "learned": learned} | stored
+
+
+def alias_pickled_modules() -> None:
+    """Estimators that release 0.2.0 pickled name their classes by the module of that time."""
+    sys.modules["pipeline.estimators.faces"] = sys.modules["pipeline.estimators.models"]
 
 
 class _Arrays(UserDict):

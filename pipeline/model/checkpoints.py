@@ -30,7 +30,7 @@ from pipeline.model.model import Model
 from pipeline.model.table import VALUES
 from pipeline.runs.layout import TRAINING_MARKER
 from pipeline.runtime import files
-from pipeline.runtime.threads import together
+from pipeline.runtime.threads import parallel_starmap
 
 DAMAGE = OSError, ValueError, KeyError, EOFError, NotImplementedError, zipfile.BadZipFile
 
@@ -131,7 +131,7 @@ class Snapshot:
             return [*table.arrays.values(), table.live, *state.arrays.values()]
 
         pairs = zip(arrays(self.state), arrays(self.source), strict=True)
-        together(np.copyto, list(pairs), self.source.model.table.factors.size)
+        parallel_starmap(np.copyto, list(pairs), self.source.model.table.factors.size)
         self.progress, self.state.model.learned = progress.model_copy(), self.source.model.learned
 
 

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from pipeline.runtime.libraries import compiled
+from pipeline.runtime.libraries import numba_kernel
 from pipeline.runtime.simd import AHEAD, LINE_FLOATS, load, prefetch, store
 
 Array = np.ndarray
 
 
-@compiled
+@numba_kernel
 def gather(table: Array, ids: Array, out: Array, cached: bool) -> None:
     """out[i] = table[ids[i]]"""
     if out.shape[1] == 1:
@@ -29,7 +29,7 @@ def rows_at(matrix: Array, picks: Array) -> Array:
     return out
 
 
-@compiled
+@numba_kernel
 def sum_by_index(source: Array, indices: Array, out: Array) -> None:
     """Add to out[p] the rows of `source` whose target is p."""
     if out.shape[1] == 1:
@@ -42,7 +42,7 @@ def sum_by_index(source: Array, indices: Array, out: Array) -> None:
             store(out, target, k, load(out, target, k) + load(source, index, k))
 
 
-@compiled
+@numba_kernel
 def find_distinct(ids: Array, indices: Array, marks: Array, shards: int) -> tuple[Array, Array]:
     """The distinct ids, shard by shard, and each shard's bounds. ids = distinct[indices].
 
@@ -75,7 +75,7 @@ def find_distinct(ids: Array, indices: Array, marks: Array, shards: int) -> tupl
     return distinct, bounds
 
 
-@compiled
+@numba_kernel
 def count_uses(
     indices: Array, values: Array, weights: Array, penalties: Array, distinct: int
 ) -> Array:
@@ -89,7 +89,7 @@ def count_uses(
     return counts
 
 
-@compiled
+@numba_kernel
 def start_ids(live: Array, factors: Array, ids: Array, scale: float, seed: int) -> Array:
     """Give random factors to those of `ids` that were never used, and return them.
 
@@ -112,7 +112,7 @@ def start_ids(live: Array, factors: Array, ids: Array, scale: float, seed: int) 
     return new
 
 
-@compiled
+@numba_kernel
 def add_counts(ids: Array, values: Array | None, weights: Array, counts: Array) -> None:
     """Add each row's weight to the counts of its ids, but for padding."""
     for row in range(len(ids)):
@@ -121,7 +121,7 @@ def add_counts(ids: Array, values: Array | None, weights: Array, counts: Array) 
                 counts[np.uint32(ids[row, slot])] += weights[row]
 
 
-@compiled
+@numba_kernel
 def add_noise(rows: Array, scales: Array, noise: Array, start: int) -> None:
     """rows[i] += scales[i] * noise[start + i], going round in `noise`, which has 2^n rows."""
     for index in range(len(scales)):
@@ -130,7 +130,7 @@ def add_noise(rows: Array, scales: Array, noise: Array, start: int) -> None:
             store(rows, index, k, load(rows, index, k) + load(noise, drawn, k) * scale)
 
 
-@compiled
+@numba_kernel
 def swap_blending(current: Array, waiting: Array, live: Array, weight: float) -> None:
     """Live rows of `current` go to `waiting`, and become a blend with `weight` on those there."""
     kept = np.float32(weight)

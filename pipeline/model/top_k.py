@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.runtime.libraries import compiled
+from pipeline.runtime.libraries import numba_kernel
 
 QUERIES, ITEMS = 512, 512  # in a block, whose scores stay in the cache
 STRETCH = 64
@@ -50,7 +50,7 @@ def of_scores(blocks: Iterable[np.ndarray], seen: Seen, k: int) -> Top:
     return top
 
 
-@compiled
+@numba_kernel
 def _merge(
     block: np.ndarray, first: int, seen: tuple[np.ndarray, ...], top: tuple[np.ndarray, ...]
 ) -> None:
@@ -76,7 +76,7 @@ def _merge(
                     lowest = scores[query, -1]
 
 
-@compiled
+@numba_kernel
 def _among(items: np.ndarray, start: int, end: int, item: int) -> bool:
     while start < end:
         middle = (start + end) // 2

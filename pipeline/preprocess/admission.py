@@ -17,7 +17,7 @@ from pipeline.features.keys import Counts, KeySet
 from pipeline.features.profiles import FieldProfile, tally
 from pipeline.features.records import concatenate, take
 from pipeline.preprocess import spill
-from pipeline.preprocess.job import Job
+from pipeline.preprocess.job import PreprocessJob
 
 STARTS = np.arange(256) << 55  # of the narrowest ranges
 RANGE_KEYS = 1 << 21
@@ -28,7 +28,7 @@ Histogram = tuple[np.ndarray, np.ndarray]  # rising priorities, and how many key
 
 
 @dataclass(frozen=True)
-class Run:
+class SortedKeys:
     """Sorted keys of one field in one shard, with their counts, in a spill file."""
 
     field: str
@@ -48,12 +48,12 @@ class Range:
     histograms: tuple[Histogram, ...] = ()  # of the keys that may have a row, and of the others
     quotas: tuple[tuple[int, int], ...] = ()  # for each: the lowest priority, and how many of it
 
-    def path(self, job: Job, part: str) -> str:
+    def path(self, job: PreprocessJob, part: str) -> str:
         return f"{job.scratch}/keys/{self.field}-{self.low}-{part}.arrow"
 
 
 @dataclass(frozen=True)
-class Decided:
+class AdmittedRange:
     """A range whose admitted and waiting keys are spilled."""
 
     range: Range
@@ -63,11 +63,11 @@ class Decided:
     over_budget: int
 
 
-def spill_runs(profiles: Sequence[tuple[str, bool, FieldProfile]], path: str) -> list[Run]:
+def spill_runs(profiles: Sequence[tuple[str, bool, FieldProfile]], path: str) -> list[SortedKeys]:
     """Each is a field's name, `counts_now`, and a profile that holds all its keys."""
     runs, tables, start = [], [], 0
     for name, counts_now, profile in profiles:
-        runs.append(Run(name, path, start + _bounds(profile.keys), counts_now))
+        runs.append(SortedKeys(name, path, start + _bounds(profile.keys), counts_now))
         tables.append(pa.table({"key": profile.keys, "count": profile.counts.astype(np.int32)}))
         start += len(profile.keys)
     if tables:
@@ -79,19 +79,19 @@ def _bounds(sorted_keys: np.ndarray) -> np.ndarray:
     return np.append(np.searchsorted(sorted_keys, STARTS), len(sorted_keys))
 
 
-def _earlier(name: str, job: Job) -> list[Counts]:
+def _earlier(name: str, job: PreprocessJob) -> list[Counts]:
     """What the model that is being continued knows of the field's admitted and waiting keys."""
     fields = job.frozen.fields if job.frozen else []
     key_set = next((field.key_set for field in fields if field.name == name), None)
     return [key_set.counts(), key_set.counts(waiting=True)] if key_set else []
 
 
-def _day(job: Job) -> int:
+def _day(job: PreprocessJob) -> int:
     return job.frozen.key_sets[0].day + 1 if job.frozen else 0
 
 
-def plan_ranges(shards: list[list[Run]], job: Job) -> Iterator[Range]:
-    by_field: dict[str, list[Run]] = {name: [] for name in job.admissions}
+def plan_ranges(shards: list[list[SortedKeys]], job: PreprocessJob) -> Iterator[Range]:
+    by_field: dict[str, list[SortedKeys]] = {name: [] for name in job.admissions}
     for run in (run for runs in shards for run in runs):
         by_field[run.field].append(run)
     for name, runs in by_field.items():
@@ -103,7 +103,7 @@ def plan_ranges(shards: list[list[Run]], job: Job) -> Iterator[Range]:
             yield Range(name, low, high, [span for span in spans if span[1] < span[2]])
 
 
-def count_range(part: Range, job: Job) -> Range:
+def count_range(part: Range, job: PreprocessJob) -> Range:
     """Add today's counts to the earlier ones, and give each key its priority."""
     day, pieces = _day(job), [dict.fromkeys([*keys.COLUMNS.names, "now"], np.zeros(0, np.int32))]
     for counts in _earlier(part.field, job):
@@ -138,7 +138,7 @@ def _merged(counts: Counts) -> Counts:
     return merged
 
 
-def set_quotas(ranges: list[Range], job: Job) -> Iterator[Range]:
+def set_quotas(ranges: list[Range], job: PreprocessJob) -> Iterator[Range]:
     """The budget goes to the keys that were seen last, and among those to the commonest.
 
     As many again may wait for `min_count`, so that the counts too stay bounded.
@@ -164,7 +164,7 @@ def _quotas(histograms: Sequence[Histogram], budget: int) -> Iterator[tuple[int,
         room -= taken
 
 
-def admit(part: Range, job: Job) -> Decided:
+def admit(part: Range, job: PreprocessJob) -> AdmittedRange:
     counts = keys.columns_of(spill.read(part.path(job, "counted")))
     priority, eligible = counts.pop("priority"), counts.pop("eligible")
     chosen = []
@@ -177,10 +177,10 @@ def admit(part: Range, job: Job) -> Decided:
         spill.write(part.path(job, name), pa.table(take(counts, kept)))
     refused = eligible & ~admitted
     groups = admitted, admitted & ~had_row, refused & had_row, refused & ~had_row
-    return Decided(part, *(int(group.sum()) for group in groups))
+    return AdmittedRange(part, *(int(group.sum()) for group in groups))
 
 
-def write_keys(decided: list[Decided], job: Job) -> dict[str, KeySet]:
+def write_keys(decided: list[AdmittedRange], job: PreprocessJob) -> dict[str, KeySet]:
     """Join the ranges into one file, a field at a time."""
     if not decided:
         return {}

@@ -6,8 +6,8 @@ from itertools import chain
 import numpy as np
 
 from pipeline.errors import UserError
-from pipeline.preprocess.job import Job
-from pipeline.preprocess.randomness import SPLITTING, scramble
+from pipeline.preprocess.job import PreprocessJob
+from pipeline.preprocess.randomness import SPLITTING, splitmix64
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Cutoffs:
         return np.asarray((times >= self.times[:, np.searchsorted(self.users, groups)]).sum(axis=0))
 
 
-def find(samples: list[list[tuple[np.ndarray, np.ndarray]]], job: Job) -> Cutoffs | None:
+def find(samples: list[list[tuple[np.ndarray, np.ndarray]]], job: PreprocessJob) -> Cutoffs | None:
     """From times and their groups. None stands for rows at random: a day's log, which an update
     learns, often has only its date for a time."""
     times, groups = map(np.concatenate, zip(*chain.from_iterable(samples), strict=True))
@@ -32,7 +32,7 @@ def find(samples: list[list[tuple[np.ndarray, np.ndarray]]], job: Job) -> Cutoff
     )
 
 
-def _overall(times: np.ndarray, job: Job) -> Cutoffs | None:
+def _overall(times: np.ndarray, job: PreprocessJob) -> Cutoffs | None:
     cutoffs, end = [], np.inf
     for share in reversed(job.shares):
         earlier = times[times < end]
@@ -46,13 +46,13 @@ def _overall(times: np.ndarray, job: Job) -> Cutoffs | None:
     return Cutoffs(np.array(cutoffs[::-1]))
 
 
-def _by_user(times: np.ndarray, groups: np.ndarray, job: Job) -> Cutoffs | None:
+def _by_user(times: np.ndarray, groups: np.ndarray, job: PreprocessJob) -> Cutoffs | None:
     """Each user's latest rows are held out, and never the earliest."""
     order = np.lexsort((times, groups))
     users, starts, counts = np.unique(groups[order], return_index=True, return_counts=True)
     times, chance = (
         np.append(times[order], np.inf),
-        scramble(users, SPLITTING, job.data.split.seed) / 2.0**63,
+        splitmix64(users, SPLITTING, job.data.split.seed) / 2.0**63,
     )
     held = (np.outer([sum(job.shares), job.shares[1]], counts) + chance).astype(int)
     cutoffs = times[np.where(held > 0, starts + np.maximum(counts - held, 0), -1)]

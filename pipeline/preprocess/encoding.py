@@ -9,9 +9,9 @@ from pipeline.features.cross import Boundaries, Cross
 from pipeline.features.kind import FieldKind
 from pipeline.features.records import DTYPES, Rows
 from pipeline.features.schema import Field, Schema
-from pipeline.features.vector import standardised
+from pipeline.features.vector import standardized
 from pipeline.preprocess import spill
-from pipeline.reading.coded import coded, distinct_of, plain
+from pipeline.reading.dictionaries import coded, distinct_of, plain
 from pipeline.reading.vectors import as_matrix
 
 
@@ -67,6 +67,6 @@ def encode_table(table: pa.Table, fields: list[Field]) -> Rows:
             values = np.ones(shape, np.float32) if values is None else values
             np.asarray(field_values).take(indices, 1, values[slots], "clip")
         if field.length:
-            vectors.append(standardised(field, as_matrix(distinct)).numpy()[indices])
+            vectors.append(standardized(field, as_matrix(distinct)).numpy()[indices])
     rows = {"ids": ids.T.copy()} | ({} if values is None else {"values": values.T.copy()})
     return rows | ({"vectors": np.hstack(vectors)} if vectors else {})

@@ -15,14 +15,14 @@ from pipeline.features.kind import FieldKind
 from pipeline.features.schema import Schema
 from pipeline.preprocess import shards, side_tables
 from pipeline.preprocess.encoding import encode_table, prepare_fields, with_crosses
-from pipeline.preprocess.job import Job
-from pipeline.reading.coded import plain_table
+from pipeline.preprocess.job import PreprocessJob
+from pipeline.reading.dictionaries import plain_table
 
 KEYS = {"item": "_item", "context": "_group"}  # by side
 
 
 def shard_members(
-    shard: shards.Shard, job: Job, side: str, cutoffs: shards.Cutoffs | None
+    shard: shards.Shard, job: PreprocessJob, side: str, cutoffs: shards.Cutoffs | None
 ) -> tuple[pa.Table | None, None]:
     fields, key, tables = [n for n, kind in job.fields.items() if kind.side == side], KEYS[side], []
     for table in shards.load(shard) if shard.source == "train" else ():
@@ -47,7 +47,7 @@ def merge_members(tables: Iterable[pa.Table | None]) -> pa.Table | None:
     return table.take(firsts).drop_columns("_count").append_column("_count", [counts])
 
 
-def save_members(table: pa.Table | None, job: Job, side: str, schema: Schema) -> None:
+def save_members(table: pa.Table | None, job: PreprocessJob, side: str, schema: Schema) -> None:
     if table is None:
         raise UserError(f"no row has a {job.data.item if side == 'item' else job.data.group!r}")
     keys, counts = table["_key"].to_numpy(), table["_count"].to_numpy()

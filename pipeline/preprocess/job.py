@@ -11,7 +11,7 @@ from pipeline.runs.ledger import InputFile
 
 
 @dataclass(frozen=True)
-class Job:
+class PreprocessJob:
     data: DataConfig
     fields: dict[str, FieldKind]
     targets: Targets

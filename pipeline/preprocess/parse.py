@@ -11,11 +11,11 @@ from pipeline.errors import UserError
 from pipeline.features.fingerprints import MISSING, as_tensor, fingerprint
 from pipeline.preprocess import rejects, side_tables, spill
 from pipeline.preprocess.encoding import prepare_fields
-from pipeline.preprocess.job import Job
-from pipeline.preprocess.marks import BlockMarks, mark_block
+from pipeline.preprocess.job import PreprocessJob
+from pipeline.preprocess.row_hashes import BlockHashes, hash_block
 from pipeline.reading import Block, Chunk, block_readers
-from pipeline.reading.coded import coded, distinct_of, plain
-from pipeline.runtime.threads import THREADS, ahead
+from pipeline.reading.dictionaries import coded, distinct_of, plain
+from pipeline.runtime.threads import THREADS, prefetch_map
 
 FEW_VALUES = 50  # a field with no more than this many keeps their text, for the report
 HOPELESS_ROWS = 1000
@@ -25,41 +25,43 @@ Names = dict[str, dict[int, str] | None]
 
 
 @dataclass(frozen=True)
-class Part:
+class ParsedBlock:
     """The spilled rows of one block of input."""
 
     file: int
     line: int
     path: str
     rows: int
-    account: rejects.Account
+    account: rejects.RowCounts
     grouped: bool  # whether any row names its group
     last_line: int
-    marks: BlockMarks
+    marks: BlockHashes
     weighings: np.ndarray | None  # some distinct (label, weight); None unless all weights are whole
     unmatched: dict[str, int]  # rows whose key each side table lacks
 
 
 def parse_chunk(
-    numbered: tuple[int, Chunk], job: Job, tables: object = None
-) -> tuple[Names, list[Part]]:
+    numbered: tuple[int, Chunk], job: PreprocessJob, tables: object = None
+) -> tuple[Names, list[ParsedBlock]]:
     """`tables` is there only to make the runner prepare those first."""
     file, chunk = numbered
     readers = block_readers(chunk, job.data, job.columns_to_read)
     # With fewer files than cores, each file has to keep several busy.
     threads = max(THREADS // sum(each.split == "train" for each in job.inputs), 1)
-    spilled = list(filter(None, ahead(lambda read: _spill(read(), file, job), readers, threads)))
+    spilled = list(
+        filter(None, prefetch_map(lambda read: _spill(read(), file, job), readers, threads))
+    )
     return merge_names([names for _, names in spilled]), [part for part, _ in spilled]
 
 
-def _spill(block: Block, file: int, job: Job) -> tuple[Part, Names] | None:
+def _spill(block: Block, file: int, job: PreprocessJob) -> tuple[ParsedBlock, Names] | None:
     block = block.after(job.inputs[file].learned_lines)
     if not len(block):
         return None
     line = min([*block.lines[:1].tolist(), *block.rejects])
     name = f"{file:05}-{line:012}"
     listing = f"{job.staging}/rejected/{name}.jsonl"
-    account = rejects.account_for(block, job.inputs[file].path, job.data, listing)
+    account = rejects.count_rows(block, job.inputs[file].path, job.data, listing)
     table = block.only(block.good).table
     if not len(table) and account.rejected >= HOPELESS_ROWS and line <= FEW_VALUES:
         raise UserError(f"none of the first rows can be read: {account.examples[0]}")
@@ -75,8 +77,8 @@ def _spill(block: Block, file: int, job: Job) -> tuple[Part, Names] | None:
     grouped = not job.data.group or bool((prepared["_group"].to_numpy() != MISSING).any())
     counts = len(table), account, grouped
     last_line = max([*block.lines[-1:].tolist(), *block.rejects])
-    return Part(
-        file, line, path, *counts, last_line, mark_block(prepared), _weighings(prepared), unmatched
+    return ParsedBlock(
+        file, line, path, *counts, last_line, hash_block(prepared), _weighings(prepared), unmatched
     ), names
 
 
@@ -87,7 +89,7 @@ def _weighings(table: pa.Table) -> np.ndarray | None:
     return np.unique(pairs)[:1000]
 
 
-def _prepare(table: pa.Table, job: Job) -> tuple[pa.Table, Names]:
+def _prepare(table: pa.Table, job: PreprocessJob) -> tuple[pa.Table, Names]:
     """The fields stay coded, and the other columns do not."""
     fields = job.fields_of(None)
     arrays: dict[str, pa.Array] = {"_label": np.ones(len(table), np.float32)} | prepare_fields(

@@ -6,15 +6,15 @@ import numpy as np
 
 from pipeline.features.profiles import FieldProfile, merge
 from pipeline.preprocess import shards, spill
-from pipeline.preprocess.admission import Run, spill_runs
-from pipeline.preprocess.job import Job
+from pipeline.preprocess.admission import SortedKeys, spill_runs
+from pipeline.preprocess.job import PreprocessJob
 
 Profile = dict[str, FieldProfile]
 
 
 def profile_shard(
-    shard: shards.Shard, job: Job, cutoffs: shards.Cutoffs | None
-) -> tuple[Profile, list[Run]]:
+    shard: shards.Shard, job: PreprocessJob, cutoffs: shards.Cutoffs | None
+) -> tuple[Profile, list[SortedKeys]]:
     """Also spills the keys that may get a row. Held-out rows have some: they are learned later."""
     profiles: list[Profile] = []
     held_out: list[Profile] = []

@@ -11,12 +11,12 @@ from pipeline.features.keys import UNKNOWN
 from pipeline.features.profiles import magnitudes
 from pipeline.features.records import Rows, concatenate, take
 from pipeline.features.schema import Schema
-from pipeline.preprocess.job import Job
+from pipeline.preprocess.job import PreprocessJob
 from pipeline.runtime import files
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenFile:
     """One record file, and the sums that describe its labels."""
 
     split: str
@@ -34,7 +34,9 @@ class Written:
 class RecordFile:
     """The file appears when `stack` closes, unless that is by an error."""
 
-    def __init__(self, split: str, number: int, job: Job, schema: Schema, stack: ExitStack) -> None:
+    def __init__(
+        self, split: str, number: int, job: PreprocessJob, schema: Schema, stack: ExitStack
+    ) -> None:
         self.split, self.name = split, f"{split}-{number:05}.tfrecord"
         self.schema, self.layout = schema, job.data.layout
         self.stream = stack.enter_context(files.writing(f"{job.staging}/{self.name}"))
@@ -66,7 +68,7 @@ class RecordFile:
         self.size, self.checksum = self.size + len(data), google_crc32c.extend(self.checksum, data)
         self.targets.append({name: block[name] for name in block.keys() & {"label", "weight"}})
 
-    def finish(self) -> Written:
+    def finish(self) -> WrittenFile:
         if self.unwritten:
             self.write(concatenate(self.unwritten))
         targets = concatenate(self.targets)
@@ -75,4 +77,4 @@ class RecordFile:
         sums, extremes = (terms * weights).sum(axis=1), (labels.min(), labels.max())
         binary = bool(np.isin(labels, (-1, 0, 1)).all())
         described = sums, extremes, binary, magnitudes(labels), self.unknown, self.schema.digest
-        return Written(self.split, self.name, self.index, self.checksum, *described)
+        return WrittenFile(self.split, self.name, self.index, self.checksum, *described)

@@ -12,14 +12,14 @@ from pipeline.config import DataConfig
 from pipeline.errors import UserError
 from pipeline.reading import Block
 from pipeline.reading.cells import as_labels, plain_spelling
-from pipeline.reading.coded import distinct_of, plain
+from pipeline.reading.dictionaries import distinct_of, plain
 from pipeline.runtime import files
 
 SPELLINGS = 20
 
 
 @dataclass
-class Account:
+class RowCounts:
     """Of one block. A class is 1 if the label is positive, and otherwise 0."""
 
     source: str
@@ -32,7 +32,9 @@ class Account:
     strange: Counter[str] = field(default_factory=Counter)  # labels that are of no class
 
 
-def account_for(block: Block, source: str, data: DataConfig, listing: str | None = None) -> Account:
+def count_rows(
+    block: Block, source: str, data: DataConfig, listing: str | None = None
+) -> RowCounts:
     """Also lists the block's bad rows, in the file `listing`."""
     rejects = sorted(block.rejects.items())
     if rejects and listing:
@@ -40,7 +42,7 @@ def account_for(block: Block, source: str, data: DataConfig, listing: str | None
         files.write_bytes(listing, "".join(json.dumps(entry) + "\n" for entry in entries).encode())
     examples = [f"{source}, line {line}: {reason}" for line, reason in rejects[:3]]
     lines = sum(block.spans.get(line, 1) for line in block.rejects)
-    account = Account(source, len(block), len(rejects), lines, examples)
+    account = RowCounts(source, len(block), len(rejects), lines, examples)
     if "_label" not in block.table.column_names:
         return account
     labels, bad = plain(block.table["_label"]).to_numpy(), ~block.good
@@ -66,7 +68,7 @@ def _spellings(cells: pa.ChunkedArray, chosen: np.ndarray) -> Counter[str]:
     return +spellings
 
 
-def check(accounts: Sequence[Account], name: str, data: DataConfig) -> None:
+def check(accounts: Sequence[RowCounts], name: str, data: DataConfig) -> None:
     """`name` is the config's key for these files."""
     rejected, lines = (sum(a.rejected for a in accounts), sum(a.rejected_lines for a in accounts))
     read = sum(account.rows for account in accounts) + lines - rejected
@@ -94,7 +96,7 @@ def check(accounts: Sequence[Account], name: str, data: DataConfig) -> None:
     _check_negatives(accounts, data)
 
 
-def _check_negatives(accounts: Sequence[Account], data: DataConfig) -> None:
+def _check_negatives(accounts: Sequence[RowCounts], data: DataConfig) -> None:
     """Two spellings of "no" in one file may be a class and "unknown"."""
     by_file: dict[str, Counter[str]] = {}
     for account in () if data.negative else accounts:

@@ -20,10 +20,10 @@ from pipeline.features.records import SPLITS
 from pipeline.preprocess import rejects, spill
 from pipeline.preprocess.cutoffs import Cutoffs
 from pipeline.preprocess.encoding import with_crosses
-from pipeline.preprocess.job import Job
-from pipeline.preprocess.parse import Part
-from pipeline.preprocess.randomness import NAMING, SAMPLING, SPLITTING, THINNING, scramble
-from pipeline.reading.coded import plain_table
+from pipeline.preprocess.job import PreprocessJob
+from pipeline.preprocess.parse import ParsedBlock
+from pipeline.preprocess.randomness import NAMING, SAMPLING, SPLITTING, THINNING, splitmix64
+from pipeline.reading.dictionaries import plain_table
 
 SHARD_ROWS = 1 << 18
 SAMPLE_ROWS = 50_000
@@ -37,11 +37,13 @@ class Shard:
     number: int
     total: int  # good rows in all of the source's files
     spans: list[tuple[str, int, int]]  # spill file, start, stop
-    dividing: Job | None = None  # if a row's copies are split one by one, by this job's shares
+    dividing: PreprocessJob | None = (
+        None  # if a row's copies are split one by one, by this job's shares
+    )
     crossing: tuple[dict[str, FieldKind], Boundaries] | None = None
 
 
-def plan_shards(parsed: list[list[Part]], job: Job) -> Iterator[Shard]:
+def plan_shards(parsed: list[list[ParsedBlock]], job: PreprocessJob) -> Iterator[Shard]:
     """Fails if too many rows were bad."""
     parts = list(chain.from_iterable(parsed))
     for source in dict.fromkeys(file.split for file in job.inputs):
@@ -59,7 +61,7 @@ def plan_shards(parsed: list[list[Part]], job: Job) -> Iterator[Shard]:
         yield from (Shard(source, number, total, spans[number], dividing) for number in spans)
 
 
-def _weights_are_counts(parts: list[Part], job: Job) -> bool:
+def _weights_are_counts(parts: list[ParsedBlock], job: PreprocessJob) -> bool:
     """Whole weights are counts, unless the label decides them, as it does a class's weight."""
     data, known = job.data, [part.weighings for part in parts if part.weighings is not None]
     possible = len(known) == len(parts) and data.split_by == "row" and data.keep_negatives == 1
@@ -69,7 +71,7 @@ def _weights_are_counts(parts: list[Part], job: Job) -> bool:
     return len(pairs) > len(np.unique(pairs.real))
 
 
-def _check_rows(parts: list[Part], source: str, job: Job) -> None:
+def _check_rows(parts: list[ParsedBlock], source: str, job: PreprocessJob) -> None:
     rejects.check([part.account for part in parts], f"data.{source}", job.data)
     if not any(part.rows for part in parts):
         raise UserError(f"data.{source} has no {'positive ' if parts else ''}rows")
@@ -77,8 +79,8 @@ def _check_rows(parts: list[Part], source: str, job: Job) -> None:
         raise UserError(f"no row of data.{source} has a {job.data.group!r}, so there are no groups")
 
 
-def _chance(keys: np.ndarray, stream: int, job: Job) -> np.ndarray:
-    return scramble(keys, stream, job.data.split.seed) / 2.0**63
+def _chance(keys: np.ndarray, stream: int, job: PreprocessJob) -> np.ndarray:
+    return splitmix64(keys, stream, job.data.split.seed) / 2.0**63
 
 
 def load(shard: Shard) -> Iterator[pa.Table]:
@@ -89,21 +91,23 @@ def load(shard: Shard) -> Iterator[pa.Table]:
         numbers, first = first + np.arange(len(table)), first + len(table)
         for name in {"_group", "_split"} & set(table.column_names):
             keys = table[name].to_numpy()
-            keys = np.where(keys == MISSING, scramble(numbers, NAMING), keys)
+            keys = np.where(keys == MISSING, splitmix64(numbers, NAMING), keys)
             table = table.set_column(table.column_names.index(name), name, [keys])
         table = table.append_column("_row", [numbers])
         table = with_crosses(table, *shard.crossing) if shard.crossing else table
         yield _divided(table, shard.dividing) if shard.dividing else table
 
 
-def plan_crossed(parsed: list[list[Part]], job: Job, profile: Any) -> Iterator[Shard]:
+def plan_crossed(
+    parsed: list[list[ParsedBlock]], job: PreprocessJob, profile: Any
+) -> Iterator[Shard]:
     """`profile` is that of the numbers in crosses, if they are new."""
     known = job.frozen.crossed_boundaries if job.frozen else {}
     crossing = job.fields, boundaries_of(job.fields, profile) if profile else known
     return (replace(shard, crossing=crossing) for shard in plan_shards(parsed, job))
 
 
-def _divided(table: pa.Table, job: Job) -> pa.Table:
+def _divided(table: pa.Table, job: PreprocessJob) -> pa.Table:
     """Each row once for each split that some of its copies fall into, which `_part` names."""
     from scipy.stats import binom
 
@@ -122,7 +126,9 @@ def _divided(table: pa.Table, job: Job) -> pa.Table:
     return table.append_column("_weight", [copies[rows, parts].astype(np.float32)])
 
 
-def by_split(shard: Shard, job: Job, cutoffs: Cutoffs | None) -> Iterator[tuple[str, pa.Table]]:
+def by_split(
+    shard: Shard, job: PreprocessJob, cutoffs: Cutoffs | None
+) -> Iterator[tuple[str, pa.Table]]:
     """The rows of each split, no longer coded, so that they can be sorted."""
     table = pa.concat_tables(map(plain_table, load(shard)))
     splits = assign(table, shard, job, cutoffs)
@@ -131,12 +137,12 @@ def by_split(shard: Shard, job: Job, cutoffs: Cutoffs | None) -> Iterator[tuple[
             yield split, table.filter(in_split)
 
 
-def sampled(table: pa.Table, shard: Shard, job: Job) -> np.ndarray:
+def sampled(table: pa.Table, shard: Shard, job: PreprocessJob) -> np.ndarray:
     """Which rows are among about `SAMPLE_ROWS` of all shards."""
     return _chance(table["_row"].to_numpy(), SAMPLING, job) < SAMPLE_ROWS / shard.total
 
 
-def sample_times(shard: Shard, job: Job) -> list[tuple[np.ndarray, np.ndarray]]:
+def sample_times(shard: Shard, job: PreprocessJob) -> list[tuple[np.ndarray, np.ndarray]]:
     """Times and their groups: of implicit data all, since each user has cutoffs."""
     samples = []
     for table in load(shard) if shard.source == "train" else ():
@@ -148,7 +154,9 @@ def sample_times(shard: Shard, job: Job) -> list[tuple[np.ndarray, np.ndarray]]:
     return samples
 
 
-def assign(table: pa.Table, shard: Shard, job: Job, cutoffs: Cutoffs | None) -> np.ndarray:
+def assign(
+    table: pa.Table, shard: Shard, job: PreprocessJob, cutoffs: Cutoffs | None
+) -> np.ndarray:
     """Each row's index in `SPLITS`, or -1 for a negative that is sampled out."""
     if shard.source != "train":
         return np.full(len(table), SPLITS.index(shard.source))

@@ -18,9 +18,9 @@ from pipeline.features.schema import columns_of
 from pipeline.preprocess import rejects
 from pipeline.preprocess.encoding import prepare_fields
 from pipeline.reading import Block, Column, block_readers, cells, split_file
-from pipeline.reading.coded import coded, distinct_of, plain
+from pipeline.reading.dictionaries import coded, distinct_of, plain
 from pipeline.runtime import files, listing
-from pipeline.runtime.threads import ahead
+from pipeline.runtime.threads import prefetch_map
 
 LAST_KEY = 2**63 - 1
 
@@ -38,18 +38,18 @@ def prepare(
         arrays = {name: plain(each) for name, each in prepare_fields(block.table, fields).items()}
         return pa.table({"_key": fingerprint(as_tensor(text)).numpy(), "_key/text": text} | arrays)
 
-    def parse(numbered: tuple[int, tuple[str, Any]]) -> tuple[pa.Table, rejects.Account]:
+    def parse(numbered: tuple[int, tuple[str, Any]]) -> tuple[pa.Table, rejects.RowCounts]:
         number, (path, read) = numbered
         block, listed = read(), f"{folder}/rejected/{name}-{number:05}.jsonl"
         table = prepared(block)
         block.reject(table["_key"].to_numpy() == MISSING, lambda _: f"{settings.key} is missing")
-        return table.filter(block.good), rejects.account_for(block, path, reading, listed)
+        return table.filter(block.good), rejects.count_rows(block, path, reading, listed)
 
     chunks = (
         c for path in listing.expand(settings.path) for c in split_file(path, reading, columns)
     )
     readers = ((c.path, read) for c in chunks for read in block_readers(c, reading, columns))
-    parsed = list(ahead(parse, enumerate(readers)))
+    parsed = list(prefetch_map(parse, enumerate(readers)))
     rejects.check(accounts := [account for _, account in parsed], f"data.tables.{name}", reading)
     if not sum(len(table) for table, _ in parsed):
         raise UserError(f"data.tables.{name} has no rows")

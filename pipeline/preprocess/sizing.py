@@ -5,12 +5,12 @@ from pipeline.errors import UserError
 from pipeline.features.cross import boundaries_of
 from pipeline.features.keys import FIRST_OWNED
 from pipeline.features.schema import Field, Schema
-from pipeline.preprocess.admission import Decided, write_keys
-from pipeline.preprocess.job import Job
+from pipeline.preprocess.admission import AdmittedRange, write_keys
+from pipeline.preprocess.job import PreprocessJob
 from pipeline.preprocess.profile import Profile
 
 
-def make_schema(profile: Profile, job: Job, decided: list[Decided]) -> Schema:
+def make_schema(profile: Profile, job: PreprocessJob, decided: list[AdmittedRange]) -> Schema:
     if not next(iter(profile.values())).rows:
         raise UserError(
             "no rows are left for training. Give more rows, or smaller data.split shares"
@@ -36,7 +36,7 @@ def make_schema(profile: Profile, job: Job, decided: list[Decided]) -> Schema:
     return schema
 
 
-def _new_fields(profile: Profile, job: Job) -> list[Field]:
+def _new_fields(profile: Profile, job: PreprocessJob) -> list[Field]:
     kinds = job.fields.items()
     fields = [Field(name=name, settings=kind, **kind.size(profile[name])) for name, kind in kinds]
     boundaries = boundaries_of(job.fields, profile)

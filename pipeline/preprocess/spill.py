@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from pipeline.reading import coded
+from pipeline.reading import dictionaries
 from pipeline.runtime import files
 
 BATCH_ROWS = 1 << 17
@@ -33,5 +33,5 @@ def read_all(paths: Sequence[str]) -> pa.Table:
 def distinct_of(column: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
     """A spilled field's values and each row's index, whether or not it is still coded."""
     if pa.types.is_dictionary(column.type):
-        return coded.distinct_of(column)
+        return dictionaries.distinct_of(column)
     return column.combine_chunks(), np.arange(len(column))

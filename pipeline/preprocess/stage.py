@@ -17,12 +17,12 @@ from pipeline.features.kind import FieldKind
 from pipeline.features.records import SPLITS, Records
 from pipeline.features.schema import Schema
 from pipeline.features.sparse_fields import sparse_fields
-from pipeline.preprocess.job import Job
+from pipeline.preprocess.job import PreprocessJob
 from pipeline.reading import format_of
 from pipeline.reading.block import OWN_WEIGHT
 from pipeline.reading.formats import format_by_extension
 from pipeline.reading.sources import first_cells, has_weights, whole_file
-from pipeline.runs import contents
+from pipeline.runs import digests
 from pipeline.runs.layout import RECORDS_MARKER, Workdir
 from pipeline.runs.ledger import InputFile, now
 from pipeline.runtime import files, listing
@@ -50,7 +50,7 @@ class RecordsSpec:
 
     @cached_property
     def tables(self) -> str | None:
-        return contents.of_tables(self.config)
+        return digests.of_tables(self.config)
 
     def key(self, binary: bool) -> str:
         inputs = [
@@ -103,14 +103,14 @@ def make_records(spec: RecordsSpec, beam_args: Sequence[str] = ()) -> Records:
     source: dict[str, Any] = {"key": key, "settings": spec.settings, "binary": spec.binary}
     source |= {"patterns": file_patterns(asked_for(config)), "run": config.name, "made": now()}
     source["tables"] = spec.tables
-    staging = files.aside(workdir.latest_records)
+    staging = files.temporary_path(workdir.latest_records)
     try:
         files.write_json(f"{staging}/source.json", source)
         _check_splits(write_records(spec, staging, beam_args), spec)
-        again = contents.identify([(file.split, file.path) for file in spec.inputs], workdir)
+        again = digests.identify([(file.split, file.path) for file in spec.inputs], workdir)
         for before, after in zip(spec.inputs, again, strict=True):
             if before.content != after.content:
-                raise contents.still_written(before.path)
+                raise digests.still_written(before.path)
         files.publish(staging, files.absolute(workdir.records(key)), RECORDS_MARKER)
     finally:
         files.remove(staging)
@@ -146,7 +146,7 @@ def encoded_again(config: Config, inputs: list[InputFile], schema: Schema) -> It
         yield write_records(RecordsSpec(config, inputs, schema), folder)
 
 
-def make_job(spec: RecordsSpec, staging: str) -> Job:
+def make_job(spec: RecordsSpec, staging: str) -> PreprocessJob:
     config, frozen, inputs = spec.config, spec.frozen, spec.inputs
     fields = config.fields or (frozen.settings if frozen else _fields_from_files(config, inputs))
     known = frozen.settings if frozen else {}
@@ -164,7 +164,7 @@ def make_job(spec: RecordsSpec, staging: str) -> Job:
         data = data.model_copy(update={"split": data.split.model_copy(update={"by": "row"})})
     if not data.weight and has_weights([file.path for file in inputs], data):
         data = data.model_copy(update={"weight": OWN_WEIGHT})
-    job = Job(
+    job = PreprocessJob(
         data,
         fields,
         config.task.targets,

@@ -9,23 +9,23 @@ from pipeline.errors import UserError
 from pipeline.features import records
 from pipeline.features.profiles import UNIT_MAGNITUDE, FieldProfile
 from pipeline.features.schema import Field, Schema
-from pipeline.preprocess.admission import Decided
-from pipeline.preprocess.job import Job
-from pipeline.preprocess.marks import merge_marks
-from pipeline.preprocess.parse import Names, Part
+from pipeline.preprocess.admission import AdmittedRange
+from pipeline.preprocess.job import PreprocessJob
+from pipeline.preprocess.parse import Names, ParsedBlock
 from pipeline.preprocess.profile import Profile
-from pipeline.preprocess.record_file import Written
+from pipeline.preprocess.record_file import WrittenFile
+from pipeline.preprocess.row_hashes import merge_hashes
 from pipeline.reading import format_of
 from pipeline.runtime import files
 
 
 def write_summary(
-    by_task: list[list[Written]],
-    job: Job,
-    decided: list[Decided],
+    by_task: list[list[WrittenFile]],
+    job: PreprocessJob,
+    decided: list[AdmittedRange],
     schema: Schema,
     profile: Profile,
-    parsed: list[list[Part]],
+    parsed: list[list[ParsedBlock]],
     names: Names,
     tables: list[dict[str, Any]],
 ) -> None:
@@ -82,8 +82,8 @@ def write_summary(
     files.write_json(f"{job.staging}/manifest.json", manifest)
 
 
-def _describe_inputs(parts: list[Part], job: Job) -> list[dict[str, Any]]:
-    by_file: list[list[Part]] = [[] for _ in job.inputs]
+def _describe_inputs(parts: list[ParsedBlock], job: PreprocessJob) -> list[dict[str, Any]]:
+    by_file: list[list[ParsedBlock]] = [[] for _ in job.inputs]
     for part in parts:
         by_file[part.file].append(part)
     return [
@@ -91,13 +91,13 @@ def _describe_inputs(parts: list[Part], job: Job) -> list[dict[str, Any]]:
         | {
             "rows": sum(part.account.rows for part in file_parts),
             "last_line": max((part.last_line for part in file_parts), default=file.learned_lines),
-            "marks": merge_marks([part.marks for part in file_parts]).model_dump(),
+            "marks": merge_hashes([part.marks for part in file_parts]).model_dump(),
         }
         for file, file_parts in zip(job.inputs, by_file, strict=True)
     ]
 
 
-def _check_keys_exist(profile: Profile, job: Job) -> None:
+def _check_keys_exist(profile: Profile, job: PreprocessJob) -> None:
     """JSON Lines has no header, so a misspelt key shows only as a field that is always missing."""
     if job.frozen or format_of(job.inputs[0].path, job.data.format) != "jsonl":
         return
@@ -106,7 +106,7 @@ def _check_keys_exist(profile: Profile, job: Job) -> None:
             raise UserError(f"no training row has a value for {job.fields[name].column or name!r}")
 
 
-def _describe_split(written: list[Written]) -> dict[str, Any]:
+def _describe_split(written: list[WrittenFile]) -> dict[str, Any]:
     rows = sum(block[2] for file in written for block in file.index)
     if not rows:
         return {"rows": 0}
@@ -127,7 +127,7 @@ def _describe_split(written: list[Written]) -> dict[str, Any]:
     }
 
 
-def _describe_keys(field: Field, decided: list[Decided]) -> dict[str, int]:
+def _describe_keys(field: Field, decided: list[AdmittedRange]) -> dict[str, int]:
     parts = [part for part in decided if part.range.field == field.name]
     names = ("admitted", "new", "expired", "over_budget") if parts else ()
     return {name: sum(getattr(part, name) for part in parts) for name in names}

@@ -19,13 +19,13 @@ from pipeline.preprocess import (
     summary,
     write,
 )
-from pipeline.preprocess.job import Job
-from pipeline.reading import Chunk, cutting, split_file
-from pipeline.runtime.flow import Flow, Later
+from pipeline.preprocess.job import PreprocessJob
+from pipeline.reading import Chunk, chunking, split_file
+from pipeline.runtime.beam_steps import Flow, SideInput
 
 
-def preprocess(flow: Flow, job: Job) -> None:
-    tables: Later | list[Any] = []
+def preprocess(flow: Flow, job: PreprocessJob) -> None:
+    tables: SideInput | list[Any] = []
     if job.data.tables:
         tables = flow.each(prepare_table, flow.spread(iter, list(job.data.tables)), job)
     names, parsed = flow.each_merged(
@@ -39,7 +39,7 @@ def preprocess(flow: Flow, job: Job) -> None:
     summed, runs = flow.each_merged(
         profile.profile_shard, profile.merge_profiles, numbered, job, limits
     )
-    decided: Later | list[admission.Decided] = []
+    decided: SideInput | list[admission.AdmittedRange] = []
     if job.admissions:
         ranges = flow.each(
             admission.count_range, flow.spread(admission.plan_ranges, runs, job), job
@@ -60,14 +60,18 @@ def preprocess(flow: Flow, job: Job) -> None:
     flow.once(summary.write_summary, written, job, decided, schema, summed, parsed, names, tables)
 
 
-def _chunks(flow: Flow, job: Job) -> PCollection:
+def _chunks(flow: Flow, job: PreprocessJob) -> PCollection:
     if not job.distributed:
         return flow.spread(open_files, job)
-    return cutting.cut(flow, flow.each(open_file, flow.spread(range, len(job.inputs)), job))
+    return chunking.cut(flow, flow.each(open_file, flow.spread(range, len(job.inputs)), job))
 
 
 def _with_crosses(
-    flow: Flow, job: Job, parsed: Later, numbered: PCollection, limits: Later | None
+    flow: Flow,
+    job: PreprocessJob,
+    parsed: SideInput,
+    numbered: PCollection,
+    limits: SideInput | None,
 ) -> PCollection:
     """Shards whose rows have the crosses, when they are loaded."""
     numbers, summed = cross.crossed_numbers(job.fields), None
@@ -79,13 +83,13 @@ def _with_crosses(
     return flow.spread(shards.plan_crossed, parsed, job, summed)
 
 
-def prepare_table(name: str, job: Job) -> dict[str, Any]:
+def prepare_table(name: str, job: PreprocessJob) -> dict[str, Any]:
     return side_tables.prepare(name, job.data, job.fields, job.staging)
 
 
-def open_file(file: int, job: Job) -> list[tuple[int, Chunk]]:
+def open_file(file: int, job: PreprocessJob) -> list[tuple[int, Chunk]]:
     return [(file, chunk) for chunk in split_file(job.inputs[file].path, job.data, job.columns)]
 
 
-def open_files(job: Job) -> Iterator[tuple[int, Chunk]]:
+def open_files(job: PreprocessJob) -> Iterator[tuple[int, Chunk]]:
     return (chunk for file in range(len(job.inputs)) for chunk in open_file(file, job))

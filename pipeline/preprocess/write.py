@@ -13,9 +13,9 @@ from pipeline.features.records import SPLITS
 from pipeline.features.schema import Schema
 from pipeline.preprocess import shards, spill
 from pipeline.preprocess.encoding import encode_rows
-from pipeline.preprocess.job import Job
-from pipeline.preprocess.randomness import MIXING, scramble
-from pipeline.preprocess.record_file import RecordFile, Written
+from pipeline.preprocess.job import PreprocessJob
+from pipeline.preprocess.randomness import MIXING, splitmix64
+from pipeline.preprocess.record_file import RecordFile, WrittenFile
 
 GROUP_ROWS = 1024  # a longer group is stored as several lists
 PARTITION_ROWS = 1 << 19
@@ -25,8 +25,8 @@ PartitionKey = tuple[str, int]
 
 
 def write_shard(
-    shard: shards.Shard, job: Job, schema: Schema, cutoffs: shards.Cutoffs | None
-) -> list[Written]:
+    shard: shards.Shard, job: PreprocessJob, schema: Schema, cutoffs: shards.Cutoffs | None
+) -> list[WrittenFile]:
     step = CELLS_AT_ONCE // schema.width
     opened: dict[int, RecordFile] = {}
     with ExitStack() as stack:
@@ -42,7 +42,7 @@ def write_shard(
 
 
 def scatter_groups(
-    shard: shards.Shard, job: Job, cutoffs: shards.Cutoffs | None
+    shard: shards.Shard, job: PreprocessJob, cutoffs: shards.Cutoffs | None
 ) -> list[tuple[PartitionKey, int]]:
     """Spill the shard's rows again, each group to the partition that will hold all of it.
 
@@ -70,13 +70,13 @@ def gather_groups(
     return gathered.items()
 
 
-def _path(key: PartitionKey, shard: int, job: Job) -> str:
+def _path(key: PartitionKey, shard: int, job: PreprocessJob) -> str:
     return f"{job.scratch}/{key[0]}-{key[1]}/{shard}.arrow"
 
 
 def write_partition(
-    gathered: tuple[PartitionKey, list[int]], job: Job, schema: Schema
-) -> list[Written]:
+    gathered: tuple[PartitionKey, list[int]], job: PreprocessJob, schema: Schema
+) -> list[WrittenFile]:
     """No list is cut by the end of a block."""
     (split, partition), paths = gathered[0], [_path(gathered[0], n, job) for n in gathered[1]]
     table, indices = _by_group(spill.read_all(paths))
@@ -97,5 +97,5 @@ def write_partition(
 def _by_group(table: pa.Table) -> tuple[pa.Table, np.ndarray]:
     """The table with each group's rows together, in random order, and each row's place there."""
     groups = table["_group"].to_numpy()
-    order = np.lexsort((scramble(table["_row"].to_numpy(), MIXING), groups))
+    order = np.lexsort((splitmix64(table["_row"].to_numpy(), MIXING), groups))
     return table.take(order), np.arange(len(order)) - np.searchsorted(groups[order], groups[order])

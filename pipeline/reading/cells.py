@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from pipeline.config import DataConfig, limits
 from pipeline.errors import UserError
 from pipeline.reading.block import Block, Column
-from pipeline.reading.coded import coded, distinct_of
-from pipeline.reading.spelling import NO_NUMBER, as_numbers, as_text
+from pipeline.reading.conversions import NO_NUMBER, as_numbers, as_text
+from pipeline.reading.dictionaries import coded, distinct_of
 from pipeline.reading.times import as_times
 from pipeline.reading.vectors import as_vectors
 

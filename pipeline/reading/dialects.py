@@ -10,7 +10,7 @@ from typing import Any
 from pipeline.config import DataConfig
 from pipeline.errors import UserError, suggest
 from pipeline.reading.block import Column, fold
-from pipeline.reading.framing import LINES, NONE, Marks
+from pipeline.reading.framing import LINES, NONE, LineEnds
 
 SPACES = "spaces"  # as a separator: any number of them
 SEPARATORS = (",", "\t", ";", "|", "\x01", "::", " ", SPACES)
@@ -27,11 +27,11 @@ class Dialect:
     fit: float = field(default=1, compare=False)  # the share of the next lines that are as wide
 
     @property
-    def marks(self) -> Marks:
+    def marks(self) -> LineEnds:
         """A longer separator is found later, and has no quotes."""
         if len(self.separator) > 1:
             return LINES
-        return Marks(ord(self.separator), ord('"') if self.quoted else NONE, len(self.names))
+        return LineEnds(ord(self.separator), ord('"') if self.quoted else NONE, len(self.names))
 
     @property
     def likelihood(self) -> tuple[Any, ...]:

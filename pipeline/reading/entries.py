@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.reading.coded import coded, distinct_of
+from pipeline.reading.dictionaries import coded, distinct_of
 from pipeline.reading.framing import Piece
 
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from pipeline.config import limits
 from pipeline.errors import UserError
 from pipeline.runtime import files
-from pipeline.runtime.libraries import compiled
+from pipeline.runtime.libraries import numba_kernel
 
 PIECE_BYTES = 1 << 24
 STRIDE = 32
@@ -21,7 +21,7 @@ MORE_DATA = -2  # as a position: it depends on what comes next
 NOT_UTF8 = "the bytes are not UTF-8 text"
 
 
-class Marks(NamedTuple):
+class LineEnds(NamedTuple):
     """The bytes that divide and enclose cells, and how many cells a row has."""
 
     separator: int = NONE
@@ -29,7 +29,7 @@ class Marks(NamedTuple):
     width: int = 0
 
 
-LINES = Marks()
+LINES = LineEnds()
 
 
 @dataclass
@@ -74,7 +74,7 @@ def pieces(
     stream: files.Stream,
     path: str,
     line: int = 1,
-    marks: Marks = LINES,
+    marks: LineEnds = LINES,
     size: int | None = None,
 ) -> Iterator[Piece]:
     """Cut a stream, whose first line has the number `line`, at the ends of records."""
@@ -97,10 +97,10 @@ def pieces(
             yield Piece(room, bounds, lines[:-1], spans, widths, *kinds)
 
 
-Rules = tuple[int, int, int, int]  # `Marks`, and the most bytes in a cell
+Rules = tuple[int, int, int, int]  # `LineEnds`, and the most bytes in a cell
 
 
-@compiled
+@numba_kernel
 def _scan(data: np.ndarray, rules: Rules, final: bool) -> np.ndarray:
     """For each whole record: its end, its lines, its cells and its flags."""
     records = np.empty((1024, 4), np.int64)
@@ -122,7 +122,7 @@ def _scan(data: np.ndarray, rules: Rules, final: bool) -> np.ndarray:
     return records[:count]
 
 
-@compiled
+@numba_kernel
 def _record(
     data: np.ndarray, start: int, rules: Rules, escapes: bool, final: bool
 ) -> tuple[int, int, int, int]:
@@ -162,7 +162,7 @@ def _record(
     return end, lines, width, flags | BLANK * (content == 0) | IRREGULAR * (data[end - 1] == CR)
 
 
-@compiled
+@numba_kernel
 def _count(data: np.ndarray, start: int, separator: int, quote: int) -> tuple[int, int, int]:
     """Separators, other visible bytes, and line ends or quotes, in a loop that vectorises."""
     separators = text = special = np.uint8(0)
@@ -177,7 +177,7 @@ def _count(data: np.ndarray, start: int, separator: int, quote: int) -> tuple[in
     return int(separators), int(text), int(special)
 
 
-@compiled
+@numba_kernel
 def _closing_quote(
     data: np.ndarray, start: int, rules: Rules, escapes: bool, final: bool
 ) -> tuple[int, int, int]:
@@ -199,7 +199,7 @@ def _closing_quote(
     return -1 if final else MORE_DATA, 0, 0
 
 
-@compiled
+@numba_kernel
 def _unless_rows(
     data: np.ndarray, start: int, close: int, cells: int, rules: Rules, final: bool
 ) -> int:
@@ -230,6 +230,6 @@ def _unless_rows(
     return -1 if are_rows else close
 
 
-@compiled
+@numba_kernel
 def _is_crlf(data: np.ndarray, at: int) -> bool:
     return at + 1 < len(data) and data[at] == CR and data[at + 1] == LF

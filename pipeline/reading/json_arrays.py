@@ -7,7 +7,7 @@ import numpy as np
 from pipeline.errors import UserError
 from pipeline.reading.framing import BACKSLASH, COMMA, CR, LF, SPACE
 from pipeline.runtime import files
-from pipeline.runtime.libraries import compiled
+from pipeline.runtime.libraries import numba_kernel
 
 QUOTE, OPENING, CLOSING = ord('"'), (*b"[{",), (*b"]}",)
 
@@ -34,7 +34,7 @@ class AsLines:
         return count
 
 
-@compiled
+@numba_kernel
 def _break_lines(data: np.ndarray, row_depth: int, state: np.ndarray) -> None:
     depth, in_text, escaped = state
     for at, byte in enumerate(data):

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from pipeline.errors import UserError, suggest
 from pipeline.reading.block import WRAPPERS, Block, Column, fold, inner_name, same_name
-from pipeline.reading.coded import coded, distinct_of
+from pipeline.reading.dictionaries import coded, distinct_of
 from pipeline.reading.framing import NOT_UTF8, Piece
 from pipeline.runtime.libraries import duckdb
 

@@ -14,7 +14,7 @@ from pipeline.config import DataConfig, limits
 from pipeline.errors import UserError
 from pipeline.reading import Block, Chunk, Column, dialects, json_lines, parquet, read_files
 from pipeline.reading.block import locate
-from pipeline.reading.coded import plain_table
+from pipeline.reading.dictionaries import plain_table
 from pipeline.reading.formats import format_of, start_of
 from pipeline.reading.sources import SPARSE, has_weights, pieces_of, whole_file
 from pipeline.runtime import files, listing

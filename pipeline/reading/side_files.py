@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from pipeline.errors import UserError
 from pipeline.reading.block import OWN_WEIGHT, Block
-from pipeline.reading.coded import coded
+from pipeline.reading.dictionaries import coded
 from pipeline.reading.formats import start_of
 from pipeline.runtime import files, listing
 

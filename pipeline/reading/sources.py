@@ -22,8 +22,8 @@ from pipeline.reading import (
     sparse_text,
 )
 from pipeline.reading.block import OWN_WEIGHT, Block, Column, locate, same_name
-from pipeline.reading.coded import coded, plain
 from pipeline.reading.dialects import Dialect, find_dialect
+from pipeline.reading.dictionaries import coded, plain
 from pipeline.reading.formats import check_is_text, format_of, reading, start_of
 from pipeline.reading.side_files import SideFiles
 from pipeline.runtime import files, listing
@@ -47,7 +47,7 @@ class Chunk:
     beside: dict[str, str] = field(default_factory=dict)  # sources, and their side files' columns
 
     @property
-    def marks(self) -> framing.Marks:
+    def marks(self) -> framing.LineEnds:
         return self.dialect.marks if self.dialect else framing.LINES
 
 

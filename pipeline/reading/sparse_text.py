@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 
 from pipeline.errors import UserError
 from pipeline.reading.block import OWN_WEIGHT, Block, Column
-from pipeline.reading.coded import distinct_of
+from pipeline.reading.conversions import DECIMAL
+from pipeline.reading.dictionaries import distinct_of
 from pipeline.reading.entries import Entries
 from pipeline.reading.framing import NOT_UTF8, Piece
-from pipeline.reading.spelling import DECIMAL
 
 ENTRY = {"libsvm": rf"\d{{1,18}}:{DECIMAL}", "libffm": rf"\d{{1,4}}:[^\s:]+:{DECIMAL}"}
 SHAPE = {"libsvm": "index:value", "libffm": "field:index:value"}

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.errors import UserError
-from pipeline.reading.spelling import as_numbers, as_text
+from pipeline.reading.conversions import as_numbers, as_text
 
 DAY_OR_MONTH_FIRST = r"\s*\d{1,2}[/.-]\d{1,2}[/.-]"
 UNITS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}  # as formats of a Unix time

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.reading.spelling import as_numbers, as_text
+from pipeline.reading.conversions import as_numbers, as_text
 
 
 def as_lists(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:

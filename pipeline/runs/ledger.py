@@ -16,8 +16,8 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
-class Marks(BaseModel):
-    """Hashes by which a file's rows are known again in another file. See `preprocess/marks.py`."""
+class RowHashes(BaseModel):
+    """They identify a file's rows in another file. See `preprocess/row_hashes.py`."""
 
     ordered: list[int] = []
     unordered: list[int] = []
@@ -34,7 +34,7 @@ class InputFile(BaseModel):
     learned_lines: int = 0  # lines at its start that an earlier training has learned
     last_line: int | None = None  # the next three are known once it has been parsed
     rows: int | None = None
-    marks: Marks = Marks()
+    marks: RowHashes = RowHashes()
 
     def has_path_of(self, other: "InputFile") -> bool:
         return self.path == other.path or (self.from_workdir or "") == other.from_workdir
@@ -97,7 +97,7 @@ class Version(BaseModel):
     pruned: bool = False
 
 
-class Written(BaseModel):
+class ServerListing(BaseModel):
     """What xfm last put into models.config, so that a user's edits can be told from it."""
 
     versions: list[int] = []
@@ -109,7 +109,7 @@ class Versions(BaseModel):
     served: int | None = None
     versions: list[Version] = []
     last_number: int = 0
-    written: Written = Written()
+    written: ServerListing = ServerListing()
     config_file: str | None = None  # whose run this is, relative to the run's folder
 
     def find(self, number: int | None) -> Version | None:

@@ -2,7 +2,7 @@
 
 from pipeline.config import Config
 from pipeline.config.settings import asked_for, data_settings, file_patterns, model_settings
-from pipeline.runs import contents
+from pipeline.runs import digests
 from pipeline.runs.ledger import Entry
 from pipeline.runs.run import Run
 
@@ -37,8 +37,8 @@ def names_first_files(run: Run, config: Config) -> bool:
 def brings_nothing_new(run: Run, config: Config) -> bool:
     """Whether its files, as far as they still exist, are the first training's or later updates'."""
     lineage = run.lineage(run.served_entry)
-    paths = contents.input_paths(asked_for(config), missing_ok=True)
-    present = contents.identify(paths, run.folder.workdir)
+    paths = digests.input_paths(asked_for(config), missing_ok=True)
+    present = digests.identify(paths, run.folder.workdir)
     if not names_first_files(run, config):
         first = {(file.split, file.content) for file in lineage[0].inputs}
         return first == {(file.split, file.content) for file in present}

@@ -9,7 +9,7 @@ from tensorflow_serving.config.model_server_config_pb2 import ModelServerConfig
 
 from pipeline.errors import UserError
 from pipeline.runs.layout import RunFolder
-from pipeline.runs.ledger import Written
+from pipeline.runs.ledger import ServerListing
 from pipeline.runtime import files
 
 GRPC_PORT, REST_PORT = 8500, 8501
@@ -65,7 +65,7 @@ def read_models_config(folder: RunFolder) -> ModelsConfig:
 
 def write_server_files(
     folder: RunFolder,
-    written: Written,
+    written: ServerListing,
     versions: set[int],
     labels: dict[str, int],
     usable: set[int],

@@ -12,8 +12,8 @@ from apache_beam.options.pipeline_options import PipelineOptions
 
 from pipeline.errors import Interrupted, UserError, suggest
 from pipeline.runtime import files, process
+from pipeline.runtime.beam_steps import Flow, SideInput
 from pipeline.runtime.console import say
-from pipeline.runtime.flow import Flow, Later
 from pipeline.runtime.threads import THREADS
 
 LOCAL_RUNNER = "FnApiRunner"  # Beam's default would download Prism, and its other modes open ports
@@ -45,7 +45,7 @@ def run_beam(steps: Callable[[Flow], object], beam_args: Sequence[str] = ()) -> 
         raise UserError(f"the job failed on {runner}, and nothing was written: {text}") from error
 
 
-def beam_results(steps: Callable[[Flow], Later], folder: str, beam_args: Sequence[str]) -> Any:
+def beam_results(steps: Callable[[Flow], SideInput], folder: str, beam_args: Sequence[str]) -> Any:
     """Run a job, and bring its JSON result back through a folder."""
     path = f"{folder}/results.json"
     run_beam(lambda flow: flow.once(files.write_json, path, steps(flow)), beam_args)

@@ -20,7 +20,7 @@ import xxhash
 from pyarrow import fs
 
 from pipeline.errors import UserError
-from pipeline.runtime.threads import ahead
+from pipeline.runtime.threads import prefetch_map
 
 LOCAL = fs.LocalFileSystem()
 CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}
@@ -124,7 +124,7 @@ def read_json(path: str) -> Any:
         raise UserError(f"{path} is damaged: {error}") from None
 
 
-def aside(path: str) -> str:
+def temporary_path(path: str) -> str:
     """A hidden, unused name beside `path`."""
     folder, name = posixpath.split(absolute(path))
     return f"{folder}/.partial-{uuid.uuid4().hex[:12]}-{name}"
@@ -140,7 +140,7 @@ def remove_partial(folder: str) -> None:
 @contextmanager
 def writing(path: str) -> Iterator[Stream]:
     """A stream whose file appears at `path` when it is complete, or not at all."""
-    partial = aside(path)
+    partial = temporary_path(path)
     system, inner = _resolve(partial)
     try:
         if is_local(path):
@@ -185,7 +185,7 @@ def link(path: str, target: str | None) -> None:
     if target is None:
         os.unlink(path)
     elif is_local(path) and os.path.realpath(path) != os.path.realpath(target):
-        os.symlink(os.path.relpath(target, os.path.dirname(path)), partial := aside(path))
+        os.symlink(os.path.relpath(target, os.path.dirname(path)), partial := temporary_path(path))
         os.replace(partial, path)
 
 
@@ -204,7 +204,11 @@ def remove(path: str) -> None:
     elif kind == fs.FileType.Directory and system.type_name != "gcs":
         system.delete_dir(inner)
     elif kind == fs.FileType.Directory:  # there `delete_dir` fails with no marker object
-        list(ahead(system.delete_file, [posixpath.join(inner, n) for n in children(path, True)]))
+        list(
+            prefetch_map(
+                system.delete_file, [posixpath.join(inner, n) for n in children(path, True)]
+            )
+        )
 
 
 def copy(source: str, target: str) -> None:
@@ -233,7 +237,7 @@ def publish(staging: str, target: str, marker: str) -> None:
 def discard(folder: str, marker: str) -> None:
     """Remove a published folder so that no reader ever finds a part of it."""
     if is_local(folder) and exists(folder):
-        os.rename(folder, folder := aside(folder))
+        os.rename(folder, folder := temporary_path(folder))
     remove(f"{folder}/{marker}")
     remove(folder)
 

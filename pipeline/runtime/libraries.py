@@ -5,10 +5,10 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["Deferred", "compiled", "duckdb", "fm_layers", "pd", "polars", "tf"]
+__all__ = ["LazyModule", "duckdb", "fm_layers", "numba_kernel", "pd", "polars", "tf"]
 
 
-class Deferred:
+class LazyModule:
     """A module that is not waited for unless it is used. A config needs none of these."""
 
     def __init__(self, name: str) -> None:
@@ -29,11 +29,11 @@ if TYPE_CHECKING:
 
     import fm_layers
 else:
-    tf, fm_layers, pd = Deferred("tensorflow"), Deferred("fm_layers"), Deferred("pandas")
-    duckdb, numba, polars = Deferred("duckdb"), Deferred("numba"), Deferred("polars")
+    tf, fm_layers, pd = LazyModule("tensorflow"), LazyModule("fm_layers"), LazyModule("pandas")
+    duckdb, numba, polars = LazyModule("duckdb"), LazyModule("numba"), LazyModule("polars")
 
 
-def compiled(function: Callable[..., Any]) -> Any:
+def numba_kernel(function: Callable[..., Any]) -> Any:
     """A Numba loop that other threads can run beside. Sums may be reordered, so that they
     vectorise; NaN and infinity keep their meaning."""
     jit = partial(numba.njit, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})

@@ -54,7 +54,7 @@ def _start_up_variables() -> dict[str, str]:
     return quiet | {"TF_ENABLE_ONEDNN_OPTS": "0"}
 
 
-def take_over() -> None:
+def configure_process() -> None:
     """For the `xfm` command, which has the process to itself."""
     os.environ.update(_start_up_variables() | dict(os.environ), KERAS_BACKEND="tensorflow")
     if not debugging():
@@ -100,7 +100,7 @@ def tensorflow_recommenders() -> Iterator[Any]:
 
 
 @contextmanager
-def contained() -> Iterator[None]:
+def library_settings() -> Iterator[None]:
     """Inside, the libraries are quiet and set up for our work. Afterwards they are as before."""
     tf, root, silent = import_tensorflow(), logging.getLogger(), logging.NullHandler()
     # Our own threads fill the cores. TensorFlow's would only make them wait, and would make sums

@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 THREADS = min(len(os.sched_getaffinity(0)), 8)
 
 
-def ahead(
+def prefetch_map(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int = THREADS
 ) -> Iterator[Result]:
     """`map`, with the next `threads` results in the making while the caller uses one."""
@@ -34,7 +34,9 @@ def ahead(
             yield pending.popleft().result()
 
 
-def together(function: Callable[..., Result], tasks: list[tuple], numbers: int) -> list[Result]:
+def parallel_starmap(
+    function: Callable[..., Result], tasks: list[tuple], numbers: int
+) -> list[Result]:
     """`starmap`, on several threads if it goes over enough `numbers` to be worth starting them."""
     if numbers < 1 << 19:
         return list(starmap(function, tasks))

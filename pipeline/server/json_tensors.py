@@ -8,18 +8,20 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from pipeline.server.models import Refusal, Servable
+from pipeline.server.models import RequestError, Servable
 
 
 def predict(servable: Servable, body: bytes) -> bytes:
     try:
         request = json.loads(body)
     except (ValueError, RecursionError) as error:
-        raise Refusal(f"JSON Parse error: {error}") from None
+        raise RequestError(f"JSON Parse error: {error}") from None
     if not isinstance(request, dict) or ("instances" in request) == ("inputs" in request):
-        raise Refusal("The body must be an object with exactly one of 'instances' and 'inputs'")
+        raise RequestError(
+            "The body must be an object with exactly one of 'instances' and 'inputs'"
+        )
     if not isinstance(signature := request.get("signature_name", ""), str):
-        raise Refusal("'signature_name' key must be a string value")
+        raise RequestError("'signature_name' key must be a string value")
     dtypes = servable.inputs_of(signature := signature or "serving_default")
     by_row = "instances" in request
     given = _by_name(request["instances"], dtypes) if by_row else _named(request["inputs"], dtypes)
@@ -44,21 +46,23 @@ def _named(value: Any, dtypes: dict[str, tf.DType]) -> dict[str, Any]:
     """A signature with one input needs no name."""
     if not isinstance(value, dict) or _is_bytes(value):
         if len(dtypes) > 1:
-            raise Refusal(
+            raise RequestError(
                 f"a plain value was given, but these are needed by name: {', '.join(dtypes)}"
             )
         return dict.fromkeys(dtypes, value)
     if missing := dtypes.keys() - value.keys():
-        raise Refusal(f"Missing named input: {min(missing)}")
+        raise RequestError(f"Missing named input: {min(missing)}")
     return value
 
 
 def _by_name(instances: Any, dtypes: dict[str, tf.DType]) -> dict[str, list[Any]]:
     if not (isinstance(instances, list) and instances):
-        raise Refusal("'instances' must be a list with at least one element")
+        raise RequestError("'instances' must be a list with at least one element")
     rows = [_named(instance, dtypes) for instance in instances]
     for row in (row for row in rows if len(row) > len(dtypes)):
-        raise Refusal(f"JSON object: does not have named input: {min(row.keys() - dtypes.keys())}")
+        raise RequestError(
+            f"JSON object: does not have named input: {min(row.keys() - dtypes.keys())}"
+        )
     return {name: [row[name] for row in rows] for name in dtypes}
 
 
@@ -66,7 +70,7 @@ def _tensor(name: str, value: Any, dtype: tf.DType) -> np.ndarray:
     shape, cells = [], [value]
     while cells and isinstance(cells[0], list):
         if any(not isinstance(cell, list) or len(cell) != len(cells[0]) for cell in cells):
-            raise Refusal(f"The lists of {name} are not rectangular")
+            raise RequestError(f"The lists of {name} are not rectangular")
         shape.append(len(cells[0]))
         cells = list(chain.from_iterable(cells))
     allowed = {str} if dtype == tf.string else {int, float} if dtype.is_floating else {int}
@@ -77,7 +81,7 @@ def _tensor(name: str, value: Any, dtype: tf.DType) -> np.ndarray:
             cells = [cell.encode() if isinstance(cell, str) else cell for cell in cells]
         return np.array(cells, dtype.as_numpy_dtype).reshape(shape)
     except (ValueError, OverflowError) as error:
-        raise Refusal(f"Failed to process the input {name}: {error}") from None
+        raise RequestError(f"Failed to process the input {name}: {error}") from None
 
 
 def _bytes(cell: Any, dtype: tf.DType) -> bytes:

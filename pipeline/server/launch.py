@@ -13,7 +13,7 @@ from pipeline.runs.run import Run
 from pipeline.runs.server_files import GRPC_PORT, REST_PORT, compose_path, server_flags
 from pipeline.runtime import files
 from pipeline.runtime.console import say
-from pipeline.runtime.process import contained
+from pipeline.runtime.process import library_settings
 
 
 def serve(
@@ -55,7 +55,7 @@ def serve(
 def _serve_builtin(
     config: Config, public: bool, ports: tuple[int, int], started: Callable[[int], None]
 ) -> None:
-    with contained():
+    with library_settings():
         from pipeline.server import builtin
 
         builtin.serve(config, "0.0.0.0" if public else "127.0.0.1", ports, started)

@@ -17,7 +17,7 @@ from pipeline.serving.exports import Export
 from pipeline.serving.requests import WARMUP, read_warmup
 
 
-class Refusal(Exception):
+class RequestError(Exception):
     def __init__(self, message: str, code: StatusCode = StatusCode.INVALID_ARGUMENT) -> None:
         super().__init__(message)
         self.code = code
@@ -41,20 +41,20 @@ class Servable:
     def inputs_of(self, signature: str) -> dict[str, tf.DType]:
         if signature not in self._inputs or signature.startswith("__"):
             message = f'Serving signature name: "{signature}" not found in signature def'
-            raise Refusal(message, StatusCode.FAILED_PRECONDITION)
+            raise RequestError(message, StatusCode.FAILED_PRECONDITION)
         return self._inputs[signature]
 
     def run(self, signature: str, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         if missing := self.inputs_of(signature).keys() - inputs.keys():
-            raise Refusal(
+            raise RequestError(
                 f"input size does not match signature. Missing: {', '.join(sorted(missing))}"
             )
         try:
             return self.export.run(signature, inputs)
         except (ValueError, tf.errors.InvalidArgumentError) as error:
-            raise Refusal(getattr(error, "message", str(error))[-1000:]) from None
+            raise RequestError(getattr(error, "message", str(error))[-1000:]) from None
         except tf.errors.OpError as error:
-            raise Refusal(error.message[-1000:], StatusCode.INTERNAL) from None
+            raise RequestError(error.message[-1000:], StatusCode.INTERNAL) from None
 
     def metadata(self) -> Any:
         reply = get_model_metadata_pb2.GetModelMetadataResponse(model_spec=self.spec)
@@ -64,7 +64,7 @@ class Servable:
 
 
 @dataclass
-class Versions:
+class LoadedVersions:
     """Of one model. The dicts are replaced and never changed, so requests need no lock."""
 
     loaded: dict[int, Servable] = field(default_factory=dict)
@@ -79,13 +79,13 @@ class Versions:
 
 class Models:
     def __init__(self) -> None:
-        self.by_name: dict[str, Versions] = {}
+        self.by_name: dict[str, LoadedVersions] = {}
         self.config: Any = None  # the last `ModelServerConfig` that was accepted
 
     def accept(self, config: Any) -> None:
         """A label that moves to a version which is not loaded rejects the whole file."""
         for model in config.model_config_list.config:
-            known = self.by_name.get(model.name, Versions())
+            known = self.by_name.get(model.name, LoadedVersions())
             for label, number in model.version_labels.items():
                 if known.labels.get(label, number) != number and number not in known.loaded:
                     raise UserError(
@@ -93,7 +93,9 @@ class Models:
                         f"{number} of {model.name}, which is not loaded"
                     )
         self.config, models = config, config.model_config_list.config
-        self.by_name = {model.name: self.by_name.get(model.name, Versions()) for model in models}
+        self.by_name = {
+            model.name: self.by_name.get(model.name, LoadedVersions()) for model in models
+        }
         for model in models:
             self.by_name[model.name].labels = dict(model.version_labels)
 
@@ -110,7 +112,7 @@ class Models:
                 versions.unload(versions.loaded.keys() - wanted)
 
     def load(self, name: str, number: int, folder: str) -> None:
-        versions = self.by_name.setdefault(name, Versions())
+        versions = self.by_name.setdefault(name, LoadedVersions())
         versions.states = versions.states | {number: ("LOADING", "")}
         try:
             versions.loaded = versions.loaded | {number: Servable(name, number, folder)}
@@ -122,27 +124,27 @@ class Models:
             say("serve", f"loaded version {number} of {name}")
 
     def find(self, name: str, number: int | None, label: str | None) -> Servable:
-        versions = self.by_name.get(name, Versions())
+        versions = self.by_name.get(name, LoadedVersions())
         while True:
             labels, loaded = versions.labels, versions.loaded
             if labels is versions.labels:  # or the label's old version may be gone
                 break
         if label and label not in labels:
-            raise Refusal(f"Unrecognized servable version label: {label}")
+            raise RequestError(f"Unrecognized servable version label: {label}")
         number = labels[label] if label else number
         if (servable := loaded.get(max(loaded, default=0) if number is None else number)) is None:
             asked = f"Latest({name})" if number is None else f"Specific({name}, {number})"
-            raise Refusal(f"Servable not found for request: {asked}", StatusCode.NOT_FOUND)
+            raise RequestError(f"Servable not found for request: {asked}", StatusCode.NOT_FOUND)
         return servable
 
     def status(self, name: str, number: int | None, label: str | None) -> Any:
         number = self.find(name, None, label).number if label else number
-        states = self.by_name.get(name, Versions()).states
+        states = self.by_name.get(name, LoadedVersions()).states
         if not (
             numbers := [each for each in sorted(states, reverse=True) if number in (None, each)]
         ):
             asked = "any versions" if number is None else f"version {number}"
-            raise Refusal(f"Could not find {asked} of model {name}", StatusCode.NOT_FOUND)
+            raise RequestError(f"Could not find {asked} of model {name}", StatusCode.NOT_FOUND)
         reply = get_model_status_pb2.GetModelStatusResponse()
         for each in numbers:
             state, error = states[each]

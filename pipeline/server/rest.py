@@ -9,7 +9,7 @@ from google.protobuf.json_format import MessageToDict
 from grpc import StatusCode
 
 from pipeline.server import json_tensors
-from pipeline.server.models import Models, Refusal
+from pipeline.server.models import Models, RequestError
 
 PATH = re.compile(
     r"(?i)/v1/models/([^/:]+)(?:/versions/(\d{1,18})|/labels/(\w+))?(/metadata|:\w+)?"
@@ -22,10 +22,10 @@ def application(models: Models, max_bytes: int) -> web.Application:
         try:
             return await _answer(models, request)
         except web.HTTPRequestEntityTooLarge:
-            refusal = Refusal(
+            refusal = RequestError(
                 f"the body is over {max_bytes:,} bytes", StatusCode.RESOURCE_EXHAUSTED
             )
-        except Refusal as error:
+        except RequestError as error:
             refusal = error
         return web.json_response({"error": str(refusal)}, status=STATUS.get(refusal.code, 400))
 
@@ -36,7 +36,7 @@ def application(models: Models, max_bytes: int) -> web.Application:
 
 async def _answer(models: Models, request: web.Request) -> web.Response:
     if not (parts := PATH.fullmatch(request.path)):
-        raise Refusal(f"Malformed request: {request.method} {request.path}")
+        raise RequestError(f"Malformed request: {request.method} {request.path}")
     asked = parts[1], int(parts[2]) if parts[2] else None, parts[3]
     match request.method, (parts[4] or "").lower():
         case "POST", ":predict":
@@ -50,8 +50,8 @@ async def _answer(models: Models, request: web.Request) -> web.Response:
             del described["metadata"]["signature_def"]["@type"]
             return web.json_response(described)
         case "POST", ":classify" | ":regress":
-            raise Refusal(f"the export does not offer {parts[4]}. Use :predict")
-    raise Refusal(f"Malformed request: {request.method} {request.path}")
+            raise RequestError(f"the export does not offer {parts[4]}. Use :predict")
+    raise RequestError(f"Malformed request: {request.method} {request.path}")
 
 
 def _as_json(message: Any) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2, predict_pb2
 
 from pipeline.runtime.threads import THREADS
-from pipeline.server.models import Models, Refusal
+from pipeline.server.models import Models, RequestError
 
 VALUES = {tf.float32: "float_val", tf.string: "string_val"}  # the only types that exports have
 
@@ -21,7 +21,7 @@ def server(models: Models, max_bytes: int) -> grpc.Server:
         def handle(request: Any, context: Any) -> Any:
             try:
                 return answer(request)
-            except Refusal as refusal:
+            except RequestError as refusal:
                 context.abort(refusal.code, str(refusal))
 
         return grpc.unary_unary_rpc_method_handler(
@@ -55,7 +55,7 @@ def server(models: Models, max_bytes: int) -> grpc.Server:
 
 def _asked(request: Any) -> tuple[str, int | None, str | None]:
     if not (spec := request.model_spec).name:
-        raise Refusal("Missing ModelSpec")
+        raise RequestError("Missing ModelSpec")
     return spec.name, spec.version.value if spec.HasField("version") else None, spec.version_label
 
 
@@ -63,14 +63,14 @@ def _predict(models: Models, request: Any, max_bytes: int) -> Any:
     servable = models.find(*_asked(request))
     dtypes = servable.inputs_of(signature := request.model_spec.signature_name or "serving_default")
     if unknown := request.inputs.keys() - dtypes.keys():
-        raise Refusal(f"input tensor alias not found in signature: {min(unknown)}")
+        raise RequestError(f"input tensor alias not found in signature: {min(unknown)}")
     most = max_bytes // 4 // len(dtypes)
     inputs = {
         name: _array(name, proto, dtypes[name], most) for name, proto in request.inputs.items()
     }
     outputs = servable.run(signature, inputs)
     if unknown := set(request.output_filter) - outputs.keys():
-        raise Refusal(f"output tensor alias not found in signature: {min(unknown)}")
+        raise RequestError(f"output tensor alias not found in signature: {min(unknown)}")
     reply = predict_pb2.PredictResponse(model_spec=servable.spec | {"signature_name": signature})
     for name in request.output_filter or outputs:
         array, proto = outputs[name], reply.outputs[name]
@@ -84,7 +84,7 @@ def _predict(models: Models, request: Any, max_bytes: int) -> Any:
 
 def _array(name: str, proto: Any, dtype: tf.DType, most: int) -> np.ndarray:
     if proto.dtype != dtype.as_datatype_enum:
-        raise Refusal(f"the input {name} must be of the type {dtype.name}")
+        raise RequestError(f"the input {name} must be of the type {dtype.name}")
     shape, cells = [dim.size for dim in proto.tensor_shape.dim], getattr(proto, VALUES[dtype])
     if math.prod(shape) == len(cells) and min(shape, default=0) >= 0:  # several times as fast
         return np.array(cells[:], dtype.as_numpy_dtype).reshape(shape)
@@ -93,4 +93,4 @@ def _array(name: str, proto: Any, dtype: tf.DType, most: int) -> np.ndarray:
             raise ValueError("it is too large")
         return np.asarray(tf.make_ndarray(proto))
     except ValueError as error:
-        raise Refusal(f"tensor parsing error in {name}: {error}") from None
+        raise RequestError(f"tensor parsing error in {name}: {error}") from None

@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 
 from pipeline.errors import UserError
 from pipeline.reading import Block, Chunk
-from pipeline.reading.coded import plain, plain_table
-from pipeline.runtime.threads import ahead
-from pipeline.serving import shortcut
+from pipeline.reading.dictionaries import plain, plain_table
+from pipeline.runtime.threads import prefetch_map
+from pipeline.serving import kernel_scoring
 from pipeline.serving.reader import Reader
 
 EXPLAIN_ROWS = 16
@@ -30,9 +30,9 @@ class Scorer(Reader):
         return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
     def scores(self, table: pa.Table) -> np.ndarray:
-        if (primitives := self.about["primitives"]) and len(table) >= shortcut.MIN_ROWS:
+        if (primitives := self.about["primitives"]) and len(table) >= kernel_scoring.MIN_ROWS:
             parts = self.export.module.shortcut
-            return shortcut.scores(parts, primitives, self.tensors(table), len(table))
+            return kernel_scoring.scores(parts, primitives, self.tensors(table), len(table))
         return self.run("serving_default", table, self.about["batch_rows"])["score"]
 
     def score(self, block: Block) -> pa.Table:
@@ -62,7 +62,7 @@ class Scorer(Reader):
     def score_all(self, chunks: Iterable[Chunk]) -> Iterator[pa.Table]:
         """In order, with only a few blocks in memory at a time."""
         _ = self.export.module
-        return ahead(self.score, (block for chunk in chunks for block in self.read(chunk)))
+        return prefetch_map(self.score, (block for chunk in chunks for block in self.read(chunk)))
 
     def first_rows(self, pattern: str, count: int) -> Block:
         blocks = (block for chunk in self.chunks(pattern) for block in self.read(chunk))

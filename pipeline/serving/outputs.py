@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 
 from pipeline.config import DataConfig
 from pipeline.errors import UserError
-from pipeline.reading import Chunk, cutting
+from pipeline.reading import Chunk, chunking
+from pipeline.reading.conversions import DECIMAL
 from pipeline.reading.formats import format_by_extension
-from pipeline.reading.spelling import DECIMAL
 from pipeline.runtime import files, listing
 from pipeline.runtime.console import console, show
 from pipeline.serving.batch import Scorer
@@ -121,10 +121,10 @@ def _by_beam(
     def steps(flow: Any) -> Any:
         numbered = list(enumerate(tasks))
         are_files = all(isinstance(task, Chunk) for task in tasks)
-        spread = cutting.cut(flow, [numbered]) if are_files else flow.spread(iter, numbered)
+        spread = chunking.cut(flow, [numbered]) if are_files else flow.spread(iter, numbered)
         return flow.each(_run_task, spread, work, folder)
 
-    folder = files.aside(output)
+    folder = files.temporary_path(output)
     try:
         names = list(chain.from_iterable(beam_results(steps, folder, beam_args)))
         if lost := set(names) - set(files.children(folder)):

@@ -14,7 +14,7 @@ from pipeline.errors import UserError
 from pipeline.features.schema import Schema, columns_of
 from pipeline.reading import Block, Chunk, Column, block_readers, cells, split_file
 from pipeline.reading.block import locate
-from pipeline.reading.coded import distinct_of
+from pipeline.reading.dictionaries import distinct_of
 from pipeline.reading.formats import format_by_extension
 from pipeline.reading.frames import as_array
 from pipeline.reading.sources import absent_keys

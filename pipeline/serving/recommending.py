@@ -18,9 +18,9 @@ from pipeline.model import top_k
 from pipeline.model.top_k import Seen, Top
 from pipeline.reading import Block, Chunk
 from pipeline.reading.block import same_name
-from pipeline.reading.coded import plain
+from pipeline.reading.dictionaries import plain
 from pipeline.runtime.console import say
-from pipeline.runtime.threads import ahead, one_blas_thread
+from pipeline.runtime.threads import one_blas_thread, prefetch_map
 from pipeline.serving.exports import Export
 from pipeline.serving.reader import Reader
 
@@ -29,7 +29,7 @@ ROWS_AT_ONCE = 1 << 15  # of a model that scores every item
 
 
 @dataclass(frozen=True)
-class Held:
+class CatalogueArrays:
     """An export's items and users, as arrays."""
 
     module: Any
@@ -63,7 +63,7 @@ class Held:
         )
 
 
-_held = lru_cache(maxsize=1)(Held)
+_held = lru_cache(maxsize=1)(CatalogueArrays)
 
 
 class Recommender(Reader):
@@ -86,7 +86,7 @@ class Recommender(Reader):
             ]
 
     @property
-    def held(self) -> Held:
+    def held(self) -> CatalogueArrays:
         return _held(self.export.module)
 
     def tasks(self, pattern: str | None) -> list[range | Chunk]:
@@ -147,7 +147,9 @@ class Recommender(Reader):
             else max(ROWS_AT_ONCE // len(held["item_names"]), 1)
         )
         with one_blas_thread():
-            yield from ahead(function, (picks[at : at + step] for at in range(0, len(picks), step)))
+            yield from prefetch_map(
+                function, (picks[at : at + step] for at in range(0, len(picks), step))
+            )
 
     def rank(self, query: dict[str, tf.Tensor], users: np.ndarray) -> Top:
         held, k = self.held, min(self.k, len(self.held["item_names"]))

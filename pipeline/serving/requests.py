@@ -14,8 +14,8 @@ WARMUP = "assets.extra/tf_serving_warmup_requests"
 Request = dict[str, np.ndarray]
 
 
-def made_up_rows(inputs: Inputs, count: int) -> Request:
-    return {name: kind.made_up(count) for name, kind in inputs.kinds.items()}
+def example_rows(inputs: Inputs, count: int) -> Request:
+    return {name: kind.example_cells(count) for name, kind in inputs.kinds.items()}
 
 
 def requests_for(rows: Request, inputs: Inputs) -> dict[str, Request]:

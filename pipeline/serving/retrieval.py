@@ -21,7 +21,7 @@ def _stored(array: Any) -> tf.Variable:
     return tf.Variable(array, trainable=False)
 
 
-class Retrieval:
+class ExportedCatalogue:
     """`arrays` are saved under their names, which is how `xfm recommend` finds them.
 
     Args:

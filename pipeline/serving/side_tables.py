@@ -17,7 +17,7 @@ from pipeline.model.model import Model
 from pipeline.preprocess import side_tables
 from pipeline.preprocess.encoding import encode_table
 from pipeline.preprocess.items import listed_in
-from pipeline.runs import contents
+from pipeline.runs import digests
 from pipeline.serving.index import KeyIndex
 from pipeline.serving.tables import ServedTables
 
@@ -31,7 +31,7 @@ def current_tables(
     """Those of the records, unless their files have changed since."""
     names = list(filter(None, {*config.data.joined_keys, config.data.catalogue_table}))
     known = {name: side_tables.read(records.folder, name) for name in names} if records else {}
-    if not names or (records and contents.of_tables(config) in (None, records.source["tables"])):
+    if not names or (records and digests.of_tables(config) in (None, records.source["tables"])):
         yield known
         return
     with TemporaryDirectory() as folder:

@@ -17,8 +17,8 @@ from pipeline.features.kind import FieldKind
 from pipeline.features.schema import Field
 from pipeline.model.explanation import contributions
 from pipeline.model.model import Model
-from pipeline.serving import shortcut
-from pipeline.serving.retrieval import Retrieval
+from pipeline.serving import kernel_scoring
+from pipeline.serving.retrieval import ExportedCatalogue
 from pipeline.serving.side_tables import JoinedTable, Prepared, current_feedback
 from pipeline.serving.tables import ServedTables
 
@@ -38,7 +38,7 @@ class Signatures:
         self.excludes_seen = config.excludes_seen
         if feedback := current_feedback(model, config, sides):
             renumbered = partial(tables.from_model_ids, model=model)
-            self.retrieval = Retrieval(served, feedback, renumbered, self._looked_up)
+            self.retrieval = ExportedCatalogue(served, feedback, renumbered, self._looked_up)
 
     def serving_default(self, raw: Tensors) -> Tensors:
         return {"score": self.model.link(self.head(*self._gather(raw)))}
@@ -85,8 +85,10 @@ class Signatures:
                 self.candidates, context + _specs(self.items, [None, None])
             )
         root = tf.Module()
-        if shortcut.described(self.model):
-            root.shortcut = shortcut.saved_parts(self.model, self.tables, self.encode, _trace, flat)
+        if kernel_scoring.described(self.model):
+            root.shortcut = kernel_scoring.saved_parts(
+                self.model, self.tables, self.encode, _trace, flat
+            )
         if retrieval := self.retrieval:
             root.retrieval, root.users = retrieval.arrays, retrieval.index
             root.link = _trace(

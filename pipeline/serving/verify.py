@@ -16,13 +16,13 @@ from pipeline.model.model import Model
 from pipeline.preprocess import side_tables
 from pipeline.preprocess.encoding import encode_table, prepare_fields, with_crosses
 from pipeline.reading import read_files
-from pipeline.reading.coded import plain
-from pipeline.reading.spelling import as_numbers
+from pipeline.reading.conversions import as_numbers
+from pipeline.reading.dictionaries import plain
 from pipeline.reading.times import as_times
 from pipeline.runtime import listing
-from pipeline.serving import shortcut
+from pipeline.serving import kernel_scoring
 from pipeline.serving.exports import Export
-from pipeline.serving.requests import WARMUP, Request, made_up_rows, read_warmup, requests_for
+from pipeline.serving.requests import WARMUP, Request, example_rows, read_warmup, requests_for
 from pipeline.serving.side_tables import Prepared
 
 SAMPLE_ROWS = 64
@@ -31,7 +31,7 @@ TOLERANCE = 1e-4
 
 def _sample_rows(config: Config, inputs: Inputs) -> Request:
     """The first training rows, if they are on this machine, then unseen and missing values."""
-    parts = [made_up_rows(inputs, 3)]
+    parts = [example_rows(inputs, 3)]
     for name, cells in parts[0].items():
         cells[-1] = inputs.kinds[name].missing
     with suppress(UserError, StopIteration):
@@ -74,7 +74,7 @@ def verify(export: Export, model: Model, config: Config, sides: Prepared) -> Non
             _compare(signature, served, _scores(model, flat, inputs, sides)[: len(served)])
         if primitives := export.about["primitives"]:  # as `predict` scores many rows
             tensors = {name: tf.constant(cells) for name, cells in rows.items()}
-            served = shortcut.scores(export.module.shortcut, primitives, tensors, count)
+            served = kernel_scoring.scores(export.module.shortcut, primitives, tensors, count)
             _compare("batch", served, _scores(model, rows, inputs, sides))
     except tf.errors.OpError as error:
         raise _refusal(f"a request failed: {error.message[:300]}") from None

@@ -10,14 +10,14 @@ from pipeline import migrations
 from pipeline.config import Config
 from pipeline.config.settings import Settings
 from pipeline.model.checkpoints import Trained
-from pipeline.runs import configs, contents, pointer
+from pipeline.runs import configs, digests, pointer
 from pipeline.runs.ledger import Entry
 from pipeline.runtime import files
 from pipeline.runtime.console import say
-from pipeline.serving import shortcut
+from pipeline.serving import kernel_scoring
 from pipeline.serving.description import describe
 from pipeline.serving.exports import Export
-from pipeline.serving.requests import WARMUP, made_up_rows, requests_for, rest_body, warmup_records
+from pipeline.serving.requests import WARMUP, example_rows, requests_for, rest_body, warmup_records
 from pipeline.serving.side_tables import current_tables
 from pipeline.serving.signatures import Signatures
 from pipeline.serving.tables import as_served
@@ -26,7 +26,7 @@ from pipeline.serving.verify import verify
 
 def export_settings(config: Config) -> Settings:
     """Those that change what an export holds."""
-    tables = {"tables": contents.of_tables(config)} if config.data.tables else {}
+    tables = {"tables": digests.of_tables(config)} if config.data.tables else {}
     seen = {"exclude_seen": True} if config.excludes_seen else {}
     return config.export.model_dump(include={"precision", "top_k"}) | tables | seen
 
@@ -60,7 +60,7 @@ def _write(
     learned: Sequence[str],
 ) -> None:
     schema, names = trained.model.schema, signatures.save(folder)
-    every_request = requests_for(made_up_rows(signatures.inputs, 2), signatures.inputs)
+    every_request = requests_for(example_rows(signatures.inputs, 2), signatures.inputs)
     if signatures.user and signatures.excludes_seen:
         every_request["retrieve"] = {
             signatures.user: np.array(["a0", "a1"], object)
@@ -70,7 +70,7 @@ def _write(
         "version": migrations.VERSIONS["export"],
         "signatures": names,
         "batch_rows": 4 * trained.model.batch_limit,
-        "primitives": shortcut.described(trained.model),
+        "primitives": kernel_scoring.described(trained.model),
         "training": trained.id,
         "learned": list(learned),
         "keys": config.data.joined_keys,

@@ -13,7 +13,7 @@ from pipeline.errors import UserError, suggest
 from pipeline.features.records import BlockRange, Records, Rows, Targets, concatenate, take
 from pipeline.runtime.cluster import ONE_WORKER, Cluster
 from pipeline.runtime.libraries import tf
-from pipeline.runtime.threads import ahead
+from pipeline.runtime.threads import prefetch_map
 from pipeline.tasks.list_metrics import AUC, group_metrics
 from pipeline.tasks.metrics import MAE, R2, RMSE, Metric, Predictions, mean_loss
 
@@ -155,7 +155,7 @@ class Task:
         low, high = (len(blocks) * n // cluster.size for n in (cluster.index, cluster.index + 1))
         is_idle, blocks = low == high, blocks[low:high] or blocks[:1]
         parts = [blocks[at : at + BLOCKS_AT_ONCE] for at in range(0, len(blocks), BLOCKS_AT_ONCE)]
-        rows = concatenate(list(ahead(score, parts)))
+        rows = concatenate(list(prefetch_map(score, parts)))
         if cluster.size > 1:
             rows = concatenate(cluster.exchange_arrays(take(rows, slice(0 if is_idle else None))))
         return self.from_logits(model, rows["logit"], rows)

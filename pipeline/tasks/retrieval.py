@@ -20,7 +20,7 @@ from pipeline.model import top_k
 from pipeline.model.top_k import Seen, Top
 from pipeline.runtime.console import say
 from pipeline.runtime.libraries import pd
-from pipeline.runtime.threads import ahead, one_blas_thread
+from pipeline.runtime.threads import one_blas_thread, prefetch_map
 from pipeline.tasks.base import LabelledFiles, LabelStatistics, Task
 from pipeline.tasks.metrics import Metric, Predictions, weighted_mean
 
@@ -162,7 +162,7 @@ class Retrieval(Task):
 
         with one_blas_thread():
             batches = np.split(firsts, range(top_k.QUERIES, len(firsts), top_k.QUERIES))
-            top = np.concatenate(list(ahead(ranked, batches)))
+            top = np.concatenate(list(prefetch_map(ranked, batches)))
         relevant = queries, rows["item"][picks]
         return query_results(top, relevant, feedback.catalogue.keys, firsts, config.train.k)
 

@@ -5,7 +5,7 @@ import numpy as np
 from pipeline.model.checkpoints import State
 from pipeline.model.kernels import swap_blending
 from pipeline.model.table import VALUES
-from pipeline.runtime.threads import together
+from pipeline.runtime.threads import parallel_starmap
 
 SPAN_IDS = 1 << 17  # in one thread's task
 
@@ -39,4 +39,4 @@ class Average:
         swap_blending(self.model.dense[None], self.dense[None], np.ones(1, bool), weight)
         spans = [slice(at, at + SPAN_IDS) for at in range(0, len(table), SPAN_IDS)]
         tasks = [(a[s], b[s], table.live[s], weight) for a, b in self.pairs for s in spans]
-        together(swap_blending, tasks, table.factors.size)
+        parallel_starmap(swap_blending, tasks, table.factors.size)

@@ -15,7 +15,7 @@ from pipeline.model.table import VALUES
 from pipeline.runtime import xla
 from pipeline.runtime.simd import aligned_zeros
 from pipeline.training.objectives.base import Batch, Objective
-from pipeline.training.updates import Shard, Updater
+from pipeline.training.updates import RowGradients, Updater
 
 NOISE_ROWS = 4096
 
@@ -95,7 +95,9 @@ class BatchRunner:
                 slots, rows[kernel.of], self.dense, of_buffer, (of_rows[kernel.of], dense)
             )
         whole = self.ids, self.uses, *penalties, *of_rows.values()
-        return Computed(dense, [Shard(*(part[span] for part in whole)) for span in self.spans])
+        return Computed(
+            dense, [RowGradients(*(part[span] for part in whole)) for span in self.spans]
+        )
 
     def _gradients(
         self, targets: tf.Tensor, dense: tf.Tensor, seed: tf.Tensor, *buffers: tf.Tensor
@@ -126,7 +128,7 @@ class BatchRunner:
 
 class Computed(NamedTuple):
     dense: Array  # gradients, then changes to the untrained variables, then the loss
-    shards: list[Shard]
+    shards: list[RowGradients]
 
 
 class EverySlot(NamedTuple):

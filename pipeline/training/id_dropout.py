@@ -4,7 +4,7 @@ import numpy as np
 
 from pipeline.features.keys import FIRST_OWNED, UNKNOWN, KeySet
 from pipeline.features.schema import Schema
-from pipeline.runtime.libraries import compiled
+from pipeline.runtime.libraries import numba_kernel
 
 EVERY = 8  # one batch in this many has strangers
 MIN_VALUES = 30
@@ -48,7 +48,7 @@ def _chances(key_set: KeySet) -> np.ndarray:
     return chosen * np.uint8(min(chance, 1) * 255)
 
 
-@compiled
+@numba_kernel
 def _hide(
     ids: np.ndarray, chances: np.ndarray, unknown_ids: np.ndarray, seed: int, by_row: int
 ) -> None:

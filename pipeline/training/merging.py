@@ -4,7 +4,7 @@ import numpy as np
 
 from pipeline.model.table import VALUES
 from pipeline.runtime.cluster import Cluster
-from pipeline.runtime.libraries import compiled
+from pipeline.runtime.libraries import numba_kernel
 from pipeline.runtime.simd import AHEAD, prefetch
 from pipeline.training.updates import Updater
 
@@ -86,7 +86,8 @@ class Merger:
     def _merge_rows(self, part: str, messages: list[dict[str, Array]]) -> None:
         rule, values, state = self.updater.rules[part], *self.updater.arrays(part)
         travels = [
-            rule.travel(state.take(m["ids"], 0), m[f"{part}_state"].view("f4")) for m in messages
+            rule.convergence(state.take(m["ids"], 0), m[f"{part}_state"].view("f4"))
+            for m in messages
         ]
         for message, travel in zip(messages, travels, strict=True):
             np.add.at(self.travelled, message["ids"], travel)
@@ -100,7 +101,7 @@ class Merger:
             rule.adopt(values, state, message["ids"])
 
 
-@compiled
+@numba_kernel
 def _first_touches(touched: Array, ids: Array) -> Array:
     fresh, count = np.empty(len(ids) + 1, np.int32), 0
     for row in ids:
@@ -110,7 +111,7 @@ def _first_touches(touched: Array, ids: Array) -> Array:
     return fresh[:count]
 
 
-@compiled
+@numba_kernel
 def _copy_rows(source: Array, ids: Array, target: Array) -> None:
     for index in range(len(ids)):
         row, later = np.uint32(ids[index]), ids[min(index + AHEAD, len(ids) - 1)]
@@ -120,7 +121,7 @@ def _copy_rows(source: Array, ids: Array, target: Array) -> None:
             target[row, k] = source[row, k]
 
 
-@compiled
+@numba_kernel
 def _take_changes(table: Array, before: Array, ids: Array, changes: Array) -> None:
     """Also undoes them. Changes are a float's bits, or the upper half of those."""
     dropped = np.uint32(32 - 8 * changes.itemsize)
@@ -132,7 +133,7 @@ def _take_changes(table: Array, before: Array, ids: Array, changes: Array) -> No
             table[row, k] = before[row, k]
 
 
-@compiled
+@numba_kernel
 def _add_changes(table: Array, ids: Array, changes: Array, shares: Array) -> None:
     dropped = np.uint32(32 - 8 * changes.itemsize)
     for index in range(len(ids)):

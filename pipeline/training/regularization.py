@@ -10,8 +10,8 @@ from pipeline.features.records import Rows
 from pipeline.model import kernels
 from pipeline.model.checkpoints import State
 from pipeline.model.table import VALUES
-from pipeline.runtime.libraries import compiled
-from pipeline.runtime.threads import together
+from pipeline.runtime.libraries import numba_kernel
+from pipeline.runtime.threads import parallel_starmap
 
 INITIAL_PRECISION = 10.0  # a standard deviation of 0.3, which is a typical effect on a logit
 PRECISION_RANGE = 0.01, 1e5  # from all but free to all but zero
@@ -139,7 +139,7 @@ class LearnedL2:
             )
             for f, h, precision in fields
         ]
-        effective, squares = np.transpose(together(_evidence, tasks, values.size))
+        effective, squares = np.transpose(parallel_starmap(_evidence, tasks, values.size))
         # A field with few values says little by itself, so it gets one pseudo-value of all fields.
         pooled = squares.sum() / max(effective.sum(), 1e-9)
         return np.clip((effective + 1) / np.maximum(squares + pooled, 1e-30), *PRECISION_RANGE)
@@ -161,7 +161,7 @@ class LearnedL2:
         }
 
 
-@compiled
+@numba_kernel
 def _evidence(
     values: np.ndarray,
     counts: np.ndarray,

@@ -8,7 +8,7 @@ import numpy as np
 from pipeline.config import Config
 from pipeline.model.checkpoints import State
 from pipeline.model.table import VALUES
-from pipeline.runtime.libraries import compiled
+from pipeline.runtime.libraries import numba_kernel
 from pipeline.runtime.simd import AHEAD, prefetch
 from pipeline.training.optimizers.adam import Adam
 from pipeline.training.regularization import NOISE, LearnedL2
@@ -17,7 +17,7 @@ FIRST_ID, NO_PENALTY = np.zeros(1, np.int32), np.zeros(1, np.float32)
 WARMUP_STEPS = 200
 
 
-class Shard(NamedTuple):
+class RowGradients(NamedTuple):
     """What one batch asks for some of its distinct ids."""
 
     ids: np.ndarray
@@ -118,7 +118,7 @@ class Updater:
         model.dense[model.trainable :] += changes[model.trainable : -1]
         return step
 
-    def apply(self, shard: Shard, step: Step) -> None:
+    def apply(self, shard: RowGradients, step: Step) -> None:
         ids, l2 = shard.ids, shard.factors_l2
         if self.train.table_l2:
             # Lazy L2: apply the decay that has accumulated since a row was last used.
@@ -147,7 +147,7 @@ class Updater:
         return self.table.arrays[part], self.table.arrays[f"{part}_state"]
 
 
-@compiled
+@numba_kernel
 def _times_uses(
     learned: np.ndarray, ids: np.ndarray, uses: np.ndarray, given: np.ndarray
 ) -> np.ndarray:

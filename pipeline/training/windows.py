@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pipeline.features.records import BlockRange, Records, Rows
-from pipeline.runtime.threads import ahead
+from pipeline.runtime.threads import prefetch_map
 
 WINDOW_BLOCKS = 128
 
@@ -30,4 +30,4 @@ def plan_windows(
 
 def read_ahead(records: Records, windows: list[list[BlockRange]]) -> Iterator[Rows | None]:
     """Each window's rows (None if it has no block), read while the one before is in use."""
-    return ahead(lambda blocks: records.read(blocks) if blocks else None, windows, threads=1)
+    return prefetch_map(lambda blocks: records.read(blocks) if blocks else None, windows, threads=1)

@@ -24,7 +24,7 @@ from pipeline.runs.layout import RunFolder
 from pipeline.runtime import files
 from pipeline.runtime.console import say
 from pipeline.serving.exports import Export
-from pipeline.serving.requests import made_up_rows
+from pipeline.serving.requests import example_rows
 from pipeline.workflows.variants import BASELINE, variant
 
 REQUESTS = 200
@@ -105,7 +105,7 @@ def _run_on(config: Config, base: Plan) -> tuple[Plan, dict[str, Any], int]:
 
 
 def _latency(export: Export) -> int:
-    row, times = made_up_rows(export.inputs, 1), []
+    row, times = example_rows(export.inputs, 1), []
     for _ in range(REQUESTS):
         started = time.perf_counter()
         export.run("serving_default", row)

@@ -19,11 +19,11 @@ from pipeline.errors import UserError, suggest
 from pipeline.reading import frames
 from pipeline.reading.block import same_name
 from pipeline.reading.cells import as_labels, plain_spelling
+from pipeline.reading.conversions import as_numbers
 from pipeline.reading.sample import Sample, sample_files
 from pipeline.reading.sources import SPARSE
-from pipeline.reading.spelling import as_numbers
 from pipeline.runtime import files
-from pipeline.workflows.guessing import Cells, Guess, Settings, guess_vector
+from pipeline.workflows.type_inference import Cells, Guess, Settings, guess_vector
 
 QUERY_NAME = re.compile(r"(?i)^(qid|query|(query|search|srch)[ _]?id)$")
 USER_NAME = re.compile(r"(?i)user|uid|customer|member|visitor|account|session")
@@ -57,7 +57,7 @@ def drafted_config(
     """Rows are saved under a name that follows from them, so that no others are replaced."""
     if isinstance(data, pd.DataFrame):
         workdir = workdir or "runs/frame"
-        saved = frames.save(frames.as_table(data), files.aside(f"{workdir}/rows.parquet"))
+        saved = frames.save(frames.as_table(data), files.temporary_path(f"{workdir}/rows.parquet"))
         data = f"{workdir}/rows-{xxhash.xxh3_64_hexdigest(files.mapped(saved))}.parquet"
         files.mirror(saved, data)
         files.remove(saved)

@@ -20,7 +20,7 @@ import numpy as np
 
 from fm_layers import primitives
 from fm_layers.primitives import Primitive
-from pipeline.model.primitives import attention, facing, sums, weighted
+from pipeline.model.primitives import attention, field_aware, sums, weighted
 
 Array = np.ndarray
 Slots = tuple[Array, Array]
@@ -28,7 +28,7 @@ Slots = tuple[Array, Array]
 KERNELS: dict[type, Callable[[Any], tuple[Any, Any, Any]]] = {
     primitives.PowerSums: lambda p: (sums.powers, sums.powers_backward, [p.degree]),
     primitives.GroupSums: lambda p: (sums.groups, sums.groups_backward, p.groups),
-    primitives.FacingDots: lambda p: (*facing.dots(p.dim, max(p.groups) + 1), p.groups),
+    primitives.FieldAwareDots: lambda p: (*field_aware.dots(p.dim, max(p.groups) + 1), p.groups),
     primitives.WeightedDots: lambda p: (weighted.dots, weighted.dots_backward, p.groups),
     primitives.AttendedProducts: lambda p: (attention.attend, attention.attend_backward, []),
 }

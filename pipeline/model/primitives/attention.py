@@ -3,7 +3,7 @@
 import numpy as np
 
 from pipeline.model.primitives.scratch import matrix, multiply, padded
-from pipeline.runtime.libraries import compiled
+from pipeline.runtime.libraries import numba_kernel
 from pipeline.runtime.simd import LINE_FLOATS as LINE
 from pipeline.runtime.simd import load, read, store, total, where_positive, write, zeros
 
@@ -11,7 +11,7 @@ Array = np.ndarray
 Arrays = tuple[Array, ...]
 
 
-@compiled
+@numba_kernel
 def _prepare(slots: Arrays, dim: int, variables: Array) -> tuple[Arrays, Arrays]:
     """W, b and h, and room for a row's slots, embeddings, products, hidden units and attention."""
     size, most = len(variables) // (dim + 2), (slots[1] != 0).sum(axis=1).max()
@@ -21,7 +21,7 @@ def _prepare(slots: Arrays, dim: int, variables: Array) -> tuple[Arrays, Arrays]
     return network, (np.zeros(most, np.int32), *matrices, np.zeros(pairs, np.float32))
 
 
-@compiled
+@numba_kernel
 def _attend(slots: Arrays, row: int, table: Array, network: Arrays, room: Arrays) -> int:
     """Fill the room. Returns how many slots count."""
     (indices, values), (kernel, bias, query) = slots, network
@@ -55,7 +55,7 @@ def _attend(slots: Arrays, row: int, table: Array, network: Arrays, room: Arrays
     return count
 
 
-@compiled
+@numba_kernel
 def _softmax_times_length(numbers: Array) -> None:
     """exp(x) as the 64th power of a short series, which vectorises where a call would not."""
     one, top, whole = np.float32(1), np.float32(-np.inf), np.float32(0)
@@ -72,7 +72,7 @@ def _softmax_times_length(numbers: Array) -> None:
     numbers *= np.float32(len(numbers)) / whole
 
 
-@compiled
+@numba_kernel
 def attend(slots: Arrays, table: Array, own: Arrays, out: Array) -> None:
     network, room = _prepare(slots, table.shape[1], own[1])
     products, attention = room[2], room[4]
@@ -86,7 +86,7 @@ def attend(slots: Arrays, table: Array, own: Arrays, out: Array) -> None:
             store(out, row, k, one + other)
 
 
-@compiled
+@numba_kernel
 def attend_backward(
     slots: Arrays, table: Array, own: Arrays, of_out: Array, of_table: Array, of_variables: Array
 ) -> None:

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from pipeline.runtime.libraries import compiled
+from pipeline.runtime.libraries import numba_kernel
 from pipeline.runtime.simd import LINE_FLOATS, read, write, zeros
 
 Array = np.ndarray
 
 
-@compiled
+@numba_kernel
 def matrix(rows: int, columns: int) -> Array:
     """Zeros, of at least that shape, starting on a cache line."""
     rows, columns = -(-rows // 8) * 8, -(-columns // LINE_FLOATS) * LINE_FLOATS
@@ -17,14 +17,14 @@ def matrix(rows: int, columns: int) -> Array:
     return room[start : start + rows * columns].reshape(rows, columns)
 
 
-@compiled
+@numba_kernel
 def padded(numbers: Array) -> Array:
     larger = matrix(*numbers.shape)
     larger[: len(numbers), : numbers.shape[1]] = numbers
     return larger
 
 
-@compiled
+@numba_kernel
 def multiply(left: Array, right: Array, out: Array, rows: int, inner: int, add: bool) -> None:
     """out[:rows] = left[:rows, :inner] @ right[:inner], or += that. `left` may be transposed."""
     width = out.shape[1]

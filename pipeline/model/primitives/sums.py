@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from pipeline.runtime.libraries import compiled
+from pipeline.runtime.libraries import numba_kernel
 from pipeline.runtime.simd import LINE_FLOATS, load, store, zeros
 
 Array = np.ndarray
 Pair = tuple[Array, Array]
 
 
-@compiled
+@numba_kernel
 def powers(slots: Pair, table: Array, own: Pair, out: Array) -> None:
     (indices, values), degree, width = slots, own[0][0], table.shape[1]
     sums = out.reshape(len(out) * degree, width)
@@ -33,7 +33,7 @@ def powers(slots: Pair, table: Array, own: Pair, out: Array) -> None:
                     store(sums, row * degree + low + 1, k, second)
 
 
-@compiled
+@numba_kernel
 def powers_backward(
     slots: Pair, table: Array, own: Pair, of_out: Array, of_table: Array, _: Array
 ) -> None:
@@ -60,7 +60,7 @@ def powers_backward(
                     store(of_table, target, k, load(of_table, target, k) + gradient * x)
 
 
-@compiled
+@numba_kernel
 def groups(slots: Pair, table: Array, own: Pair, out: Array) -> None:
     (indices, values), group, count = slots, own[0], own[0].max() + 1
     dim = out.shape[1] // count
@@ -78,7 +78,7 @@ def groups(slots: Pair, table: Array, own: Pair, out: Array) -> None:
                     last = at
 
 
-@compiled
+@numba_kernel
 def groups_backward(
     slots: Pair, table: Array, own: Pair, of_out: Array, of_table: Array, _: Array
 ) -> None:

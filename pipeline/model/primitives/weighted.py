@@ -3,14 +3,14 @@
 import numpy as np
 
 from pipeline.model.primitives.scratch import matrix, multiply
-from pipeline.runtime.libraries import compiled
+from pipeline.runtime.libraries import numba_kernel
 from pipeline.runtime.simd import LINE_FLOATS, load, prefetch, read, store, total, write, zeros
 
 Array = np.ndarray
 Pair = tuple[Array, Array]
 
 
-@compiled
+@numba_kernel
 def _pool(slots: Pair, row: int, table: Array, group: Array, pooled: Array) -> None:
     (indices, values), width = slots, pooled.shape[1]
     for slot in range(indices.shape[1]):
@@ -22,7 +22,7 @@ def _pool(slots: Pair, row: int, table: Array, group: Array, pooled: Array) -> N
             write(pooled, at + k, line if starts else line + read(pooled, at + k, LINE_FLOATS))
 
 
-@compiled
+@numba_kernel
 def _symmetric(triangle: Array, count: int) -> Array:
     strengths, at = matrix(count, count), 0
     for g in range(count):
@@ -32,7 +32,7 @@ def _symmetric(triangle: Array, count: int) -> Array:
     return strengths
 
 
-@compiled
+@numba_kernel
 def dots(slots: Pair, table: Array, own: Pair, out: Array) -> None:
     (indices, values), group, count = slots, own[0], own[0].max() + 1
     strengths, width = _symmetric(own[1], count), table.shape[1]
@@ -49,7 +49,7 @@ def dots(slots: Pair, table: Array, own: Pair, out: Array) -> None:
         out[row, 0] = total(found) / 2
 
 
-@compiled
+@numba_kernel
 def dots_backward(
     slots: Pair, table: Array, own: Pair, of_out: Array, of_table: Array, of_triangle: Array
 ) -> None:

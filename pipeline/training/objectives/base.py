@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from pipeline.features.records import FEATURES, Records, Rows
-from pipeline.runtime.libraries import Deferred, tf
+from pipeline.runtime.libraries import LazyModule, tf
 from pipeline.tasks.base import Task
 from pipeline.tasks.metrics import Metric
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from pipeline.model import kernels
     from pipeline.model.model import Model
 else:
-    kernels = Deferred("pipeline.model.kernels")
+    kernels = LazyModule("pipeline.model.kernels")
 
 
 NARROW_ROW = 10

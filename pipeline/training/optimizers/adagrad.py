@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline.runtime.libraries import compiled
+from pipeline.runtime.libraries import numba_kernel
 from pipeline.runtime.simd import LINE_FLOATS, load, prefetch, store, total, zeros
 from pipeline.training.optimizers.base import Array, RowOptimizer
 
@@ -30,15 +30,19 @@ class AdaGrad(RowOptimizer):
         cooling = COOLING if "factors" in (self.train.learned_penalties or ()) else 0.0
         _update((values, state, ids, gradients, l2), self.rate, start, cooling)
 
-    def travel(self, state: Array, changes: Array) -> Array:
+    def convergence(self, state: Array, changes: Array) -> Array:
         growth = changes[:, 0]
-        return np.float32(self.crowding * self.rate) * growth / np.sqrt(1 + state[:, 0] + growth)
+        return (
+            np.float32(self.step_amplification * self.rate)
+            * growth
+            / np.sqrt(1 + state[:, 0] + growth)
+        )
 
     def squared_gradients(self, state: Array) -> Array:
         return state[:, 0]
 
 
-@compiled
+@numba_kernel
 def _update(arrays: tuple[Array, ...], rate: float, start: float, cooling: float) -> None:
     """A few ids at a time, in three passes: the roots and divisions then vectorise, and meanwhile
     the next ids' rows arrive."""

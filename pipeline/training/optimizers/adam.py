@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline.runtime.libraries import compiled
+from pipeline.runtime.libraries import numba_kernel
 from pipeline.runtime.simd import AHEAD, prefetch
 from pipeline.training.optimizers.base import Array, RowOptimizer
 
@@ -26,7 +26,7 @@ class Adam(RowOptimizer):
         _update((values, state, ids, gradients, l2), self.rate)
 
 
-@compiled
+@numba_kernel
 def _update(arrays: tuple[Array, ...], rate: float) -> None:
     table, state, ids, gradients, l2 = arrays
     width = table.shape[1]

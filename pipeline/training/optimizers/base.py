@@ -51,7 +51,7 @@ class RowOptimizer:
         rate = train.dense_learning_rate if part == "dense" else train.learning_rate
         self.rate = (rate or 0.0) * scale
         # A row's other values move its score too, and their weights all do so in one direction.
-        self.crowding = 6 if part == "factors" else 50
+        self.step_amplification = 6 if part == "factors" else 50
 
     def apply(self, values: Array, state: Array, ids: Array, gradients: Array, l2: Array) -> None:
         """Update each of the distinct `ids`, from its gradient and its penalty in this batch."""
@@ -61,9 +61,9 @@ class RowOptimizer:
         """Each id's sum over all steps so far, as a mean over its numbers."""
         raise NotImplementedError
 
-    def travel(self, state: Array, changes: Array) -> Array:
+    def convergence(self, state: Array, changes: Array) -> Array:
         """From ids' state and its `changes` on one worker, how far they went: the step times
-        the curvature, for which squared gradients stand, times `crowding`. At 1 they are half-way
+        the curvature, from squared gradients, times `step_amplification`. At 1 they are half-way
         to their optimum. By default they are there, and workers are averaged."""
         return np.full(len(state), 1e6, np.float32)
 

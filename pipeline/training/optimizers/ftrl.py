@@ -8,7 +8,7 @@ from pipeline.config import Config
 from pipeline.config.search import SearchSpace
 from pipeline.config.section import require
 from pipeline.model.table import Table
-from pipeline.runtime.libraries import compiled
+from pipeline.runtime.libraries import numba_kernel
 from pipeline.runtime.simd import AHEAD, prefetch
 from pipeline.training.optimizers.base import Array, RowOptimizer
 
@@ -75,10 +75,12 @@ class FTRL(RowOptimizer):
     def apply(self, values: Array, state: Array, ids: Array, gradients: Array, l2: Array) -> None:
         _update(values, state, ids, gradients, np.array(self.rule, np.float32))
 
-    def travel(self, state: Array, changes: Array) -> Array:
+    def convergence(self, state: Array, changes: Array) -> Array:
         (alpha, beta, _, _), width = self.rule, state.shape[1] // 2
         growth, before = (each[:, width:].sum(axis=1) / max(width, 1) for each in (changes, state))
-        return np.asarray(self.crowding * alpha * growth / (beta + np.sqrt(before + growth)))
+        return np.asarray(
+            self.step_amplification * alpha * growth / (beta + np.sqrt(before + growth))
+        )
 
     def after_update(self, table: Table, ids: Array) -> None:
         # The state is kept, so the factors return when the weight does.
@@ -86,7 +88,7 @@ class FTRL(RowOptimizer):
             table.factors[ids[table.weights[ids, 0] == 0]] = 0
 
 
-@compiled
+@numba_kernel
 def _update(table: Array, state: Array, ids: Array, gradients: Array, settings: Array) -> None:
     alpha, beta, l1, l2 = settings
     width = table.shape[1]

@@ -11,7 +11,7 @@ import scipy.sparse
 from pipeline.errors import UserError
 from pipeline.features import vector
 from pipeline.features.keys import UNKNOWN
-from pipeline.runtime.libraries import compiled
+from pipeline.runtime.libraries import numba_kernel
 from pipeline.training.optimizers.base import Array
 from pipeline.training.trainers.base import HeldOut, Trainer, WindowResult
 
@@ -212,7 +212,7 @@ def _spectrum(matrix: Any, rank: int, seed: int) -> tuple[Array, float]:
     return directions, float(sizes[max(rank - min(matrix.shape) // 2 - 1, 0)])
 
 
-@compiled
+@numba_kernel
 def _add_pairs(out: Array, pairs: tuple[Array, ...], own: Array, others: Array) -> Array:
     """out[r] += the sum over r's pairs of c <own[r], other> other"""
     starts, columns, confidences = pairs

@@ -12,7 +12,7 @@ from pipeline.errors import UserError
 from pipeline.features.records import concatenate
 from pipeline.features.schema import Schema
 from pipeline.runtime.console import size
-from pipeline.runtime.libraries import compiled, fm_layers
+from pipeline.runtime.libraries import fm_layers, numba_kernel
 from pipeline.training.optimizers.base import Array, Arrays
 from pipeline.training.trainers.base import WindowResult
 from pipeline.training.trainers.solver import Solver
@@ -169,7 +169,7 @@ class DiscreteFM:
         return np.concatenate(terms)
 
 
-@compiled
+@numba_kernel
 def _update_codes(matrix: Arrays, arrays: Arrays, scale: float, beta: float, relaxed: bool) -> None:
     """One feature at a time: with the others fixed, the objective is b'Ab - 2 b'c in its code."""
     (starts, rows, values, row_weights), (codes, targets, sums, residuals) = matrix, arrays
@@ -199,7 +199,7 @@ def _update_codes(matrix: Arrays, arrays: Arrays, scale: float, beta: float, rel
                 sums[rows[at], k] += change
 
 
-@compiled
+@numba_kernel
 def _flip_bits(start: Array, quadratic: Array, pull: Array) -> Array:
     code = start.copy()
     for _ in range(BIT_SWEEPS):
@@ -210,7 +210,7 @@ def _flip_bits(start: Array, quadratic: Array, pull: Array) -> Array:
     return code
 
 
-@compiled
+@numba_kernel
 def _update_weights(matrix: Arrays, weights: Array, residuals: Array) -> None:
     """Ridge regression, by coordinate descent."""
     starts, rows, values, row_weights = matrix

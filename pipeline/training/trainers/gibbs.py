@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 from pipeline.evaluation.comparison import Comparison
 from pipeline.features.records import concatenate
 from pipeline.runtime.console import say
-from pipeline.runtime.libraries import compiled
+from pipeline.runtime.libraries import numba_kernel
 from pipeline.training.trainers.base import HeldOut
 from pipeline.training.trainers.sgd import SGD
 
@@ -169,7 +169,7 @@ class Chain:
         return priors
 
 
-@compiled
+@numba_kernel
 def _draw_ids(matrix: Sequence[Array], of_rows: Sequence[Array], of_ids: Sequence[Array]) -> None:
     """One id at a time: with the others fixed, a row's score is linear in its numbers."""
     (starts, rows, values), (sums, errors, weights) = matrix, of_rows
@@ -204,7 +204,7 @@ def _draw_ids(matrix: Sequence[Array], of_rows: Sequence[Array], of_ids: Sequenc
             errors[row] -= x * gain
 
 
-@compiled
+@numba_kernel
 def _solve_with_noise(system: Array, pull: Array, noise: Array) -> None:
     """`pull` becomes the solution, and `noise` a draw around it. A LAPACK call would take longer
     than these few sums."""

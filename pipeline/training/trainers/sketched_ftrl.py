@@ -12,7 +12,7 @@ from pipeline.config.search import SearchSpace
 from pipeline.errors import UserError
 from pipeline.features.records import take
 from pipeline.features.schema import Schema
-from pipeline.runtime.libraries import compiled
+from pipeline.runtime.libraries import numba_kernel
 from pipeline.training.optimizers.base import Array, Arrays
 from pipeline.training.trainers.base import WindowResult
 from pipeline.training.trainers.solver import Solver
@@ -140,7 +140,7 @@ def shrink(sketches: Array) -> list[int]:
     return filled
 
 
-@compiled
+@numba_kernel
 def _learn_until_full(
     rows: Arrays, position: int, model: Arrays, rate: float, logistic: bool, offset: float
 ) -> tuple[int, float]:

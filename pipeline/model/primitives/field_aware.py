@@ -1,4 +1,4 @@
-"""The kernel for `FacingDots`.
+"""The kernel for `FieldAwareDots`.
 
 A row's groups form a square of blocks, which is multiplied by its own transpose. A few
 neighbouring blocks are taken at a time, so that they fill a vector register.
@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from pipeline.model.primitives.scratch import matrix
-from pipeline.runtime.libraries import compiled
+from pipeline.runtime.libraries import numba_kernel
 from pipeline.runtime.simd import LINE_FLOATS, load, prefetch, read, read_apart, total, write, zeros
 
 Array = np.ndarray
 Pair = tuple[Array, Array]
 
 
-@compiled
+@numba_kernel
 def _locate(slots: Pair, row: int, table: Array, group: Array, found: tuple[Any, ...]) -> None:
     """Group g's sum is scales[g] times the numbers from table.flat[starts[g]] on.
 
@@ -38,7 +38,7 @@ def _locate(slots: Pair, row: int, table: Array, group: Array, found: tuple[Any,
             write(pooled, at + k, line if first else line + read(pooled, at + k, LINE_FLOATS))
 
 
-@compiled
+@numba_kernel
 def _room(count: int, dim: int, lanes: int) -> tuple[Array, ...]:
     """For `_locate`; and zeros, then ones, to blank the blocks that a last line repeats."""
     starts, scales = np.zeros(count, np.int64), np.zeros((count, dim), np.float32)
@@ -55,7 +55,7 @@ def dots(dim: int, count: int) -> tuple[Any, Any]:
 def _compiled_for(dim: int, blocks: int) -> tuple[Any, Any]:
     lanes = dim * blocks
 
-    @compiled
+    @numba_kernel
     def forward(slots: Pair, table: Array, own: Pair, out: Array) -> None:
         (indices, values), group, length = slots, own[0], table.shape[1]
         count = length // dim
@@ -78,7 +78,7 @@ def _compiled_for(dim: int, blocks: int) -> tuple[Any, Any]:
                 itself = itself + block * block * values[row, slot] ** 2
             out[row, 0] = total(pairs) - total(itself) / 2
 
-    @compiled
+    @numba_kernel
     def backward(
         slots: Pair, table: Array, own: Pair, of_out: Array, of_table: Array, _: Array
     ) -> None:

@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
-from pipeline.reading.spelling import DECIMAL
+from pipeline.reading.conversions import DECIMAL
 from pipeline.reading.times import UNIT_BOUNDS, UNITS
 from pipeline.runtime.libraries import tf
 
@@ -144,8 +144,8 @@ def _offsets(zone: str) -> tuple[np.ndarray, np.ndarray]:
     epoch, clocks = datetime.fromisoformat("1970-01-01T00:00Z"), ZoneInfo(zone)
 
     def offset(seconds: int) -> int:
-        ahead = (epoch + timedelta(seconds=seconds)).astimezone(clocks).utcoffset()
-        return int(ahead.total_seconds()) if ahead else 0
+        prefetch_map = (epoch + timedelta(seconds=seconds)).astimezone(clocks).utcoffset()
+        return int(prefetch_map.total_seconds()) if prefetch_map else 0
 
     first, last = (calendar.timegm((year, 1, 1, 0, 0, 0)) for year in (1830, 2200))
     changes, offsets = [], [offset(first)]

@@ -19,7 +19,7 @@ from pipeline.runtime import xla
 from pipeline.serving.tables import ServedTables
 
 MIN_ROWS, STEP = 1000, 2048
-COSTLY = primitives.FacingDots, primitives.WeightedDots, primitives.AttendedProducts
+COSTLY = primitives.FieldAwareDots, primitives.WeightedDots, primitives.AttendedProducts
 
 
 def described(model: Model) -> list[dict[str, Any]]:

@@ -14,9 +14,9 @@ import pyarrow as pa
 
 from pipeline.features.profiles import tally
 from pipeline.preprocess import spill
-from pipeline.preprocess.randomness import MARKING, scramble
+from pipeline.preprocess.randomness import MARKING, splitmix64
 from pipeline.reading.vectors import as_matrix
-from pipeline.runs.ledger import Marks
+from pipeline.runs.ledger import RowHashes
 
 MARKS = 32
 WINDOW_ROWS = 32  # a power of two
@@ -24,28 +24,28 @@ ODD = np.int64(0x2545F4914F6CDD1D)
 
 
 @dataclass(frozen=True)
-class BlockMarks:
+class BlockHashes:
     windows: np.ndarray
     rows: np.ndarray
     counts: np.ndarray
     total: int
 
 
-def mark_block(table: pa.Table) -> BlockMarks:
+def hash_block(table: pa.Table) -> BlockHashes:
     """Of rows as they are spilled."""
     positive = np.flatnonzero(table["_label"].to_numpy() > 0)
     rows = np.zeros(len(positive), np.int64)
     for name in sorted(set(table.column_names) - {"_item/text", "_group/text"}):
         values, indices = spill.distinct_of(table[name])
         rows = rows * ODD + _bits(values)[indices[positive]]
-    rows = windows = scramble(rows, MARKING)
+    rows = windows = splitmix64(rows, MARKING)
     for width in 2 ** np.arange(int(np.log2(WINDOW_ROWS))):
-        windows = scramble(windows[:-width] * ODD + windows[width:], MARKING)
+        windows = splitmix64(windows[:-width] * ODD + windows[width:], MARKING)
     # A sorted log repeats one row many times over, on any day.
     changes = np.cumsum(np.diff(rows, prepend=0) != 0)
     varied = changes[WINDOW_ROWS - 1 :] - changes[: len(windows)] >= WINDOW_ROWS // 2
     smallest = np.sort(windows[varied])[:MARKS].copy()
-    return BlockMarks(smallest, *tally(rows, np.ones(len(rows)), MARKS), int(rows.sum()))
+    return BlockHashes(smallest, *tally(rows, np.ones(len(rows)), MARKS), int(rows.sum()))
 
 
 def _bits(values: pa.Array) -> np.ndarray:
@@ -58,15 +58,15 @@ def _bits(values: pa.Array) -> np.ndarray:
     numbers = values.to_numpy()
     if numbers.dtype.kind != "f":
         return numbers
-    return scramble(np.nan_to_num(numbers + 0.0, nan=-0.0).view(f"i{numbers.itemsize}"), MARKING)
+    return splitmix64(np.nan_to_num(numbers + 0.0, nan=-0.0).view(f"i{numbers.itemsize}"), MARKING)
 
 
-def merge_marks(blocks: Sequence[BlockMarks]) -> Marks:
+def merge_hashes(blocks: Sequence[BlockHashes]) -> RowHashes:
     if not blocks:
-        return Marks()
+        return RowHashes()
     windows = np.unique(np.concatenate([block.windows for block in blocks]))
     rows = np.concatenate([block.rows for block in blocks])
     rows, counts = tally(rows, np.concatenate([block.counts for block in blocks]), MARKS)
-    counted = scramble(rows + counts, MARKING)
+    counted = splitmix64(rows + counts, MARKING)
     total = sum(block.total for block in blocks) % 2**63
-    return Marks(ordered=windows[:MARKS].tolist(), unordered=counted.tolist(), total=total)
+    return RowHashes(ordered=windows[:MARKS].tolist(), unordered=counted.tolist(), total=total)

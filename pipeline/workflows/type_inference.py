@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 from pandas.tseries.api import guess_datetime_format
 
 from pipeline.config import limits
-from pipeline.features.clock import ISO
-from pipeline.reading.coded import distinct_of
+from pipeline.features.time_parsing import ISO
+from pipeline.reading.conversions import DECIMAL, as_numbers
+from pipeline.reading.dictionaries import distinct_of
 from pipeline.reading.sample import ITEM_BREAK
-from pipeline.reading.spelling import DECIMAL, as_numbers
 from pipeline.reading.times import DAY_OR_MONTH_FIRST, UNIT_BOUNDS, as_times, digit_format
 from pipeline.reading.vectors import as_lists, usual_length
 

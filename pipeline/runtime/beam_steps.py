@@ -13,14 +13,14 @@ from pipeline.errors import UserError
 Function = Callable[..., Any]
 
 
-class Later(NamedTuple):
+class SideInput(NamedTuple):
     """A result. A step that takes it as an argument gets its value, as a side input."""
 
     view: Any
     unpack: Function
 
 
-class Part(NamedTuple):
+class NumberedTask(NamedTuple):
     number: int
     total: int
     value: Any
@@ -34,9 +34,9 @@ class Flow:
         self.start = pipeline | beam.Impulse()
         self.numbers = itertools.count(1)
 
-    def once(self, function: Function, *arguments: Any) -> Later:
+    def once(self, function: Function, *arguments: Any) -> SideInput:
         """`function(*arguments)`, on one worker."""
-        return Later(
+        return SideInput(
             AsSingleton(self.start | self._step(_once, function, arguments)), itemgetter(0)
         )
 
@@ -45,27 +45,29 @@ class Flow:
         step = self._step(_spread, function, arguments).with_output_types(tuple[int, Any])
         return self.start | step | f"{step.label}: spread" >> beam.GroupByKey()
 
-    def each(self, function: Function, tasks: PCollection, *arguments: Any) -> Later:
+    def each(self, function: Function, tasks: PCollection, *arguments: Any) -> SideInput:
         """The list of `function(task, *arguments)`, in the tasks' order."""
-        return Later(AsList(tasks | self._step(_each, function, arguments)), _whole)
+        return SideInput(AsList(tasks | self._step(_each, function, arguments)), _whole)
 
     def each_merged(
         self, function: Function, merge: Function, tasks: PCollection, *arguments: Any
-    ) -> tuple[Later, Later]:
+    ) -> tuple[SideInput, SideInput]:
         """For a function that returns pairs: the first halves merged, and a list of the others."""
         step = self._step(_each_merged, function, arguments)
         rests, firsts = tasks | step.with_outputs("first", main="rest")
         merged = firsts | f"{step.label}: merge" >> beam.CombinePerKey(merge)
-        return Later(AsList(merged), _only), Later(AsList(rests), _whole)
+        return SideInput(AsList(merged), _only), SideInput(AsList(rests), _whole)
 
     def _step(self, shape: Function, function: Function, arguments: tuple[Any, ...]) -> Any:
-        unpackers = [each.unpack if isinstance(each, Later) else None for each in arguments]
+        unpackers = [each.unpack if isinstance(each, SideInput) else None for each in arguments]
 
         def process(element, *given):  # type: ignore[no-untyped-def]  # Beam reads annotations
             pairs = zip(unpackers, given, strict=True)
             return shape(element, function, [unpack(a) if unpack else a for unpack, a in pairs])
 
-        step = beam.FlatMap(process, *(a.view if isinstance(a, Later) else a for a in arguments))
+        step = beam.FlatMap(
+            process, *(a.view if isinstance(a, SideInput) else a for a in arguments)
+        )
         step.label = f"{next(self.numbers)} {function.__name__}"
         return step
 
@@ -74,14 +76,16 @@ def _once(_: bytes, function: Function, arguments: list[Any]) -> Iterator[Any]:
     yield (function(*arguments),)
 
 
-def _spread(_: bytes, function: Function, arguments: list[Any]) -> Iterator[tuple[int, Part]]:
+def _spread(
+    _: bytes, function: Function, arguments: list[Any]
+) -> Iterator[tuple[int, NumberedTask]]:
     tasks = list(function(*arguments))
-    return ((number, Part(number, len(tasks), task)) for number, task in enumerate(tasks))
+    return ((number, NumberedTask(number, len(tasks), task)) for number, task in enumerate(tasks))
 
 
 def _each(
-    grouped: tuple[int, Iterable[Part]], function: Function, arguments: list[Any]
-) -> list[Part]:
+    grouped: tuple[int, Iterable[NumberedTask]], function: Function, arguments: list[Any]
+) -> list[NumberedTask]:
     task = next(iter(grouped[1]))
     return [task._replace(value=function(task.value, *arguments))]
 
@@ -96,7 +100,7 @@ def _only(merged: list[tuple[int, Any]]) -> Any:
     return merged[0][1] if merged else None
 
 
-def _whole(parts: list[Part]) -> list[Any]:
+def _whole(parts: list[NumberedTask]) -> list[Any]:
     parts = sorted(parts, key=itemgetter(0))
     if parts and [part.number for part in parts] != list(range(parts[0].total)):
         raise UserError(

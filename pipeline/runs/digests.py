@@ -14,7 +14,7 @@ from pipeline.errors import UserError
 from pipeline.runs.layout import Workdir
 from pipeline.runs.ledger import InputFile
 from pipeline.runtime import files, listing
-from pipeline.runtime.threads import ahead
+from pipeline.runtime.threads import prefetch_map
 
 LAUNCHER_BYTES = 1 << 32  # reading more takes longer than starting a job to do it
 
@@ -43,7 +43,7 @@ def identify(
     with suppress(OSError, UserError):  # it only saves time
         known = files.read_json(workdir.contents)
     paths = [path for _, path in inputs]
-    stamps = dict(zip(paths, ahead(_settled_stamp, paths), strict=True))
+    stamps = dict(zip(paths, prefetch_map(_settled_stamp, paths), strict=True))
     seen = {path: known[path] for path in paths if path in known and known[path][0] == stamps[path]}
     unknown = [path for path in stamps if path not in seen]
     for path, (size, content) in zip(unknown, _digests(unknown, workdir, beam_args), strict=True):
@@ -67,10 +67,10 @@ def identify(
 
 def _digests(paths: list[str], workdir: Workdir, beam_args: Sequence[str]) -> Iterable[Any]:
     if not beam_args or sum(files.info(path).size for path in paths) <= LAUNCHER_BYTES:
-        return ahead(files.content_digest, paths)
+        return prefetch_map(files.content_digest, paths)
     from pipeline.runtime.beam import beam_results
 
-    folder = files.aside(workdir.contents)
+    folder = files.temporary_path(workdir.contents)
     try:
         return list(
             beam_results(

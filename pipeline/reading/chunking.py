@@ -21,7 +21,7 @@ from pipeline.reading.sources import Chunk, mark_length
 from pipeline.runtime import files
 
 if TYPE_CHECKING:
-    from pipeline.runtime.flow import Flow, Later
+    from pipeline.runtime.beam_steps import Flow
 
 Numbered = tuple[int, Chunk]  # and which input it is of
 
@@ -36,7 +36,7 @@ class Stretch(NamedTuple):
     lines: int = 0
 
 
-def cut(flow: "Flow", opened: "Later | Sequence[Sequence[Numbered]]") -> Any:
+def cut(flow: "Flow", opened: "SideInput | Sequence[Sequence[Numbered]]") -> Any:
     """From each file's numbered chunks, to tasks that are smaller ones."""
     return flow.spread(join, flow.each(survey, flow.spread(stretches, opened)))
 

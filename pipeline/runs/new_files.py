@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from pipeline.config import Config
 from pipeline.config.settings import asked_for, model_settings
 from pipeline.errors import UserError
-from pipeline.runs import contents
-from pipeline.runs.ledger import Entry, InputFile, Marks
+from pipeline.runs import digests
+from pipeline.runs.ledger import Entry, InputFile, RowHashes
 from pipeline.runs.run import Run
 from pipeline.runtime import files
 from pipeline.runtime.console import say
@@ -17,13 +17,11 @@ LASTING_FAULTS = {"label", "fields", "scores"}
 MIN_MARKS = 8
 
 
-def new_files(
+def find(
     run: Run, parent: Entry, config: Config, force: bool, beam_args: Sequence[str]
 ) -> list[InputFile]:
     """The config's files, less those that `parent` has learned or that were turned away."""
-    inputs = contents.identify(
-        contents.input_paths(asked_for(config)), run.folder.workdir, beam_args
-    )
+    inputs = digests.identify(digests.input_paths(asked_for(config)), run.folder.workdir, beam_args)
     learned = run.learned(parent)
     owners = {file.content: entry for entry, file in learned if file.rows != 0}
     empty = [(entry, file) for entry, file in learned if file.rows == 0]
@@ -127,7 +125,7 @@ def _counting_twice(problem: str) -> UserError:
     )
 
 
-def _comparable(marks: Marks) -> bool:
+def _comparable(marks: RowHashes) -> bool:
     return max(len(marks.ordered), len(marks.unordered)) >= MIN_MARKS
 
 
@@ -135,7 +133,7 @@ class _Known:
     """Files, found by their marks."""
 
     def __init__(self) -> None:
-        self.files: list[tuple[str, Marks]] = []
+        self.files: list[tuple[str, RowHashes]] = []
         self.holders: dict[int, list[int]] = {}
 
     def add(self, file: InputFile, whose: str) -> None:
