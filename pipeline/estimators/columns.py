@@ -14,7 +14,7 @@ from pipeline.errors import UserError, suggest
 from pipeline.features.sparse_fields import BAG, DENSE_INDICES
 from pipeline.reading import frames
 from pipeline.reading.sample import sample_files
-from pipeline.workflows.init import looked_at, named_fields
+from pipeline.workflows.init import infer_columns, named_fields
 from pipeline.workflows.type_inference import Guess
 
 
@@ -41,7 +41,7 @@ def fields_for(
     """As `xfm init` would draft them from `path`, where they are not `given`."""
     names = [name for name in table.column_names if name not in unused]
     if isinstance(rows, pd.DataFrame):
-        guesses = looked_at(sample_files(path, None))[1]
+        guesses = infer_columns(sample_files(path, None))[1]
         for name in (name for name in names if pa.types.is_dictionary(table[name].type)):
             guesses[name] = Guess("", {"type": "categorical"})
     else:

@@ -1,1 +1,1 @@
-"""Work that spans the stages: planning, daily updates, init, compare, tune and the demo."""
+"""Commands that span several stages: init, compare, tune and demo."""

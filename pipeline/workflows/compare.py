@@ -1,4 +1,4 @@
-"""Training several models on the same records, and picking one by validation."""
+"""`xfm compare`: train several models on the same records and pick the best on validation."""
 
 import time
 from collections.abc import Sequence
@@ -27,48 +27,59 @@ from pipeline.serving.exports import Export
 from pipeline.serving.requests import example_rows
 from pipeline.workflows.variants import BASELINE, variant
 
-REQUESTS = 200
+LATENCY_REQUESTS = 200  # enough for a stable median
+Z_95 = 1.96  # standard errors in a two-sided 95% confidence interval
 TABLE_NOTE = (
-    "Best on validation first. An interval that spans 0 is no clear difference. Latency is for one "
-    "row, in a Session."
+    "Sorted by the validation metric, best first. An interval that includes 0 means no significant "
+    "difference. Latency is for one row in a TensorFlow Session."
 )
 
 
 def compare_models(config: Config, models: Sequence[str]) -> pd.DataFrame:
-    """One row per model, the best on validation first."""
+    """Train the models and the baseline. Return one row per model, best on validation first."""
     config = first_training(config)
     configs = {name: variant(config, name) for name in dict.fromkeys([BASELINE, *models])}
-    task, lines, histories, predictions = config.task, [], {}, {}
+    task = config.task
+    rows, histories, predictions = [], {}, {}
     monitor = task.monitor.name
-    keys = dict.fromkeys([monitor, *(metric.name for metric in [*task.metrics.values()][:2])])
+    main_metrics = list(task.metrics.values())[:2]
+    metric_names = dict.fromkeys([monitor, *(metric.name for metric in main_metrics)])
     with planning(config, build=True) as planner:
         base = planner.from_scratch()
         records = base.needed_records()
         if not records.rows("validation"):
-            raise UserError("compare picks by the validation rows, and there are none")
-        *_, split = splits = records.held_out
+            raise UserError("compare needs validation rows. Set data.split or data.validation")
+        splits = records.held_out
+        split = splits[-1]  # test if there is one, otherwise validation
         for name, candidate in configs.items():
             say("compare", f"{name}: {candidate.description}")
-            plan, results, latency = _run_on(candidate, base)
+            plan, results, latency = _train_and_measure(candidate, base)
             if not (scores := held_out_scores(plan.trained, split, candidate)):
                 raise UserError(f"{plan.trained.folder} has no saved scores. Delete that run")
-            predictions[name], history = scores.model, plan.trained.progress.history
+            predictions[name] = scores.model
+            history = plan.trained.progress.history
             histories[name] = [epoch["validation"][monitor] for epoch in history]
-            lines.append(
+            rows.append(
                 {"model": name}
-                | {f"{split} {key}": results[split][key] for split in splits for key in keys}
+                | {
+                    f"{split} {key}": results[split][key]
+                    for split in splits
+                    for key in metric_names
+                }
                 | {
                     "parameters": results["train"]["parameters"],
                     "train s": sum(epoch["seconds"] for epoch in history),
                     "latency us": latency,
                 }
             )
-        table = pd.DataFrame(lines).dropna(axis=1, how="all")
+        table = pd.DataFrame(rows).dropna(axis=1, how="all")
         ascending = not task.monitor.higher_is_better
         table = table.sort_values(f"validation {monitor}", ascending=ascending, ignore_index=True)
         best, *others = table["model"]
-        gaps = (Comparison(task.monitor, predictions[name], predictions[best]) for name in others)
-        intervals = [f"{c.candidate - c.reference:+.4f} ± {c.noise(1.96):.4f}" for c in gaps]
+        comparisons = (
+            Comparison(task.monitor, predictions[name], predictions[best]) for name in others
+        )
+        intervals = [f"{c.candidate - c.reference:+.4f} ± {c.noise(Z_95):.4f}" for c in comparisons]
         title = f"{split} {monitor} minus {best}'s (95%)"
         table.insert(len(table.columns) - 3, title, ["picked", *intervals])
         panels = [
@@ -77,16 +88,16 @@ def compare_models(config: Config, models: Sequence[str]) -> pd.DataFrame:
             *report.score_panels(config, predictions, results[split]),
             *report.data_panels(records),
         ]
-    figures = {name: float(table[name][0]) for name in table if name.endswith(f" {monitor}")}
+    headline = {name: float(table[name][0]) for name in table if name.endswith(f" {monitor}")}
     title, subtitle = f"{config.name}: comparison", f"{len(table)} models on the same rows"
-    page = report.render(title, subtitle, {"picked": best} | figures, panels)
+    page = report.render(title, subtitle, {"picked": best} | headline, panels)
     files.write_bytes(path := RunFolder.of(config).comparison, page.encode())
     say("compare", f"picked {best}; the report is {path}")
     return table
 
 
-def _run_on(config: Config, base: Plan) -> tuple[Plan, dict[str, Any], int]:
-    """As `xfm run`, on the records of `base`. Also returns the metrics and the latency."""
+def _train_and_measure(config: Config, base: Plan) -> tuple[Plan, dict[str, Any], int]:
+    """Do `xfm run` on the records of `base`. Return the plan, the metrics and the latency."""
     records = base.needed_records()
     if base.parent:
         config = changed(config, {"data.frozen_schema": f"{records.folder}/schema.json"})
@@ -94,19 +105,22 @@ def _run_on(config: Config, base: Plan) -> tuple[Plan, dict[str, Any], int]:
         entry = planner.entry(config, records, base.entry.inputs, None)
         plan = planner.exclusive(lambda: Plan(planner, config, entry, records))
         steps.train(plan)
-        results, folder = evaluate(plan), None
-        # A model that is now updated daily stays served, and a useless one is still compared.
+        results = evaluate(plan)
+        folder = None
+        # Do not replace a served model that has daily updates. If nothing is published, measure
+        # the latency on a temporary export.
         if not (plan.run.has_updates or plan.run.withdrawn_version(entry)):
             with suppress(Withheld):
                 folder = steps.ensure_exported(plan)
         if not folder:
-            write_version(plan, folder := f"{scratch}/export")
-        return plan, results, _latency(Export(folder))
+            folder = f"{scratch}/export"
+            write_version(plan, folder)
+        return plan, results, _median_latency_us(Export(folder))
 
 
-def _latency(export: Export) -> int:
+def _median_latency_us(export: Export) -> int:
     row, times = example_rows(export.inputs, 1), []
-    for _ in range(REQUESTS):
+    for _ in range(LATENCY_REQUESTS):
         started = time.perf_counter()
         export.run("serving_default", row)
         times.append(time.perf_counter() - started)

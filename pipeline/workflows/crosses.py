@@ -1,4 +1,4 @@
-"""Proposing crosses of fields, from what a trained model gets wrong."""
+"""Propose feature crosses by a greedy beam search on the residuals of a trained model."""
 
 from itertools import combinations
 
@@ -11,65 +11,89 @@ from pipeline.features.cross import can_be_crossed
 from pipeline.features.records import Records, concatenate, take
 from pipeline.model.model import Model
 
-ROWS, FIELDS, BEAM, LONGEST = 300_000, 14, 6, 4
-PENALTY, AT_ONCE = 1.0, 3
-SIGMAS = 3.0  # hundreds are tried, so some would pass a lower bar by chance
+# These limits keep a search cheaper than a training.
+SAMPLE_ROWS = 300_000  # per split
+IMPORTANCE_ROWS = 2048  # for ranking the fields
+MAX_FIELDS = 14  # only the most important fields are crossed
+BEAM_WIDTH = 6  # the best crosses, which are extended by one more field
+MAX_PARTS = 4  # fields in a cross
+
+MAX_PROPOSALS = 3  # many sparse crosses overfit
+L2 = 1.0  # shrinks the Newton step of rare values
+MIN_Z_SCORE = 3.0  # hundreds of crosses are tested, so some would pass a lower threshold by chance
+MIN_CARDINALITY_RATIO = 1.1  # a field that adds fewer distinct values to a cross is redundant
+HASH_MULTIPLIER = 0x2545F4914F6CDD1D  # large and odd, so that combined ids rarely collide
 
 Parts = frozenset[str]
 
 
 def propose(model: Model, records: Records, config: Config, failed: set[Parts]) -> list[list[str]]:
-    """A few, each chosen for the errors that those before it leave.
+    """Choose a few crosses, each fitted to the residuals that the previous ones leave.
 
-    Many sparse crosses do harm, so each must be strong, and hold none of the others.
+    Many sparse crosses overfit, so each must have a significant gain, and none may contain another.
+    Crosses in `failed` are skipped.
     """
-    errors, chosen = Errors(model, records, config), list[Parts]()
-    sides = {name: config.data.item and model.schema.settings[name].side for name in errors.ids}
+    residuals = Residuals(model, records, config)
+    chosen: list[Parts] = []
+    sides = {name: config.data.item and model.schema.settings[name].side for name in residuals.ids}
     known = {frozenset(kind.parts) for kind in model.schema.settings.values() if kind.parts}
-    gains = dict.fromkeys(map(frozenset, combinations(errors.ids, 2)), np.inf)
+    gains = dict.fromkeys(map(frozenset, combinations(residuals.ids, 2)), np.inf)
+
+    def is_eligible(parts: Parts) -> bool:
+        return (
+            len({sides[name] for name in parts}) == 1
+            and parts not in known | failed
+            and not any(other < parts or parts < other for other in chosen)
+            and residuals.has_no_redundant_part(parts)
+        )
 
     def best(number: int) -> list[Parts]:
-        """Gains only fall as crosses are added, so few have to be measured again."""
-        while stale := [
-            p for p in sorted(gains, key=lambda p: -gains[p])[:number] if p not in fresh
-        ]:
+        """Return the top crosses by lazy greedy selection: an outdated gain is an upper bound."""
+        while True:
+            top = sorted(gains, key=lambda parts: -gains[parts])[:number]
+            stale = [parts for parts in top if parts not in fresh]
+            if not stale:
+                return top
             for parts in stale:
-                fits = len({sides[name] for name in parts}) == 1 and parts not in known | failed
-                fits = fits and not any(each < parts or parts < each for each in chosen)
-                gains[parts] = errors.fit(parts)[0] if fits and errors.needs_all(parts) else 0
+                gains[parts] = residuals.fit(parts)[0] if is_eligible(parts) else 0
             fresh.update(stale)
-        return sorted(gains, key=lambda parts: -gains[parts])[:number]
 
-    needed = SIGMAS**2
-    while gains and len(chosen) < AT_ONCE:
+    min_gain = MIN_Z_SCORE**2
+    while gains and len(chosen) < MAX_PROPOSALS:
         fresh: set[Parts] = set()
-        for _ in range(LONGEST - 2):
-            for parts in (p for p in [*best(BEAM), *sorted(known, key=sorted)] if len(p) < LONGEST):
-                for name in errors.ids if parts <= errors.ids.keys() else ():
-                    gains.setdefault(parts | {name}, np.inf)
-        if gains[parts := best(1)[0]] < needed:
+        for _ in range(MAX_PARTS - 2):
+            for parts in [*best(BEAM_WIDTH), *sorted(known, key=sorted)]:
+                if len(parts) < MAX_PARTS and parts <= residuals.ids.keys():
+                    for name in residuals.ids:
+                        gains.setdefault(parts | {name}, np.inf)
+        [parts] = best(1)
+        if gains[parts] < min_gain:
             break
-        needed = max(needed, gains[parts] / 2)
-        errors.correct(parts)
+        min_gain = max(min_gain, gains[parts] / 2)  # skip crosses far weaker than the best
+        residuals.apply(parts)
         chosen.append(parts)
         known.add(parts)
     return [sorted(parts) for parts in chosen]
 
 
-class Errors:
-    """A cross gives each of its values one Newton step on the training rows' errors. Its gain is
-    the square of how many standard errors that step is worth on the validation rows."""
+class Residuals:
+    """A model's residuals, for estimating the gain of a cross without training.
+
+    Each value of the cross gets one Newton step, fitted on the training rows. The gain is the
+    squared z-score of that step's improvement on the validation rows.
+    """
 
     def __init__(self, model: Model, records: Records, config: Config) -> None:
-        train, validation = (records.sample(s, ROWS) for s in ("train", "validation"))
-        rows, self.count = concatenate([train, validation]), len(train["ids"])
+        train, validation = (records.sample(s, SAMPLE_ROWS) for s in ("train", "validation"))
+        rows = concatenate([train, validation])
+        self.train_rows = len(train["ids"])
         scored = config.task.from_logits(model, model.logits(rows), rows)
         scores, labels = config.task.scores_and_labels(scored)
         weights = scored.weights / scored.weights.mean()
-        self.curvatures = weights * config.task.residual_variance(scores)
-        self.slopes = weights * (labels - scores)
-        self.sizes: dict[Parts, int] = {}
-        schema, sample = model.schema, take(validation, slice(2048))
+        self.hessians = weights * config.task.residual_variance(scores)
+        self.gradients = weights * (labels - scores)  # of the log-likelihood
+        self.cardinalities: dict[Parts, int] = {}
+        schema, sample = model.schema, take(validation, slice(IMPORTANCE_ROWS))
         usable = [
             name
             for name in field_importance(model, sample).index
@@ -77,32 +101,42 @@ class Errors:
         ]
         first_slots = {f.name: schema.slot_fields.index(at) for at, f in enumerate(schema.fields)}
         self.ids = {
-            name: rows["ids"][:, first_slots[name]].astype(np.int64) for name in usable[:FIELDS]
+            name: rows["ids"][:, first_slots[name]].astype(np.int64) for name in usable[:MAX_FIELDS]
         }
 
-    def _values(self, parts: Parts) -> tuple[np.ndarray, np.ndarray]:
-        keys = np.zeros(len(self.slopes), np.int64)
+    def _factorize(self, parts: Parts) -> tuple[np.ndarray, np.ndarray]:
+        keys = np.zeros(len(self.gradients), np.int64)
         for name in sorted(parts):
-            keys = keys * 0x2545F4914F6CDD1D + self.ids[name]
+            keys = keys * HASH_MULTIPLIER + self.ids[name]
         return pd.factorize(keys)
 
-    def needs_all(self, parts: Parts) -> bool:
-        """A user's country adds nothing to a cross that has the user."""
+    def has_no_redundant_part(self, parts: Parts) -> bool:
+        """Check that each field adds values. For example, a user's country adds none to a user."""
         subsets = [parts, *(parts - {name} for name in parts)]
-        self.sizes |= {p: len(self._values(p)[1]) for p in subsets if p not in self.sizes}
-        return all(self.sizes[parts] > 1.1 * self.sizes[fewer] for fewer in subsets[1:])
+        self.cardinalities |= {
+            p: len(self._factorize(p)[1]) for p in subsets if p not in self.cardinalities
+        }
+        return all(
+            self.cardinalities[parts] > MIN_CARDINALITY_RATIO * self.cardinalities[subset]
+            for subset in subsets[1:]
+        )
 
     def fit(self, parts: Parts) -> tuple[float, np.ndarray]:
-        """The gain, and the change in each row's logit."""
-        (values, distinct), count = self._values(parts), self.count
-        slopes, curvatures = (
-            np.bincount(values[:count], each[:count], len(distinct))
-            for each in (self.slopes, self.curvatures)
+        """Return the gain of a cross, and the change that it makes to each row's logit."""
+        values, distinct = self._factorize(parts)
+        train_rows = self.train_rows
+        gradients, hessians = (
+            np.bincount(values[:train_rows], each[:train_rows], len(distinct))
+            for each in (self.gradients, self.hessians)
         )
-        steps = (slopes / (curvatures + PENALTY))[values]
-        helps = steps[count:] * self.slopes[count:]
-        total, curvature = max(helps.sum(), 0), self.curvatures[count:] @ steps[count:] ** 2
-        return total**2 / (helps @ helps + 1e-30), steps * min(total / (curvature + 1e-30), 1)
+        steps = (gradients / (hessians + L2))[values]
+        improvements = steps[train_rows:] * self.gradients[train_rows:]
+        total = max(improvements.sum(), 0)
+        curvature = self.hessians[train_rows:] @ steps[train_rows:] ** 2
+        gain = total**2 / (improvements @ improvements + 1e-30)
+        step_size = min(total / (curvature + 1e-30), 1)  # line search on the validation rows
+        return gain, steps * step_size
 
-    def correct(self, parts: Parts) -> None:
-        self.slopes = self.slopes - self.curvatures * self.fit(parts)[1]
+    def apply(self, parts: Parts) -> None:
+        """Update the residuals as if the cross had been added to the model."""
+        self.gradients = self.gradients - self.hessians * self.fit(parts)[1]

@@ -1,4 +1,4 @@
-"""A synthetic ad log, in which who clicks depends on pairs of fields."""
+"""`xfm demo`: a synthetic ad log in which clicks depend on interactions between fields."""
 
 import re
 from pathlib import Path
@@ -32,11 +32,16 @@ model:
 
 
 def ad_log(rows: int, seed: int = 0, users: int = 1000, ads: int = 300) -> pd.DataFrame:
+    """Generate impressions. Every seed draws from the same users and ads."""
     return _log_and_users(rows, seed, users, ads)[0]
 
 
 def _log_and_users(rows: int, seed: int, users: int = 1000, ads: int = 300) -> list[pd.DataFrame]:
-    """Users and sites favour some topics, topics suit some hours, and phones mind the price."""
+    """Generate the log and the side table of users.
+
+    Users and sites prefer some topics, each topic has a peak hour, and phone users are sensitive to
+    price.
+    """
     world, random = np.random.default_rng(0), np.random.default_rng([1, seed])
     sites = [f"{topic}-{kind}.example" for topic in TOPICS for kind in ("news", "blog", "shop")]
     ad_topics = np.array([world.choice(len(TOPICS), 2, replace=False) for _ in range(ads)])
@@ -76,8 +81,8 @@ def _log_and_users(rows: int, seed: int, users: int = 1000, ads: int = 300) -> l
     return [log, pd.DataFrame(likes)]
 
 
-def _day(rows: int, number: int) -> str:
-    """As CSV, with a time for the hour."""
+def _day_csv(rows: int, number: int) -> str:
+    """Return one day's log as CSV, with a timestamp in place of the hour."""
     log = ad_log(rows, number)
     seconds = (24 * number + log["hour"]) * 3600 + log.index % 3600
     log["hour"] = pd.Timestamp("2025-03-03") + pd.to_timedelta(seconds, "s")
@@ -85,11 +90,11 @@ def _day(rows: int, number: int) -> str:
 
 
 def write_demo(folder: Path, rows: int = 300_000) -> Path:
-    """Write the logs and the config, except those that are already there. Returns the config."""
+    """Write the logs and the config, keeping files that exist. Return the config's path."""
     config = re.sub(r"runs|\w+\.csv", lambda name: f"{folder}/{name[0]}", CONFIG)
     contents = {
-        "ads.csv": lambda: _day(rows, 0),
-        "next-day.csv": lambda: _day(rows // 5, 1),
+        "ads.csv": lambda: _day_csv(rows, 0),
+        "next-day.csv": lambda: _day_csv(rows // 5, 1),
         "users.csv": lambda: _log_and_users(1, 0)[1].to_csv(index=False),
         "demo.yaml": lambda: config,
     }

@@ -1,4 +1,4 @@
-"""`xfm init`: a config drafted from a sample of the data."""
+"""`xfm init`: draft a config from a sample of the data."""
 
 import json
 import math
@@ -29,9 +29,15 @@ QUERY_NAME = re.compile(r"(?i)^(qid|query|(query|search|srch)[ _]?id)$")
 USER_NAME = re.compile(r"(?i)user|uid|customer|member|visitor|account|session")
 ITEM_NAME = re.compile(r"(?i)item|iid|product|movie|film|song|track|artist|book|article|sku|video")
 LABEL_NAME = re.compile(r"(?i)^(y|target|class|rating|score|outcome|.*(click|label|convert).*)$")
-NO_EVENT = re.compile(r"(?i)birth|dob|sign|regist|join|release|publish|expir|since")
-YES = re.compile(r"^(t|y|pos|good|click|convert|buy|bought|purchase|like|success|won|>)")
-NO = re.compile(r"^(f|n|un|dis|bad|<)")
+NON_EVENT_TIME_NAME = re.compile(r"(?i)birth|dob|sign|regist|join|release|publish|expir|since")
+POSITIVE_TEXT = re.compile(r"^(t|y|pos|good|click|convert|buy|bought|purchase|like|success|won|>)")
+NEGATIVE_TEXT = re.compile(r"^(f|n|un|dis|bad|<)")
+
+MAX_STRAY_LABELS = 0.01  # relative to the rarer class; a few typos do not make a third class
+MIN_LABELS_PER_QUERY = 1.05  # mean distinct labels; ranking needs queries whose labels differ
+SMALL_DATA = 50  # with fewer rows or queries, the default split would hold out too few
+MIN_SPLIT_SIZE = 20  # with fewer, nothing is held out
+MAX_TIED_TIMES = 0.15  # equal times go to one split, so a common time would distort the shares
 
 
 def draft_config(
@@ -41,7 +47,11 @@ def draft_config(
     implicit: bool = False,
     tables: Sequence[str] = (),
 ) -> str:
-    """YAML. With no `label`, the column of that name, or else a log of users and their items."""
+    """Return a drafted config as YAML.
+
+    Without `label`, a column named "label" is used. If there is none, the data is treated as
+    implicit feedback: a log of users and items.
+    """
     draft = Draft(sample_files(pattern, label), objective, implicit, tables)
     return draft.yaml({"workdir": f"runs/{_name_for(pattern)}"}, {"train": pattern})
 
@@ -54,7 +64,7 @@ def drafted_config(
     tables: Sequence[str],
     workdir: str | None,
 ) -> Config:
-    """Rows are saved under a name that follows from them, so that no others are replaced."""
+    """Draft a config. A DataFrame is saved under its content hash, so no other is overwritten."""
     if isinstance(data, pd.DataFrame):
         workdir = workdir or "runs/frame"
         saved = frames.save(frames.as_table(data), files.temporary_path(f"{workdir}/rows.parquet"))
@@ -70,7 +80,8 @@ def _name_for(pattern: str) -> str:
     return field_name_for(PurePath(stem).name.partition(".")[0] or "model")
 
 
-def looked_at(sample: Sample) -> tuple[dict[str, Cells], dict[str, Guess]]:
+def infer_columns(sample: Sample) -> tuple[dict[str, Cells], dict[str, Guess]]:
+    """Return each column's cells and its inferred type, both by column name."""
     table, decimal = sample.table, sample.settings.get("decimal", ".")
     cells = {
         name: Cells(name, table[name].combine_chunks(), decimal) for name in table.column_names
@@ -80,16 +91,19 @@ def looked_at(sample: Sample) -> tuple[dict[str, Cells], dict[str, Guess]]:
 
 
 class Draft:
-    """The settings that suit a sample, each with its reason."""
+    """The settings inferred from a sample, with the reasons to print as YAML comments."""
 
     def __init__(
         self, sample: Sample, objective: str | None, implicit: bool, tables: Sequence[str]
     ) -> None:
-        self.sample, self.data, self.notes = sample, dict(sample.settings), dict[str, str]()
-        table, self.joined = sample.table, dict[str, dict[str, Guess]]()
-        self.cells, self.guesses = looked_at(sample)
-        for at in () if implicit else same_name("label", table.column_names):
-            self.data.setdefault("label", table.column_names[at])
+        self.sample = sample
+        self.data = dict(sample.settings)  # the config's `data` section
+        self.notes: dict[str, str] = {}  # comments, by key of `data`
+        self.joined: dict[str, dict[str, Guess]] = {}  # by side table and column
+        self.cells, self.guesses = infer_columns(sample)
+        columns = sample.table.column_names
+        if not implicit and (matches := same_name("label", columns)):
+            self.data.setdefault("label", columns[matches[0]])
         label = self.cells.pop(self.data["label"]) if "label" in self.data else None
         self.guesses.pop(self.data.get("label", ""), None)
         self.objective = self._read_labels(label, objective) if label else "pairwise"
@@ -104,34 +118,40 @@ class Draft:
         self._choose_split()
 
     def _read_labels(self, label: Cells, objective: str | None) -> str:
-        """Returns the objective."""
-        spelt = plain_spelling(label.present).to_pandas()
-        counts, numbers = spelt.value_counts(), label.numbers
+        """Validate the labels, exclude columns that leak them, and return a suitable objective."""
+        texts = plain_spelling(label.present).to_pandas()
+        counts, numbers = texts.value_counts(), label.numbers
         if len(counts) < 2 and self.sample.whole:
             raise UserError(
-                f"{label.name} is the same in every row. For positives alone, add --implicit"
+                f"{label.name} is the same in every row. If all rows are positives, add --implicit"
             )
         classes = counts.index[:2].tolist()
-        two = len(classes) == 2 and counts[2:].sum() <= 0.01 * counts.iloc[1]
-        plain = any(np.isin(numbers, pair).all() for pair in ((0, 1), (-1, 1)))
-        plain = (plain and label.numeric) or (two and set(classes) in ({"0", "1"}, {"-1", "1"}))
-        if two and not plain and objective != "squared":
+        is_binary = len(classes) == 2 and counts[2:].sum() <= MAX_STRAY_LABELS * counts.iloc[1]
+        standard_numbers = any(np.isin(numbers, pair).all() for pair in ((0, 1), (-1, 1)))
+        standard_classes = is_binary and set(classes) in ({"0", "1"}, {"-1", "1"})
+        is_standard = (standard_numbers and label.numeric) or standard_classes
+        if is_binary and not is_standard and objective != "squared":
             values = as_numbers(plain_spelling(label.present), label.decimal)[0]
 
-            def likelihood(text: str) -> tuple[float, ...]:
-                number = np.nan_to_num(values[(spelt == text).argmax()])
-                return number, bool(YES.match(text)) - bool(NO.match(text)), -counts[text]
+            def positive_rank(text: str) -> tuple[float, ...]:
+                """The positive class is the larger number, the yes-like word, or the rarer one."""
+                number = np.nan_to_num(values[(texts == text).argmax()])
+                return (
+                    number,
+                    bool(POSITIVE_TEXT.match(text)) - bool(NEGATIVE_TEXT.match(text)),
+                    -counts[text],
+                )
 
-            first = (
-                label.present[(spelt == c).argmax()].as_py()
-                for c in sorted(classes, key=likelihood)
+            originals = (
+                label.present[(texts == c).argmax()].as_py()
+                for c in sorted(classes, key=positive_rank)
             )
-            self.data["negative"], self.data["positive"] = first
-            self.notes["positive"] = "scores are the probability of this"
+            self.data["negative"], self.data["positive"] = originals
+            self.notes["positive"] = "scores are the probability of this class"
         elif len(label.words) > len(label.present) / 2:
             raise UserError(
-                f"{label.name} holds text such as {label.words[0].as_py()!r}, in {len(counts):,} "
-                "spellings. A label is a number, or one of two classes"
+                f"{label.name} holds text such as {label.words[0].as_py()!r}, with {len(counts):,} "
+                "distinct values. A label must be a number, or one of two classes"
             )
         elif not objective and label.is_id(named="columns" not in self.data):
             raise UserError(
@@ -141,13 +161,14 @@ class Draft:
             )
         self.labels = as_labels(label.text, DataConfig(train=["-"], **self.data))
         for name, guess in self.guesses.items():
-            if guess.settings and name in self.cells and self.cells[name].gives_away(self.labels):
+            if guess.settings and name in self.cells and self.cells[name].leaks_label(self.labels):
                 self.guesses[name] = Guess(
-                    "it gives the label away, so it is probably not known in time"
+                    "it leaks the label, so it is probably not available at serving time"
                 )
-        return "logistic" if plain or "positive" in self.data else "squared"
+        return "logistic" if is_standard or "positive" in self.data else "squared"
 
-    def _choose_user_and_item(self, asked: bool) -> None:
+    def _choose_user_and_item(self, implicit: bool) -> None:
+        """Set up implicit feedback, keeping only columns that describe the user or the item."""
         names = [name for name in self.cells if self.guesses[name].role != "time"]
         for name in self.guesses.keys() - names:
             self.guesses[name] = replace(self.guesses[name], settings=None, parts={})
@@ -156,9 +177,8 @@ class Draft:
             for n in names
             if self.guesses[n].settings or USER_NAME.search(n) or ITEM_NAME.search(n)
         ]
-        if len(names) < 2 or not (
-            asked or (len(names) == 2 and not any(map(LABEL_NAME.match, names)))
-        ):
+        is_pair_log = len(names) == 2 and not any(map(LABEL_NAME.match, names))
+        if len(names) < 2 or not (implicit or is_pair_log):
             likely = [name for name in self.cells if LABEL_NAME.match(name)] or list(self.cells)
             raise UserError(
                 f"name the column to predict with --label. {suggest('label', likely)} For a log of "
@@ -169,15 +189,16 @@ class Draft:
         )
         item = min((name for name in names if name != user), key=lambda n: not ITEM_NAME.search(n))
         self.data |= {"implicit": True, "group": user, "item": item}
-        self.notes["implicit"], self.objective = "every row is a positive", "als"
+        self.notes["implicit"] = "every row is a positive"
+        self.objective = "als"
         users, items = (self.cells[name].text.to_numpy(False) for name in (user, item))
         for name in names:
-            if name not in (user, item) and not _follows(self.cells[name], users):
+            if name not in (user, item) and not _is_function_of(self.cells[name], users):
                 self.guesses[name] = Guess("it is not known when items are recommended")
-                if (
-                    _follows(self.cells[name], items)
-                    and (guess := self.cells[name].guess(name in self.sample.lists)).settings
-                ):
+                if not _is_function_of(self.cells[name], items):
+                    continue
+                guess = self.cells[name].guess(name in self.sample.lists)
+                if guess.settings:
                     self.guesses[name] = Guess(guess.note, guess.settings | {"side": "item"})
         for name, side in ((user, {}), (item, {"side": "item"})):
             self.guesses[name] = Guess(
@@ -185,62 +206,68 @@ class Draft:
             )
 
     def _choose_query(self) -> None:
-        """A query needs rows with different labels."""
+        """Switch to ranking if a query id column groups rows with different labels."""
         for name in filter(QUERY_NAME.match, self.cells):
             queries = self.cells[name].text.to_numpy(False)
             pairs = set(zip(queries, np.nan_to_num(self.labels), strict=True))
-            if len(pairs) > 1.05 * len(self.cells[name].text.unique()) > 1.05:
-                self.data["group"], self.guesses[name] = name, Guess("it is the query")
+            query_count = len(self.cells[name].text.unique())
+            if query_count > 1 and len(pairs) > MIN_LABELS_PER_QUERY * query_count:
+                self.data["group"] = name
+                self.guesses[name] = Guess("it is the query")
                 self.objective = (
                     "lambda" if np.nanmax(self.labels) <= limits.MAX_GRADE else "pairwise"
                 )
                 return
 
     def _choose_roles(self) -> None:
-        def having(role: str) -> list[str]:
+        """Choose `data.key`, `data.missing` and `data.time`."""
+
+        def with_role(role: str) -> list[str]:
             return [name for name, guess in self.guesses.items() if guess.role == role]
 
-        if keys := having("key"):
+        if keys := with_role("key"):
             self.data["key"] = keys[0]
         if words := {
             w for _, _, g in self._columns() if g.settings for w in g.data.get("missing", ())
         }:
             self.data["missing"] = sorted(words)
-        events = [name for name in having("time") if not NO_EVENT.search(name)]
+        events = [name for name in with_role("time") if not NON_EVENT_TIME_NAME.search(name)]
         complete = [
             name for name in events if len(self.cells[name].present) == len(self.sample.table)
         ]
         time = max(complete, key=lambda name: len(self.cells[name].distinct), default=None)
-        whole_queries = "group" in self.data and "implicit" not in self.data
-        if time and not whole_queries and _can_be_split(self.cells[time]):
+        by_query = "group" in self.data and "implicit" not in self.data
+        if time and not by_query and _can_be_split(self.cells[time]):
             self.data |= {"time": time} | self.guesses[time].data
-            self.notes["time"] = "the latest rows are held out, as later ones will be served"
+            self.notes["time"] = "the latest rows are held out, since serving sees later data"
 
     def _choose_split(self) -> None:
         by_query = "group" in self.data and "implicit" not in self.data
         units = len(self.cells[self.data["group"]].distinct) if by_query else self.sample.rows
-        if units < 50:
-            share = 0.25 if units >= 20 else 0
+        if units < SMALL_DATA:
+            share = 0.25 if units >= MIN_SPLIT_SIZE else 0
             self.data["split"] = {"validation": share, "test": share}
             self.notes["split"] = f"there are only {units} {'queries' if by_query else 'rows'}"
 
     def _add_table(self, pattern: str) -> None:
-        """Its key is a column that the log has too, and that has no value twice."""
+        """Add a side table. Its join key is the shared column with the most distinct values."""
         sample = sample_files(pattern, None)
-        cells, guesses = looked_at(sample)
+        cells, guesses = infer_columns(sample)
         shared = [name for name in cells if same_name(name, list(self.cells))]
         if not shared:
-            raise UserError(f"{pattern} shares no column with the log, so it has no key to join by")
+            raise UserError(f"{pattern} shares no column with the log, so it has no join key")
         key = max(shared, key=lambda name: len(cells[name].distinct))
         settings = {"path": pattern, "key": key} | {
             k: v for k, v in sample.settings.items() if k == "columns"
         }
-        self.data.setdefault("tables", {})[name := _name_for(pattern)] = settings
+        name = _name_for(pattern)
+        self.data.setdefault("tables", {})[name] = settings
         self.joined[name] = {column: guesses[column] for column in guesses if column != key}
         if not any(guess.settings or guess.parts for guess in self.joined[name].values()):
             raise UserError(f"no column of {pattern} can be a field: each is constant or unique")
 
     def _columns(self) -> list[tuple[str | None, str, Guess]]:
+        """List the side table (None for the log), name and guess of every column."""
         by_table = [(None, self.guesses), *self.joined.items()]
         return [(table, *pair) for table, guesses in by_table for pair in guesses.items()]
 
@@ -251,10 +278,10 @@ class Draft:
         lines = [
             f"# Drafted from {read}{bad}. Check the types, and add `side: item` to item fields."
         ]
-        lines += [*(f"{key}: {_quoted(value)}" for key, value in top.items()), "data:"]
+        lines += [*(f"{key}: {_inline_yaml(value)}" for key, value in top.items()), "data:"]
         for key, value in (data | self.data).items():
             lines.append(
-                f"  {key}: {_quoted(value)}"
+                f"  {key}: {_inline_yaml(value)}"
                 + (f"  # {self.notes[key]}" if key in self.notes else "")
             )
         if self.data.get("format") in SPARSE:
@@ -262,19 +289,19 @@ class Draft:
         else:
             lines.append("fields:")
             for name, (settings, note) in named_fields(self._columns()).items():
-                lines.append(f"  {_quoted(name)}: {_quoted(settings)}  # {note}")
+                lines.append(f"  {_inline_yaml(name)}: {_inline_yaml(settings)}  # {note}")
             unused = [
                 (name, g.note) for _, name, g in self._columns() if not (g.settings or g.parts)
             ]
-            lines += [f"  # {_quoted(name)} is left out: {why}" for name, why in unused]
+            lines += [f"  # {_inline_yaml(name)} is left out: {why}" for name, why in unused]
         lines += ["model:", "  interaction: fm  # `xfm compare` tries others"]
-        return "\n".join([*lines, "train:", f"  objective: {_quoted(self.objective)}", ""])
+        return "\n".join([*lines, "train:", f"  objective: {_inline_yaml(self.objective)}", ""])
 
 
 def named_fields(
     columns: Iterable[tuple[str | None, str, Guess]],
 ) -> dict[str, tuple[Settings, str]]:
-    """From each column's table, name and guess: the fields' settings and notes, by their names."""
+    """Turn (side table, column, guess) triples into each field's settings and note, by name."""
     fields: dict[str, tuple[Settings, str]] = {}
     for table, column, guess in columns:
         named = {f"{column}_{part}": settings for part, settings in guess.parts.items()}
@@ -282,33 +309,32 @@ def named_fields(
             name = field_name_for(name)
             while name.lower() in map(str.lower, fields):
                 name += "_"
-            source = ({} if name == column else {"column": column}) | (
-                {"table": table} if table else {}
-            )
+            source = {} if name == column else {"column": column}
+            if table:
+                source["table"] = table
             fields[name] = settings | source, guess.note
     if not fields:
-        raise UserError(
-            "no column can be a field: each is constant, unique or gives the label away"
-        )
+        raise UserError("no column can be a field: each is constant, unique or leaks the label")
     return fields
 
 
-def _follows(cells: Cells, owners: np.ndarray) -> bool:
-    """Whether each owner always has the same cell."""
-    return len(set(zip(owners, cells.text.to_pylist(), strict=True))) == len(set(owners))
+def _is_function_of(cells: Cells, keys: np.ndarray) -> bool:
+    """Check whether rows with the same key always have the same value in `cells`."""
+    return len(set(zip(keys, cells.text.to_pylist(), strict=True))) == len(set(keys))
 
 
 def _can_be_split(time: Cells) -> bool:
-    """Equal times stay together, so no one time may take a large part of the rows."""
-    return bool(time.present.to_pandas().value_counts(normalize=True).iloc[0] <= 0.15)
+    """Check that no single timestamp covers too many rows for a split by time."""
+    return bool(time.present.to_pandas().value_counts(normalize=True).iloc[0] <= MAX_TIED_TIMES)
 
 
-def _quoted(value: object) -> str:
-    """YAML for a value, on one line whatever it holds."""
+def _inline_yaml(value: object) -> str:
+    """Format any value as one line of YAML."""
     if isinstance(value, list):
-        return f"[{', '.join(map(_quoted, value))}]"
+        return f"[{', '.join(map(_inline_yaml, value))}]"
     if isinstance(value, dict):
-        return f"{{{', '.join(f'{_quoted(k)}: {_quoted(v)}' for k, v in value.items())}}}"
+        pairs = (f"{_inline_yaml(k)}: {_inline_yaml(v)}" for k, v in value.items())
+        return "{" + ", ".join(pairs) + "}"
     if not isinstance(value, str):
         return json.dumps(value)
     if re.fullmatch(r"(?!(?i:null|true|false)$)[A-Za-z][\w./-]*", value, re.ASCII):

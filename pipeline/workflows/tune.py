@@ -1,4 +1,4 @@
-"""Hyperparameter search: each trial changes one or two settings of the best config so far."""
+"""`xfm tune`: hyperparameter tuning by random local search around the best config so far."""
 
 from contextlib import suppress
 from typing import Any
@@ -24,27 +24,29 @@ from pipeline.training.fitting import fit
 from pipeline.training.loop import OnEpoch
 from pipeline.workflows import crosses
 
-MODELS = ("fm", "fwfm", "fvfm", "nfm", "hofm")  # none costs more with the fields than FwFM
+MODELS = ("fm", "fwfm", "fvfm", "nfm", "hofm")  # none scales worse with the fields than FwFM
 TOWERS = {"128-64": [128, 64], "256-128": [256, 128], "400-400-400": [400, 400, 400]}
-# A trial is pruned if it is among the worst quarter at an epoch, once there is enough to go by.
-PRUNED_SHARE, PRUNING_TRIALS, PRUNING_EPOCHS = 0.25, 5, 8
+PRUNED_SHARE = 0.25  # a trial in the worst quarter at an epoch is stopped
+PRUNING_TRIALS = 5  # completed trials before any is pruned; with fewer the quantile is noise
+PRUNING_EPOCHS = 8  # warm-up epochs, so that a trial that starts slowly is not pruned
+CROSS_INTERVAL = 3  # every third trial proposes crosses, which leaves most for hyperparameters
 
 Changes = dict[str, Any]  # by dotted key
 
 
 class Trial(BaseModel):
-    move: Changes  # from the best trial of its time
-    changes: Changes  # from the user's config
+    move: Changes  # relative to the best trial when this one started
+    changes: Changes  # relative to the user's config
     curve: list[float] = []  # the validation metric after each epoch
     value: float | None = None  # None if it was pruned, or diverged
 
 
 class _Pruned(Exception):
-    pass
+    """Stops the training of an unpromising trial."""
 
 
 def tune_model(config: Config, trials: int, keep_model: bool = False) -> Config:
-    """Search until `trials` trials have ended, earlier calls included. Never reads test rows."""
+    """Run trials until there are `trials`, counting earlier calls. Test rows are never read."""
     config = first_training(config)
     folder, name = RunFolder.of(config).tuning, config.task.monitor.name
     with files.locked(folder), planning(config, build=True) as planner:
@@ -61,29 +63,36 @@ def tune_model(config: Config, trials: int, keep_model: bool = False) -> Config:
         config = changed(config, best.changes | {"name": f"{config.name}-best"})
         files.write_bytes(f"{folder}/best.yaml", to_yaml(config, everything=False).encode())
     if not best.changes:
-        say("tune", "nothing beat the config as it stands")
+        say("tune", "no trial was better than the original config")
     say("tune", f"best validation {name} {best.value:.4f}. Next: xfm run {folder}/best.yaml")
     return config
 
 
 class Search:
-    """Random local search. The first trial is the config as it stands."""
+    """Random local search.
+
+    The first trial is the original config. Each later trial makes a move: it changes one or two
+    settings of the best trial, or adds crosses. Trials are saved so that a search can resume.
+    """
 
     def __init__(self, plan: Plan, keep_model: bool) -> None:
         self.plan, self.config, self.records = plan, plan.config, plan.needed_records()
         config, train, folder = plan.config, plan.config.train, plan.run.folder.tuning
         if not self.records.rows("validation"):
-            raise UserError("tune needs validation rows, and there are none")
-        self.metric, self.parent = config.task.monitor, starting_model(plan)
+            raise UserError("tune needs validation rows. Set data.split or data.validation")
+        self.metric = config.task.monitor
+        self.parent = starting_model(plan)
         self.scratch = files.absolute(f"{folder}/trials")
         self.trained: Trained | None = None  # the best trial's model
         files.remove(self.scratch)  # a killed search may have left checkpoints
-        is_free = not (self.parent or keep_model)
+        may_change_model = not (self.parent or keep_model)
         has_residuals = config.task.predicts_label and not config.data.frozen_schema
-        self.tries_crosses = is_free and config.fields and has_residuals
-        is_tied = config.trainer.plain_fm_only or train.robust or not config.model.is_plain_fm
+        self.tries_crosses = may_change_model and config.fields and has_residuals
+        needs_this_model = (
+            config.trainer.plain_fm_only or train.robust or not config.model.is_plain_fm
+        )
         allowed = [name for name in MODELS if not config.data.item or entry(name).quadratic]
-        self.models = allowed if is_free and not is_tied else []
+        self.models = allowed if may_change_model and not needs_this_model else []
         settings = config.model_dump(include={"model", "train"})
         self.journal = f"{folder}/trials-{files.digest(self.records.id, settings, keep_model)}.json"
         stored = files.read_json(self.journal) if files.exists(self.journal) else []
@@ -96,14 +105,14 @@ class Search:
 
     def run_trial(self) -> Trial:
         kept = self.best.changes if self.best else {}
-        move = self._move(changed(self.config, kept)) if self.trials else {}
+        move = self._next_move(changed(self.config, kept)) if self.trials else {}
         if "model.interaction" in move:
             kept = {key: kept[key] for key in kept if not key.startswith("model.options")}
         trial = Trial(move=move, changes=kept | move)
 
         def on_epoch(epoch: int, results: dict[str, Any]) -> None:
             trial.curve.append(results["validation"][self.metric.name])
-            if self._is_hopeless(trial.curve):
+            if self._should_prune(trial.curve):
                 raise _Pruned
 
         with suppress(_Pruned, Diverged):
@@ -115,7 +124,7 @@ class Search:
         files.write_json(self.journal, [each.model_dump() for each in self.trials])
         return trial
 
-    def _is_hopeless(self, curve: list[float]) -> bool:
+    def _should_prune(self, curve: list[float]) -> bool:
         complete = [trial.curve for trial in self.trials if trial.value is not None]
         others = [self.metric.gain(c[len(curve) - 1], 0) for c in complete if len(c) >= len(curve)]
         if len(complete) < PRUNING_TRIALS or len(curve) < PRUNING_EPOCHS or not others:
@@ -124,6 +133,7 @@ class Search:
         return bool(best < np.quantile(others, PRUNED_SHARE))
 
     def _train(self, changes: Changes, on_epoch: OnEpoch) -> Trained:
+        """Train with the changes, preprocessing again if they alter the fields."""
         config, records = changed(self.config, changes), self.records
         if config.fields != self.config.fields:
             key = files.digest(config.model_dump(include={"fields"}))
@@ -138,28 +148,36 @@ class Search:
         trained.model.table.drop_state()
         return trained
 
-    def _move(self, config: Config) -> Changes:
-        """Every third trial looks for crosses. The others begin with the usual larger steps."""
-        made = [trial.move for trial in self.trials]
-        if len(made) % 3 == 1 and self.tries_crosses and (move := self._crosses(config, made)):
+    def _next_move(self, config: Config) -> Changes:
+        """Choose the next move: crosses, a large change that often helps, or a random change."""
+        past_moves = [trial.move for trial in self.trials]
+        crosses_due = self.tries_crosses and len(past_moves) % CROSS_INTERVAL == 1
+        if crosses_due and (move := self._cross_move(config, past_moves)):
             return move
-        openings: list[Changes] = [{"model.interaction": "fvfm"}] if self.models else []
-        openings += [{"model.deep": {}}] if self.models and not config.data.item else []
-        space = SearchSpace(config, np.random.default_rng([config.train.seed, len(made)]))
-        if may_change_dim := space.has_factors and not (self.parent or self.config.model.dim):
-            openings.append({"model.dim": 2 * config.model.entry.dim})
-        if unmade := [move for move in openings if move not in made]:
-            return unmade[0]
-        self._draw(space, may_change_dim)
-        now, since_best = config.model_dump(), self.trials.index(self.best) if self.best else 0
-        tried = [pair for move in made[since_best:] for pair in move.items()]
-        new = [k for k, v in space.changes.items() if v != _at(now, k) and (k, v) not in tried]
+        first_moves: list[Changes] = [{"model.interaction": "fvfm"}] if self.models else []
+        first_moves += [{"model.deep": {}}] if self.models and not config.data.item else []
+        space = SearchSpace(config, np.random.default_rng([config.train.seed, len(past_moves)]))
+        may_change_dim = space.has_factors and not (self.parent or self.config.model.dim)
+        if may_change_dim:
+            first_moves.append({"model.dim": 2 * config.model.entry.dim})
+        if untried := [move for move in first_moves if move not in past_moves]:
+            return untried[0]
+        self._sample(space, may_change_dim)
+        current = config.model_dump()
+        since_best = self.trials.index(self.best) if self.best else 0
+        tried = [pair for move in past_moves[since_best:] for pair in move.items()]
+        new = [
+            k
+            for k, v in space.changes.items()
+            if v != _setting_at(current, k) and (k, v) not in tried
+        ]
         keys = space.random.permutation(new)[: space.random.integers(1, 3)].tolist()
-        shapes = [key for key in keys if key in ("model.deep", "model.interaction")]
-        return {key: space.changes[key] for key in shapes or keys}
+        # A change of architecture is not combined with a change of another setting.
+        architecture_keys = [key for key in keys if key in ("model.deep", "model.interaction")]
+        return {key: space.changes[key] for key in architecture_keys or keys}
 
-    def _draw(self, space: SearchSpace, may_change_dim: bool) -> None:
-        """A random value for every setting that may change."""
+    def _sample(self, space: SearchSpace, may_change_dim: bool) -> None:
+        """Sample a random value for every tunable setting."""
         config, model = space.config, space.config.model
         config.trainer.search(space)
         if model.deep or model.interaction not in ("none", "fm", "ffm", "hofm"):
@@ -178,15 +196,19 @@ class Search:
         if self.models and not (config.data.item or model.deep):
             space.changes["model.deep"] = {}
 
-    def _crosses(self, config: Config, made: list[Changes]) -> Changes:
-        """The best model's. After several that did not help together, the first by itself."""
+    def _cross_move(self, config: Config, past_moves: list[Changes]) -> Changes:
+        """Propose crosses for the best model."""
         if not self.best:
             return {}
         tried = [
-            [frozenset(v["of"]) for k, v in m.items() if k.startswith("fields.")] for m in made
+            [frozenset(v["of"]) for k, v in m.items() if k.startswith("fields.")]
+            for m in past_moves
         ]
-        failed = {parts for each in tried for parts in each[len(each) > 1 :]}
-        trained = self.trained = self.trained or self._train(self.best.changes, lambda *_: None)
+        # If several crosses did not help together, the first of them may be retried alone.
+        failed = {parts for each in tried for parts in (each[1:] if len(each) > 1 else each)}
+        if not self.trained:  # the search was resumed
+            self.trained = self._train(self.best.changes, lambda *_: None)
+        trained = self.trained
         assert trained.records
         proposed = crosses.propose(trained.model, trained.records, config, failed)
         named = {"_x_".join(parts): {"type": "cross", "of": parts} for parts in proposed}
@@ -194,7 +216,7 @@ class Search:
         return {f"fields.{name}": kind for name, kind in named.items() if name.lower() not in taken}
 
 
-def _at(settings: Any, dotted: str) -> Any:
+def _setting_at(settings: Any, dotted: str) -> Any:
     for key in dotted.split("."):
         settings = (settings or {}).get(key)
     return settings
