@@ -1,1 +1,1 @@
-"""Exports, the files that TF Serving needs, and batch scoring."""
+"""SavedModel export, batch scoring and batch recommendation."""

@@ -1,4 +1,4 @@
-"""Scoring raw files and DataFrames with an export."""
+"""Batch scoring and explanation of raw files and DataFrames with an export."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -15,13 +15,15 @@ from pipeline.runtime.threads import prefetch_map
 from pipeline.serving import kernel_scoring
 from pipeline.serving.reader import Reader
 
-EXPLAIN_ROWS = 16
+EXPLAIN_ROWS = 16  # per batch; small because the output has fields x fields numbers per row
+MAX_SHOWN_KEY = 40  # characters of a join key, so that an explanation fits on a line
 
 
 class Scorer(Reader):
-    """Small enough to send to a worker, which loads the export when first used."""
+    """Scores rows with an export. It pickles cheaply, since workers load the export lazily."""
 
     def run(self, signature: str, table: pa.Table, step: int) -> dict[str, np.ndarray]:
+        """Run a signature on the table in batches of `step` rows."""
         function, inputs = self.export.module.signatures[signature], self.tensors(table)
         results = [
             function(**{name: tensor[start : start + step] for name, tensor in inputs.items()})
@@ -30,14 +32,17 @@ class Scorer(Reader):
         return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
     def scores(self, table: pa.Table) -> np.ndarray:
-        if (primitives := self.about["primitives"]) and len(table) >= kernel_scoring.MIN_ROWS:
+        """Score valid rows, with compiled kernels where they are faster than the graph."""
+        primitives = self.about["primitives"]
+        if primitives and len(table) >= kernel_scoring.MIN_ROWS:
             parts = self.export.module.shortcut
             return kernel_scoring.scores(parts, primitives, self.tensors(table), len(table))
         return self.run("serving_default", table, self.about["batch_rows"])["score"]
 
     def score(self, block: Block) -> pa.Table:
-        """A line for every row of the block: its key, and its score or why it has none."""
-        good, lines = block.good, np.union1d(block.lines, np.array(list(block.rejects), int))
+        """Return the key columns and a score or an error for every row of the block."""
+        good = block.good
+        lines = np.union1d(block.lines, np.array(list(block.rejects), int))
         scores = np.full(len(lines), np.nan, np.float32)
         if good.any():
             scores[np.searchsorted(lines, block.lines[good])] = self.scores(block.only(good).table)
@@ -51,17 +56,17 @@ class Scorer(Reader):
             "error": pa.array(errors, pa.string()),
         }
         keys = [key for key in self.keys if f"_key/{key}" in block.table.column_names]
-        picks = pc.index_in(lines, pa.array(block.lines)) if keys else None
+        positions = pc.index_in(lines, pa.array(block.lines)) if keys else None
         return pa.table(
-            {key: plain(block.table[f"_key/{key}"]).take(picks) for key in keys} | result
+            {key: plain(block.table[f"_key/{key}"]).take(positions) for key in keys} | result
         )
 
     def score_chunk(self, chunk: Chunk) -> Iterator[pa.Table]:
         return map(self.score, self.read(chunk))
 
     def score_all(self, chunks: Iterable[Chunk]) -> Iterator[pa.Table]:
-        """In order, with only a few blocks in memory at a time."""
-        _ = self.export.module
+        """Score the chunks in order, with only a few blocks in memory at a time."""
+        _ = self.export.module  # load it once, before the threads start
         return prefetch_map(self.score, (block for chunk in chunks for block in self.read(chunk)))
 
     def first_rows(self, pattern: str, count: int) -> Block:
@@ -74,39 +79,48 @@ class Scorer(Reader):
         return Block(block.table.slice(0, count), lines, rejects)
 
     def unknown_shares(self, pattern: str) -> dict[str, float]:
-        """Fields whose values in the first rows are mostly unknown to the model, and how often."""
+        """Return the OOV rate of each field that is mostly OOV in the first rows."""
         block = self.first_rows(pattern, 4 * EXPLAIN_ROWS)
-        if not len(table := plain_table(block.only(block.good).table)):
+        table = plain_table(block.only(block.good).table)
+        if not len(table):
             return {}
         parts, shares = self.run("explain", table, EXPLAIN_ROWS), {}
-        adds = (parts["fields"] != 0) | parts["pairs"].any(1) | parts["pairs"].any(2)
-        adds &= parts.get("unknown", 0) == 0
-        for (name, field), adding in zip(self.fields.items(), adds.T, strict=True):
+        contributes = (parts["fields"] != 0) | parts["pairs"].any(1) | parts["pairs"].any(2)
+        contributes &= parts.get("unknown", 0) == 0
+        for (name, field), field_contributes in zip(
+            self.fields.items(), contributes.T, strict=True
+        ):
             is_text = self.inputs.of.get(name) == name and field.reads in ("text", "list")
-            given = adding[table[name].to_numpy() != ""] if is_text else adding[:0]
+            if not is_text:
+                continue
+            given = field_contributes[table[name].to_numpy() != ""]
             if len(given) >= EXPLAIN_ROWS and given.mean() < 0.5:
                 shares[name] = float(1 - given.mean())
         return shares
 
     def explain(self, block: Block, index: Sequence[object]) -> pd.DataFrame:
-        """For each row its terms, largest first. Their shares add up to its logit."""
+        """Split each row's logit into the contributions of its terms, largest first."""
         for line, reason in sorted(block.rejects.items()):
             raise UserError(f"cannot explain row {line}: {reason}")
         if not len(block.table):
             raise UserError("there are no rows to explain")
         parts, names = self.run("explain", block.table, EXPLAIN_ROWS), list(self.fields)
         first, second = np.triu_indices(len(names))
-        whole = ["bias", "higher_order", "tower"]
+        global_terms = ["bias", "higher_order", "tower"]
         pairs = [f"{names[a]} x {names[b]}" for a, b in zip(first, second, strict=True)]
-        terms = [*whole, *names, *pairs]
+        terms = [*global_terms, *names, *pairs]
         contributions = np.column_stack(
-            [*map(parts.__getitem__, whole), parts["fields"], parts["pairs"][:, first, second]]
+            [
+                *map(parts.__getitem__, global_terms),
+                parts["fields"],
+                parts["pairs"][:, first, second],
+            ]
         )
         cells = [[self.shown(name, row) for name in names] for row in block.table.to_pylist()]
         shown = np.array(cells, object)
         values = np.hstack(
             [
-                np.full((len(shown), len(whole)), ""),
+                np.full((len(shown), len(global_terms)), ""),
                 shown,
                 shown[:, first] + " x " + shown[:, second],
             ]
@@ -125,10 +139,14 @@ class Scorer(Reader):
         return result[result["share"] != 0].reset_index(drop=True)
 
     def shown(self, name: str, row: dict[str, Any]) -> str:
-        """A field's value, or for a side table's, the key that it was found by."""
+        """Format a field's value for display. A side table's field shows its join key."""
         kind = self.fields[name]
         if kind.parts:
             return f"({', '.join(f'{part}: {self.shown(part, row)}' for part in kind.parts)})"
         source = self.inputs.of[name]
         joined = kind.table in self.about["keys"]
-        return f"that of {source} {row[source][:40]}" if joined else kind.shown(row[source])
+        return (
+            f"looked up by {source} {row[source][:MAX_SHOWN_KEY]}"
+            if joined
+            else kind.shown(row[source])
+        )

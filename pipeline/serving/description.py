@@ -1,4 +1,4 @@
-"""An export's own README, for someone who has only its folder."""
+"""The model card (README.md) that is written into each export."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from pipeline.config.inputs import Inputs
 from pipeline.runs.ledger import Entry
 from pipeline.runtime.console import cell
 
-FORMS = {
+INPUT_FORMATS = {
     "text": 'a string; "" is missing',
     "list": "a string of values with {kind.separator!r} between them",
     "number": "a float; NaN is missing",
@@ -17,10 +17,11 @@ FORMS = {
 
 
 def describe(config: Config, inputs: Inputs, signatures: Sequence[str], entry: Entry) -> str:
-    """Users' text stands only in indented blocks, where Markdown leaves it alone."""
+    """Return the README. User text goes in indented blocks, so it is not parsed as Markdown."""
     metrics = entry.metrics or {}
-    forms = [
-        f"{name} ({kind.side}, column {kind.column!r}): {FORMS[kind.reads].format(kind=kind)}"
+    input_lines = [
+        f"{name} ({kind.side}, column {kind.column!r}): "
+        f"{INPUT_FORMATS[kind.reads].format(kind=kind)}"
         for name, kind in inputs.kinds.items()
     ]
     names = [file.path.rpartition("/")[2] for file in entry.training_files]
@@ -31,7 +32,7 @@ def describe(config: Config, inputs: Inputs, signatures: Sequence[str], entry: E
             f"predicts {config.task.description}",
             f"signatures: {', '.join(signatures)}",
         ],
-        "Inputs": forms,
+        "Inputs": input_lines,
         "Data": [
             f"{'updated' if entry.parent else 'trained'} on {entry.started[:10]}",
             f"from {rows}{len(names):,} files, such as {names[:3]!r}",

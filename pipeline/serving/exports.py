@@ -1,4 +1,4 @@
-"""A published SavedModel."""
+"""Load and run an exported SavedModel."""
 
 import tempfile
 from collections.abc import Iterator
@@ -28,16 +28,17 @@ class Export:
 
     @classmethod
     def of(cls, config: Config, number: int | None = None) -> "Export":
-        """That version of a run; by default the served one. Or the export that is the config."""
+        """Return a version of the run (default: the served one), or the folder given as config."""
         if config.source.export:
             if number is not None:
-                raise UserError("an export's folder is one version. Leave out --version")
+                raise UserError("an export's folder holds only one version. Leave out --version")
             return cls(config.source.export)
         run = Run.of(config)
         return cls(files.absolute(run.folder.export(run.version(number).number)))
 
     @cached_property
     def about(self) -> dict[str, Any]:
+        """The export's metadata, from export.json."""
         return migrations.read(f"{self.folder}/assets.extra/export.json", "export")
 
     @cached_property
@@ -57,12 +58,12 @@ class Export:
 
     @property
     def module(self) -> Any:
-        """As `tf.saved_model.load` gives it."""
-        return _module(self.folder, self.about["training"])
+        """The object that `tf.saved_model.load` returns."""
+        return _load_module(self.folder, self.about["training"])
 
     @contextmanager
     def on_disk(self) -> Iterator[str]:
-        """A local folder for TensorFlow to load."""
+        """Yield a local folder for TensorFlow to load, downloading the export if needed."""
         with tempfile.TemporaryDirectory() as copy:
             if not files.is_local(self.folder):
                 files.copy_folder(self.folder, copy)
@@ -73,23 +74,24 @@ class Export:
 
     def run(self, signature: str, inputs: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         call, dtypes, outputs = self._calls.get(signature) or self._prepare(signature)
-        found = call(*(np.asarray(inputs[name], dtype) for name, dtype in dtypes.items()))
-        return dict(zip(outputs, found, strict=True))
+        results = call(*(np.asarray(inputs[name], dtype) for name, dtype in dtypes.items()))
+        return dict(zip(outputs, results, strict=True))
 
     @cached_property
     def _calls(self) -> dict[str, Any]:
         return {}
 
     def _prepare(self, signature: str) -> Any:
+        """Build and cache a signature's callable, input dtypes and output names."""
         session, meta_graph = self.loaded
         names = meta_graph.signature_def[signature]
         inputs, outputs = dict(names.inputs), dict(names.outputs)
         feed, fetch = ([tensor.name for tensor in each.values()] for each in (inputs, outputs))
-        # The public call takes ten times as long as the graph does for one row.
-        direct = getattr(session, "_make_callable_from_options", None)
+        # For one row, the public API takes ten times as long as the graph itself.
+        make_fast_callable = getattr(session, "_make_callable_from_options", None)
         call = (
-            direct(CallableOptions(feed=feed, fetch=fetch))
-            if direct
+            make_fast_callable(CallableOptions(feed=feed, fetch=fetch))
+            if make_fast_callable
             else session.make_callable(fetch, feed)
         )
         dtypes = {name: tf.as_dtype(tensor.dtype).as_numpy_dtype for name, tensor in inputs.items()}
@@ -97,7 +99,7 @@ class Export:
 
 
 @lru_cache(maxsize=4)
-def _module(folder: str, training: str) -> Any:
-    """`training` keeps apart two exports that had one folder at different times."""
+def _load_module(folder: str, training: str) -> Any:
+    """Load a SavedModel. `training` is part of the cache key because folders can be reused."""
     with Export(folder).on_disk() as local:
         return tf.saved_model.load(local)

@@ -1,4 +1,4 @@
-"""Finding the id of a fingerprint inside an export, with stock ops."""
+"""The vocabulary lookup of an export (fingerprint to id), built from standard TensorFlow ops."""
 
 from collections.abc import Mapping, Sequence
 
@@ -24,7 +24,7 @@ class KeyIndex(tf.saved_model.experimental.TrackableResource):
         self._sizes = tuple(map(len, keys.values()))
         salted = [np.append(MISSING, each) + self._salts(field) for field, each in keys.items()]
         self.keys = tf.Variable(np.concatenate(salted), trainable=False)
-        _ = self.resource_handle  # made now, and not inside the first signature
+        _ = self.resource_handle  # create it now, outside any traced signature
 
     def _create_resource(self) -> tf.Tensor:
         return tf.raw_ops.HashTableV2(
@@ -38,7 +38,7 @@ class KeyIndex(tf.saved_model.experimental.TrackableResource):
         )
 
     def __call__(self, fields: Sequence[str], fingerprints: tf.Tensor) -> tf.Tensor:
-        """From `(fields, batch)` to ids within each field."""
+        """Map fingerprints of shape `(fields, batch)` to ids within each field."""
         salts = np.array([[self._salts(field)] for field in fields])
         ids = tf.raw_ops.LookupTableFindV2(
             table_handle=self.resource_handle, keys=fingerprints + salts, default_value=UNKNOWN

@@ -1,6 +1,7 @@
-"""Scoring many rows with an export, but with the tuned kernels in place of its primitives.
+"""Batch scoring that runs an export's expensive primitives with compiled kernels.
 
-An export with a costly primitive also holds the parts of `serving_default` before and after it.
+An export with such a primitive also stores the parts of `serving_default` before and after it,
+under the attribute `shortcut`.
 """
 
 from collections.abc import Callable
@@ -18,14 +19,15 @@ from pipeline.model.primitives import Kernel
 from pipeline.runtime import xla
 from pipeline.serving.tables import ServedTables
 
-MIN_ROWS, STEP = 1000, 2048
-COSTLY = primitives.FieldAwareDots, primitives.WeightedDots, primitives.AttendedProducts
+MIN_ROWS = 1000  # with fewer rows, the kernels do not repay their setup time
+BATCH_ROWS = 2048  # bounds the memory of the gathered embeddings
+EXPENSIVE = primitives.FieldAwareDots, primitives.WeightedDots, primitives.AttendedProducts
 
 
-def described(model: Model) -> list[dict[str, Any]]:
-    """The model's primitives, if kernels are worth their while."""
+def describe_primitives(model: Model) -> list[dict[str, Any]]:
+    """Describe the model's primitives as JSON, or return [] if none of them is expensive."""
     needed = [kernel.primitive for kernel in model.kernels() or ()]
-    if not any(isinstance(each, COSTLY) for each in needed):
+    if not any(isinstance(each, EXPENSIVE) for each in needed):
         return []
     return [
         {"kind": type(each).__name__}
@@ -34,13 +36,14 @@ def described(model: Model) -> list[dict[str, Any]]:
     ]
 
 
-def saved_parts(
+def trace_parts(
     model: Model,
     tables: ServedTables,
     encode: Encoder,
     trace: Callable,
     inputs: list[tf.TensorSpec],
 ) -> tf.Module:
+    """Trace the graph before and after the primitives. `own` holds their dense weights."""
     kernels = model.kernels() or []
 
     def before(raw: Tensors) -> Tensors:
@@ -69,18 +72,22 @@ def saved_parts(
 def scores(
     parts: Any, description: list[dict[str, Any]], inputs: Tensors, count: int
 ) -> np.ndarray:
-    kernels, found = [], []
+    """Score `count` rows with the results of `trace_parts` and `describe_primitives`."""
+    kernels, batches = [], []
     for settings, own in zip(map(dict, description), parts.own, strict=True):
         primitive = getattr(primitives, settings.pop("kind"))(**settings)
         kernels.append((Kernel(primitive, np.arange(own.shape[0])), own.numpy()))
-    for start in range(0, count, STEP):
-        rows = parts.before({name: cells[start : start + STEP] for name, cells in inputs.items()})
-        slots, results = (rows["indices"].numpy(), rows["values"].numpy()), {}
+    for start in range(0, count, BATCH_ROWS):
+        rows = parts.before(
+            {name: cells[start : start + BATCH_ROWS] for name, cells in inputs.items()}
+        )
+        slots = rows["indices"].numpy(), rows["values"].numpy()
+        results = {}
         for n, (kernel, own) in enumerate(kernels):
             table = xla.as_array(rows[kernel.of])
-            count_here, slot_count = slots[0].shape
-            out = np.zeros(kernel.shape(count_here, slot_count, table.shape[1]), np.float32)
+            row_count, slot_count = slots[0].shape
+            out = np.zeros(kernel.shape(row_count, slot_count, table.shape[1]), np.float32)
             kernel.forward(slots, table, own, out)
             results[f"result{n}"] = tf.constant(out)
-        found.append(parts.after(results))
-    return np.concatenate(found)
+        batches.append(parts.after(results))
+    return np.concatenate(batches)

@@ -1,4 +1,4 @@
-"""Writing scores to a file, from this process or from a Beam job."""
+"""Write scores and recommendations to a file, locally or with a Beam job."""
 
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -26,6 +26,7 @@ Work = Callable[[Any], Iterable[pa.Table]]
 
 
 def check_output(data: DataConfig, source: str | None, output: str) -> None:
+    """Reject an output that has an unsupported format or would overwrite an input."""
     if format_by_extension(output) not in ("csv", "parquet", None):
         raise UserError(f"cannot write {output}: scores go to .csv, .tsv or .parquet")
     tables = [path for table in data.tables.values() for path in table.path]
@@ -42,41 +43,46 @@ def recommendations(
 ) -> Iterator[pa.Table]:
     tasks = recommender.tasks(source)
     if beam_args and output:
-        return _by_beam(recommender.run, tasks, output, beam_args)
+        return _run_with_beam(recommender.run, tasks, output, beam_args)
     return (table for task in tasks for table in recommender.run(task))
 
 
 def predict_file(
     scorer: Scorer, source: str, output: str, beam_args: Sequence[str] = ()
 ) -> tuple[int, int]:
-    """Returns how many rows there were, and how many could not be read."""
+    """Score `source` into `output`. Return the number of rows and of unreadable rows."""
     check_output(scorer.data, source, output)
     scorer.check_keys(source)
     scored = (
-        _by_beam(scorer.score_chunk, list(scorer.chunks(source)), output, beam_args)
+        _run_with_beam(scorer.score_chunk, list(scorer.chunks(source)), output, beam_args)
         if beam_args
         else scorer.score_all(scorer.chunks(source))
     )
-    counts = [0, 0]
-    examples: list[str] = []
+    rows = bad_rows = 0
 
     def counted() -> Iterator[pa.Table]:
+        nonlocal rows, bad_rows
+        first_error = None
         for table in scored:
             errors = table["error"].drop_null()
-            counts[0], counts[1] = counts[0] + len(table), counts[1] + len(errors)
-            examples.extend(errors[: 1 - len(examples)].to_pylist())
+            if len(errors) and not bad_rows:
+                first_error = errors[0].as_py()
+            rows += len(table)
+            bad_rows += len(errors)
             yield table
-        if counts[0] == counts[1]:
-            unreadable = examples and f"no row of {source} can be read: {examples[0]}"
-            raise UserError(unreadable or f"{source} has no rows")
+        if not rows:
+            raise UserError(f"{source} has no rows")
+        if bad_rows == rows:
+            raise UserError(f"no row of {source} can be read: {first_error}")
 
     write_tables(counted(), output)
-    return counts[0], counts[1]
+    return rows, bad_rows
 
 
 def write_tables(tables: Iterable[pa.Table], path: str) -> None:
-    """Parquet if the name says so, and otherwise CSV."""
-    remaining, is_parquet = iter(tables), format_by_extension(path) == "parquet"
+    """Stream tables to one Parquet, TSV or CSV file, according to its extension."""
+    remaining = iter(tables)
+    is_parquet = format_by_extension(path) == "parquet"
     if (first := next(remaining, None)) is None:
         raise UserError(f"there are no rows to write to {path}")
     options = pyarrow.csv.WriteOptions(delimiter="\t" if ".tsv" in path[-8:] else ",")
@@ -90,11 +96,11 @@ def write_tables(tables: Iterable[pa.Table], path: str) -> None:
             for table in chain([first], remaining):
                 if table.column_names != first.column_names:
                     raise UserError("some input files have the key column and others do not")
-                writer.write_table(table if is_parquet else _inert(table))
+                writer.write_table(table if is_parquet else _escape_formulas(table))
 
 
-def _inert(table: pa.Table) -> pa.Table:
-    """A spreadsheet would run a cell such as `=1+1`. A leading apostrophe keeps it text."""
+def _escape_formulas(table: pa.Table) -> pa.Table:
+    """Prevent CSV injection: prefix an apostrophe to cells such as `=1+1`."""
     for index, column in enumerate(table.columns):
         if column.type in (pa.string(), pa.large_string()):
             formula = pc.match_substring_regex(column, r"^[-=+@\t\r]")
@@ -105,7 +111,7 @@ def _inert(table: pa.Table) -> pa.Table:
 
 
 def _run_task(numbered: tuple[int, Any], work: Work, folder: str) -> list[str]:
-    """Returns the names of its files."""
+    """Write a task's results as Parquet files in `folder`, and return their names."""
     names = []
     for table in work(numbered[1]):
         names.append(f"{uuid.uuid4().hex}.parquet")
@@ -113,9 +119,10 @@ def _run_task(numbered: tuple[int, Any], work: Work, folder: str) -> list[str]:
     return names
 
 
-def _by_beam(
+def _run_with_beam(
     work: Work, tasks: list[Any], output: str, beam_args: Sequence[str]
 ) -> Iterator[pa.Table]:
+    """Run the tasks on Beam workers and yield their results in order."""
     from pipeline.runtime.beam import beam_results
 
     def steps(flow: Any) -> Any:
@@ -127,10 +134,10 @@ def _by_beam(
     folder = files.temporary_path(output)
     try:
         names = list(chain.from_iterable(beam_results(steps, folder, beam_args)))
-        if lost := set(names) - set(files.children(folder)):
+        if missing := set(names) - set(files.children(folder)):
             raise UserError(
-                f"{len(lost)} of {len(names)} parts did not arrive, so {output} was not written. "
-                "Beam's workers must share its disk or bucket"
+                f"{len(missing)} of {len(names)} parts did not arrive, so {output} was not "
+                "written. Beam's workers must share its disk or object storage"
             )
         yield from (pq.read_table(files.open_file(f"{folder}/{name}")) for name in names)
     finally:
@@ -138,6 +145,7 @@ def _by_beam(
 
 
 def show_explanations(scorer: Scorer, source: str, rows: int, top: int) -> None:
+    """Print the `top` largest terms for each of the first `rows` rows."""
     block = scorer.first_rows(source, rows)
     explained = scorer.explain(block, block.lines.tolist()).groupby("row")
     for cells, (line, terms) in zip(block.table.to_pylist(), explained, strict=False):

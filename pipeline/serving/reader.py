@@ -1,4 +1,4 @@
-"""Reading files and DataFrames as requests to an export."""
+"""Read files and DataFrames into the input tensors of an export."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -22,11 +22,11 @@ from pipeline.runtime import listing
 from pipeline.runtime.console import say
 from pipeline.serving.exports import Export
 
-MANY_ROWS = 1000
+MIN_ROWS_FOR_MISSING_KEY = 1000  # a smaller file may lack a key by chance
 
 
 class Reader:
-    """Of the export's inputs, or those of one `side`, and of columns to copy to the output."""
+    """Reads the export's inputs (optionally of one `side`) and the key columns for the output."""
 
     def __init__(self, config: Config, export: Export, side: str | None = None) -> None:
         self.export, self.folder, self.about = export, export.folder, export.about
@@ -37,8 +37,10 @@ class Reader:
         self.inputs = Inputs(self.fields, self.about["keys"])
         self.kinds = self.inputs.side(side) if side else self.inputs.kinds
         # The config may have renamed a column since the export.
-        now = Inputs(schema.with_columns(config.fields), self.about["keys"])
-        sources = {name: now.kinds[now.of[field]].column for field, name in self.inputs.of.items()}
+        current = Inputs(schema.with_columns(config.fields), self.about["keys"])
+        sources = {
+            name: current.kinds[current.of[field]].column for field, name in self.inputs.of.items()
+        }
         self.columns = [replace(c, source=sources[c.name]) for c in columns_of(self.kinds)]
         self.keys: list[str] = []
         self.copy([self.data.key] if isinstance(self.data.key, str) else self.data.key or [])
@@ -46,15 +48,16 @@ class Reader:
             self.copy([self.data.group])
 
     def copy(self, keys: Sequence[str]) -> None:
+        """Also read these columns, to copy them to the output."""
         new = [key for key in dict.fromkeys(keys) if key not in self.keys]
         self.keys += new
         self.columns += [Column(f"_key/{key}", key, "text", optional=True) for key in new]
 
     def tensors(self, table: pa.Table) -> dict[str, tf.Tensor]:
-        coded = {name: distinct_of(table[name]) for name in self.kinds}
+        encoded = {name: distinct_of(table[name]) for name in self.kinds}
         return {
             name: tf.gather(self.kinds[name].as_input(values), indices.astype(np.int32))
-            for name, (values, indices) in coded.items()
+            for name, (values, indices) in encoded.items()
         }
 
     def chunks(self, pattern: str) -> Iterator[Chunk]:
@@ -65,15 +68,15 @@ class Reader:
             yield from split_file(path, data, self.columns)
 
     def check_keys(self, pattern: str) -> None:
-        """JSON has no header, so a field that a file has lost would pass for missing values."""
+        """Report keys absent from a JSON file, which would otherwise be read as missing values."""
         for chunk in (chunk for chunk in self.chunks(pattern) if chunk.format == "jsonl"):
             absent, rows = absent_keys(chunk, self.columns)
             for column in (column for column in self.columns if column.source in absent):
                 problem = f"no row of {chunk.path} has the key {column.source!r}"
-                if rows >= MANY_ROWS and column.name in self.about["usual"]:
+                if rows >= MIN_ROWS_FOR_MISSING_KEY and column.name in self.about["usual"]:
                     raise UserError(
-                        f"{problem}, which most training rows had. If that is right, give the "
-                        "first row a null for it"
+                        f"{problem}, which most training rows had. If that is intended, set it to "
+                        "null in the first row"
                     )
                 say("predict", f"{problem}, so it is scored as missing")
 

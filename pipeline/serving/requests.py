@@ -1,4 +1,4 @@
-"""Example requests for each signature. They are made from the schema and hold no user's row."""
+"""Example and warm-up requests. They are generated from the schema and contain no user data."""
 
 import base64
 from typing import Any
@@ -19,7 +19,7 @@ def example_rows(inputs: Inputs, count: int) -> Request:
 
 
 def requests_for(rows: Request, inputs: Inputs) -> dict[str, Request]:
-    """The inputs of every signature. In `candidates`, the first row's context meets every item."""
+    """Build each signature's request. `candidates` pairs the first context with every item."""
     context = {name: rows[name] for name in inputs.side("context")}
     items = {name: rows[name][None] for name in inputs.side("item")}
     return {
@@ -54,6 +54,7 @@ def rest_body(signature: str, inputs: Request) -> dict[str, Any]:
 
 
 def warmup_records(name: str, requests: dict[str, Request]) -> bytes:
+    """Serialize the requests as the TFRecord file that TF Serving replays on loading."""
     records = []
     for signature, inputs in requests.items():
         log = prediction_log_pb2.PredictionLog()

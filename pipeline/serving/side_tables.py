@@ -1,4 +1,4 @@
-"""Side tables as an export holds them: already encoded, and found by their keys."""
+"""Side tables inside an export, stored already encoded and looked up by join key."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,36 +21,40 @@ from pipeline.runs import digests
 from pipeline.serving.index import KeyIndex
 from pipeline.serving.tables import ServedTables
 
-Prepared = dict[str, pa.RecordBatch]
+Prepared = dict[str, pa.RecordBatch]  # side tables by name; the last row has the missing values
+MAX_LOST_KEYS = 0.5  # a side table that loses more of its join keys is probably truncated
 
 
 @contextmanager
 def current_tables(
     config: Config, schema: Schema, records: Records | None, force: bool
 ) -> Iterator[Prepared]:
-    """Those of the records, unless their files have changed since."""
+    """Yield the records' side tables, or read them again if their files have changed."""
     names = list(filter(None, {*config.data.joined_keys, config.data.catalogue_table}))
-    known = {name: side_tables.read(records.folder, name) for name in names} if records else {}
+    previous = {name: side_tables.read(records.folder, name) for name in names} if records else {}
     if not names or (records and digests.of_tables(config) in (None, records.source["tables"])):
-        yield known
+        yield previous
         return
     with TemporaryDirectory() as folder:
         for name in names:
             side_tables.prepare(name, config.data, schema.with_columns(config.fields), folder)
         tables = {name: side_tables.read(folder, name) for name in names}
-        for name, old in () if force else known.items():
-            found = side_tables.find(tables[name], old["_key"].to_numpy()[:-1])
-            if (lost := np.mean(found == len(tables[name]) - 1)) > 0.5:
+        to_check = {} if force else previous
+        for name, old in to_check.items():
+            positions = side_tables.find(tables[name], old["_key"].to_numpy()[:-1])
+            lost = np.mean(positions == len(tables[name]) - 1)
+            if lost > MAX_LOST_KEYS:
                 raise UserError(
                     f"the export is withheld: the table {name} has lost {lost:.0%} of its keys. If "
-                    "that is right, use `xfm update --force`"
+                    "that is intended, use `xfm update --force`"
                 )
         yield tables
 
 
 def current_feedback(model: Model, config: Config, sides: Prepared) -> Feedback | None:
-    """The model's, with only the items that can be recommended now."""
-    feedback, schema = model.feedback if config.data.item else None, model.schema
+    """Return the model's feedback, restricted to the items that can be recommended now."""
+    schema = model.schema
+    feedback = model.feedback if config.data.item else None
     if feedback and (name := config.data.catalogue_table):
         kinds = schema.with_columns(config.fields)
         feedback = feedback.among(
@@ -60,7 +64,7 @@ def current_feedback(model: Model, config: Config, sides: Prepared) -> Feedback 
 
 
 class JoinedTable(tf.Module):
-    """A `Join` for the encoder."""
+    """An in-graph side table, which maps join keys to encoded fields (the encoder's `Join`)."""
 
     def __init__(
         self, name: str, table: pa.RecordBatch, model: Model, served: ServedTables
@@ -68,15 +72,16 @@ class JoinedTable(tf.Module):
         super().__init__()
         self.index = KeyIndex(f"table-{name}", {"key": table["_key"].to_numpy()[:-1]})
         self.keys = self.index.keys
-        # The index gives 0 for no key and 1 for an unknown one, and both get the missing values.
+        # The index gives 0 for a missing key and 1 for an OOV key. Both get the missing values.
         order = np.arange(-2, len(table) - 1).clip(-1)
         crossed = {part for field in model.schema.fields for part in field.settings.parts}
         stored: dict[str, np.ndarray] = {}
-        for field, ours in zip(model.schema.fields, served.schema.fields, strict=True):
+        for field, exported in zip(model.schema.fields, served.schema.fields, strict=True):
             if field.settings.table == name:
                 rows = encode_table(pa.table(table), [field])
-                rows["ids"] = served.from_model_ids(rows["ids"], model).numpy() - ours.offset
-                rows |= {"prepared": table[field.name].to_numpy()} if field.name in crossed else {}
+                rows["ids"] = served.from_model_ids(rows["ids"], model).numpy() - exported.offset
+                if field.name in crossed:
+                    rows["prepared"] = table[field.name].to_numpy()
                 stored |= {f"{field.name}/{part}": rows[part][order] for part in rows}
         self.names = tuple(stored)
         self.columns = [tf.Variable(column, trainable=False) for column in stored.values()]

@@ -1,4 +1,4 @@
-"""The serving graph: raw values in, scores out."""
+"""The SavedModel's signatures, which map raw feature values to scores."""
 
 from collections.abc import Callable
 from functools import partial
@@ -24,26 +24,30 @@ from pipeline.serving.tables import ServedTables
 
 
 class Signatures:
-    """`served` is the model with the numbers that the export holds."""
+    """Builds and saves the signatures. `served` is `model` with its weights quantized."""
 
-    def __init__(self, model: Model, served: Model, config: Config, sides: Prepared) -> None:
+    def __init__(self, model: Model, served: Model, config: Config, side_tables: Prepared) -> None:
         self.tables = tables = ServedTables(model, config.export.precision)
-        self.model, self.head, self.fields = model, model.update_head(), tables.schema.fields
-        keys, self.top_k = config.data.joined_keys, config.export.top_k
-        self.joined = {name: JoinedTable(name, sides[name], model, tables) for name in keys}
+        self.model, self.head = model, model.update_head()
+        self.fields = tables.schema.fields
+        keys = config.data.joined_keys
+        self.top_k = config.export.top_k
+        self.joined = {name: JoinedTable(name, side_tables[name], model, tables) for name in keys}
         self.encode = Encoder(tables.schema, keys, self.joined)
-        self.inputs, self.retrieval = self.encode.inputs, None
+        self.inputs = self.encode.inputs
+        self.retrieval = None
         self.context, self.items = map(self.inputs.side, ("context", "item"))
         self.user = self.inputs.holding(str(config.data.group)) if config.has_users else None
         self.excludes_seen = config.excludes_seen
-        if feedback := current_feedback(model, config, sides):
-            renumbered = partial(tables.from_model_ids, model=model)
-            self.retrieval = ExportedCatalogue(served, feedback, renumbered, self._looked_up)
+        if feedback := current_feedback(model, config, side_tables):
+            to_export_ids = partial(tables.from_model_ids, model=model)
+            self.retrieval = ExportedCatalogue(served, feedback, to_export_ids, self._look_up)
 
     def serving_default(self, raw: Tensors) -> Tensors:
         return {"score": self.model.link(self.head(*self._gather(raw)))}
 
     def examples(self, raw: Tensors) -> Tensors:
+        """Score serialized `tf.train.Example`s."""
         kinds = self.inputs.kinds
         records = tf.raw_ops.EnsureShape(input=raw["examples"], shape=[None])
         parsed = tf.io.parse_example(records, {name: kinds[name].feature_spec() for name in kinds})
@@ -52,6 +56,7 @@ class Signatures:
         )
 
     def candidates(self, raw: Tensors) -> Tensors:
+        """Score several candidate items for each context."""
         context = self._gather(raw, "context")
         name, kind = next(iter(self.items.items()))
         first = tf.raw_ops.EnsureShape(input=raw[name], shape=[None, None, *kind.input_shape])
@@ -61,7 +66,7 @@ class Signatures:
 
     def explain(self, raw: Tensors) -> Tensors:
         rows = self.encode(raw)
-        return explained(self.model, self.fields, rows["ids"], self._looked_up(rows))
+        return explained(self.model, self.fields, rows["ids"], self._look_up(rows))
 
     def retrieve(self, raw: Tensors) -> Tensors:
         assert self.retrieval
@@ -85,8 +90,8 @@ class Signatures:
                 self.candidates, context + _specs(self.items, [None, None])
             )
         root = tf.Module()
-        if kernel_scoring.described(self.model):
-            root.shortcut = kernel_scoring.saved_parts(
+        if kernel_scoring.describe_primitives(self.model):
+            root.shortcut = kernel_scoring.trace_parts(
                 self.model, self.tables, self.encode, _trace, flat
             )
         if retrieval := self.retrieval:
@@ -124,21 +129,23 @@ class Signatures:
     def _gather(
         self, raw: Tensors, side: str | None = None, shape: tf.Tensor | None = None
     ) -> Gathered:
-        return self._looked_up(self.encode(raw, side, shape), side)
+        return self._look_up(self.encode(raw, side, shape), side)
 
-    def _looked_up(self, rows: Tensors, side: str | None = None) -> Gathered:
+    def _look_up(self, rows: Tensors, side: str | None = None) -> Gathered:
         fields = self.tables.schema.side(side) if side else self.fields
         return Gathered(*vector.gather(rows, fields, self.tables))
 
 
 def explained(model: Model, fields: list[Field], ids: tf.Tensor, rows: Gathered) -> Tensors:
+    """Return the outputs of the `explain` signature: the logit's terms and the OOV counts."""
     parts = contributions(
         model.head, Gathered(*(p if p is None else tf.convert_to_tensor(p) for p in rows))
     )
     unknown = [f.offset + UNKNOWN if f.has_unknown_row else -1 for f in fields]
-    membership = np.eye(len(fields), dtype=np.float32)[slots := list(model.head.fields)]
-    parts["unknown"] = tf.cast(ids == np.array(unknown)[slots], tf.float32) @ membership
-    # One copy a row, since every output of a batched request needs the same first dimension.
+    slot_fields = list(model.head.fields)
+    membership = np.eye(len(fields), dtype=np.float32)[slot_fields]
+    parts["unknown"] = tf.cast(ids == np.array(unknown)[slot_fields], tf.float32) @ membership
+    # Repeated for each row, since every output of a batched request needs the same first dimension.
     names = tf.tile([[field.name for field in fields]], [tf.size(parts["logit"]), 1])
     return parts | {"score": model.link(parts["logit"]), "field_names": names}
 

@@ -1,4 +1,4 @@
-"""The two tables as an export stores them."""
+"""The embedding tables (linear weights and factors) of an export, pruned and quantized."""
 
 import copy
 
@@ -11,16 +11,16 @@ from pipeline.model.model import Model
 from pipeline.model.table import Table
 from pipeline.serving.index import KeyIndex
 
-MIN_FILL = 0.8
+MIN_NONZERO_SHARE = 0.8  # below this, dropping the zero rows is worth an extra lookup
 FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
-class StoredTable(tf.Module):
-    """float32, float16, int8 with a scale for each row, or signs packed eight to a byte."""
+class QuantizedTable(tf.Module):
+    """A table stored as float32, float16, int8 with per-row scales, or bit-packed signs."""
 
     def __init__(self, table: np.ndarray, encoding: str) -> None:
         super().__init__()
-        if encoding == "int8" and table.shape[1] <= 2:  # too few numbers to gain from one scale
+        if encoding == "int8" and table.shape[1] <= 2:  # the row's scale would cancel the saving
             encoding = "float16"
         self.encoding, self.width = encoding, table.shape[1]
         if encoding == "int8":
@@ -29,7 +29,8 @@ class StoredTable(tf.Module):
             steps = np.divide(table, scales, out=np.zeros_like(table), where=scales > 0)
             table = steps.round().clip(-127, 127).astype(np.int8)
         elif encoding == "bits":
-            self.scale, table = float(np.abs(table).max()), np.packbits(table > 0, axis=1)
+            self.scale = float(np.abs(table).max())
+            table = np.packbits(table > 0, axis=1)
         elif encoding == "float16":
             table = table.clip(-FLOAT16_MAX, FLOAT16_MAX).astype(np.float16)
         self.rows = tf.Variable(table, trainable=False)
@@ -41,9 +42,8 @@ class StoredTable(tf.Module):
             numbers = tf.gather(
                 tf.constant(signs * self.scale, tf.float32), tf.cast(numbers, tf.int32)
             )
-            return tf.reshape(numbers, [-1, ids.shape[1], 8 * self.rows.shape[1]])[
-                ..., : self.width
-            ]
+            padded = tf.reshape(numbers, [-1, ids.shape[1], 8 * self.rows.shape[1]])
+            return padded[..., : self.width]
         numbers = tf.cast(numbers, tf.float32)
         if self.encoding == "int8":
             numbers *= tf.cast(tf.gather(self.scales, ids), tf.float32)
@@ -51,10 +51,10 @@ class StoredTable(tf.Module):
 
 
 class ServedTables(tf.Module):
-    """The rows in use, under ids of the export's own: those of its `schema`.
+    """The embedding rows in use, renumbered with the ids of the export's own `schema`.
 
-    Keys that were never learned are left out. Rows of zeros are too, where they are many: under a
-    sparse optimizer, or in buckets that no value reached.
+    Keys that were never trained are dropped. All-zero rows are dropped too if there are many, as
+    with a sparse optimizer or unused hash buckets.
     """
 
     def __init__(self, model: Model, precision: str) -> None:
@@ -63,10 +63,11 @@ class ServedTables(tf.Module):
         kept, keys = np.ones(len(table), bool), {}
         for field in model.schema.fields:
             if field.key_set:
-                learned = kept[field.span][FIRST_OWNED:] = table.live[field.span][FIRST_OWNED:]
+                learned = table.live[field.span][FIRST_OWNED:]
+                kept[field.span][FIRST_OWNED:] = learned
                 keys[field.name] = field.key_set.keys[learned]
         self.index = KeyIndex("keys", keys) if keys else None
-        self.sources = np.flatnonzero(kept)  # the model's id for each of ours
+        self.sources = np.flatnonzero(kept)  # the model's id for each exported id
         self.schema = Schema.of(
             [
                 field.model_copy(
@@ -79,26 +80,28 @@ class ServedTables(tf.Module):
             ]
         )
         weights, factors = model.values_of(self.sources)
-        used, self.used = weights.any(axis=1) | factors.any(axis=1), None
-        if architecture.sparse or used.mean() < MIN_FILL:
+        used = weights.any(axis=1) | factors.any(axis=1)
+        self.used = None
+        if architecture.sparse or used.mean() < MIN_NONZERO_SHARE:
             self.used = KeyIndex("used", {"ids": np.flatnonzero(used)})
             padding = [(FIRST_OWNED, 0), (0, 0)]
             weights, factors = (np.pad(part[used], padding) for part in (weights, factors))
         self.indexes = [each for each in (self.index, self.used) if each]
         self.keys = [each.keys for each in self.indexes]  # an index cannot track its own variable
-        self.weights = StoredTable(weights, precision)
-        self.factors = StoredTable(factors, architecture.factor_encoding or precision)
+        self.weights = QuantizedTable(weights, precision)
+        self.factors = QuantizedTable(factors, architecture.factor_encoding or precision)
 
     def __call__(self, ids: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """The weights and factors of ids `(batch, slots)`."""
+        """Look up the weights and factors of ids of shape `(batch, slots)`."""
         if self.used:
             ids = self.used(["ids"], tf.cast(ids, tf.int64))
         factors = self.factors(ids)
-        if self.used and self.factors.encoding == "bits":  # signs cannot spell a row of zeros
+        if self.used and self.factors.encoding == "bits":  # signs cannot encode a zero row
             factors *= tf.cast(ids != UNKNOWN, tf.float32)[..., None]
         return self.weights(ids), factors
 
     def from_model_ids(self, ids: np.ndarray, model: Model) -> tf.Tensor:
+        """Map the model's ids to the export's. An untrained id maps to its field's OOV id."""
         stored = np.where(model.table.live[ids], ids, model.schema.unknown_ids(ids))
         return tf.constant(np.searchsorted(self.sources, stored), tf.int32)
 
@@ -108,16 +111,16 @@ class ServedTables(tf.Module):
 
 
 def as_served(model: Model, precision: str) -> Model:
-    """The model with the numbers that an export of this precision holds."""
+    """Return the model with its embeddings quantized as in an export of this precision."""
     if precision == "float32":
         return model
     encodings = precision, model.architecture.factor_encoding
-    rounded = copy.copy(model)
-    rounded.table = Table(len(model.table), model.head.linear_width, model.head.factor_width)
+    quantized = copy.copy(model)
+    quantized.table = Table(len(model.table), model.head.linear_width, model.head.factor_width)
     for ids in model.table.live_ids_in_pieces("factors"):
         weights, factors = (
-            StoredTable(part, encoding or precision)(tf.range(len(ids))[:, None]).numpy()[:, 0]
+            QuantizedTable(part, encoding or precision)(tf.range(len(ids))[:, None]).numpy()[:, 0]
             for part, encoding in zip(model.table.values_of(ids), encodings, strict=True)
         )
-        rounded.table.assign(ids, weights, factors)
-    return rounded
+        quantized.table.assign(ids, weights, factors)
+    return quantized

@@ -25,12 +25,12 @@ from pipeline.serving.exports import Export
 from pipeline.serving.requests import WARMUP, Request, example_rows, read_warmup, requests_for
 from pipeline.serving.side_tables import Prepared
 
-SAMPLE_ROWS = 64
-TOLERANCE = 1e-4
+SAMPLE_ROWS = 64  # a mismatch between the graph and the model shows in few rows
+TOLERANCE = 1e-4  # allows for float32 sums that are taken in a different order
 
 
 def _sample_rows(config: Config, inputs: Inputs) -> Request:
-    """The first training rows, if they are on this machine, then unseen and missing values."""
+    """Return the first training rows, if readable here, plus rows of OOV and missing values."""
     parts = [example_rows(inputs, 3)]
     for name, cells in parts[0].items():
         cells[-1] = inputs.kinds[name].missing
@@ -49,12 +49,10 @@ def _as_array(tensor: tf.Tensor) -> np.ndarray:
 
 
 def verify(export: Export, model: Model, config: Config, sides: Prepared) -> None:
-    """`model` holds the numbers that the export should hold."""
+    """Check that TF Serving can run the export and that it scores like the quantized `model`."""
     inputs = Inputs(model.schema.settings, config.data.joined_keys)
-    rows, sides = (
-        _sample_rows(config, inputs),
-        {name: sides[name] for name in config.data.joined_keys},
-    )
+    rows = _sample_rows(config, inputs)
+    sides = {name: sides[name] for name in config.data.joined_keys}
     graph = export.loaded[1].graph_def
     for node in chain(graph.node, *(function.node_def for function in graph.library.function)):
         if (
@@ -62,32 +60,39 @@ def verify(export: Export, model: Model, config: Config, sides: Prepared) -> Non
             or "Xla" in node.op
             or ("_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b)
         ):
-            raise _refusal(f"it holds a Python or XLA op ({node.op}), which TF Serving cannot run")
+            raise _verification_error(
+                f"it holds a Python or XLA op ({node.op}), which TF Serving cannot run"
+            )
     try:
         for signature, request in read_warmup(f"{export.folder}/{WARMUP}"):
             export.run(signature, request)
-        requests, count = requests_for(rows, inputs), len(next(iter(rows.values())))
+        requests = requests_for(rows, inputs)
+        count = len(next(iter(rows.values())))
         first = {name: rows[name][[0] * count] for name in inputs.side("context")}
         for signature in set(export.about["signatures"]) - {"retrieve", "context_vector"}:
             served = export.run(signature, requests[signature])["score"].ravel()
             flat = rows | first if signature == "candidates" else rows
-            _compare(signature, served, _scores(model, flat, inputs, sides)[: len(served)])
-        if primitives := export.about["primitives"]:  # as `predict` scores many rows
+            _compare(
+                signature, served, _reference_scores(model, flat, inputs, sides)[: len(served)]
+            )
+        if primitives := export.about["primitives"]:  # the path that batch scoring takes
             tensors = {name: tf.constant(cells) for name, cells in rows.items()}
             served = kernel_scoring.scores(export.module.shortcut, primitives, tensors, count)
-            _compare("batch", served, _scores(model, rows, inputs, sides))
+            _compare("batch", served, _reference_scores(model, rows, inputs, sides))
     except tf.errors.OpError as error:
-        raise _refusal(f"a request failed: {error.message[:300]}") from None
+        raise _verification_error(f"a request failed: {error.message[:300]}") from None
 
 
 def _compare(name: str, served: np.ndarray, expected: np.ndarray) -> None:
-    gap = np.abs(served - expected).max()
-    if not gap <= TOLERANCE * max(1, np.abs(expected).max()):
-        raise _refusal(f"its {name} scores are up to {gap:.2g} from the model's")
+    difference = np.abs(served - expected).max()
+    if not difference <= TOLERANCE * max(1, np.abs(expected).max()):
+        raise _verification_error(
+            f"its {name} scores differ from the model's by up to {difference:.2g}"
+        )
 
 
-def _scores(model: Model, rows: Request, inputs: Inputs, sides: Prepared) -> np.ndarray:
-    """By the readers and the encoder of preprocessing, and not by the export's graph."""
+def _reference_scores(model: Model, rows: Request, inputs: Inputs, sides: Prepared) -> np.ndarray:
+    """Score with the preprocessing code, independently of the export's graph."""
     schema, arrays, keys = model.schema, {}, {}
     for field, name in inputs.of.items():
         kind, cells = schema.settings[field], pa.array(rows[name].tolist())
@@ -110,5 +115,5 @@ def _scores(model: Model, rows: Request, inputs: Inputs, sides: Prepared) -> np.
     return np.asarray(model.link(model.logits(encode_table(table, schema.fields))))
 
 
-def _refusal(reason: str) -> UserError:
+def _verification_error(reason: str) -> UserError:
     return UserError(f"the export was not published: {reason}")

@@ -1,4 +1,4 @@
-"""Writing a SavedModel, with all that lets it stand alone."""
+"""Write a self-contained export: the SavedModel, its metadata and example requests."""
 
 from collections.abc import Sequence
 
@@ -23,9 +23,11 @@ from pipeline.serving.signatures import Signatures
 from pipeline.serving.tables import as_served
 from pipeline.serving.verify import verify
 
+USUALLY_PRESENT = 0.5  # scoring rejects a JSON file that lacks a field which most training rows had
+
 
 def export_settings(config: Config) -> Settings:
-    """Those that change what an export holds."""
+    """Return the settings that affect the contents of an export."""
     tables = {"tables": digests.of_tables(config)} if config.data.tables else {}
     seen = {"exclude_seen": True} if config.excludes_seen else {}
     return config.export.model_dump(include={"precision", "top_k"}) | tables | seen
@@ -39,7 +41,7 @@ def write_export(
     learned: Sequence[str] = (),
     force: bool = False,
 ) -> int:
-    """Write a SavedModel to a local folder, and check it. Returns the bytes in its tables.
+    """Write a SavedModel to a local folder and verify it. Return its embeddings' size in bytes.
 
     `learned` has the content digests of the files that the model was trained on.
     """
@@ -60,27 +62,28 @@ def _write(
     learned: Sequence[str],
 ) -> None:
     schema, names = trained.model.schema, signatures.save(folder)
-    every_request = requests_for(example_rows(signatures.inputs, 2), signatures.inputs)
+    all_requests = requests_for(example_rows(signatures.inputs, 2), signatures.inputs)
     if signatures.user and signatures.excludes_seen:
-        every_request["retrieve"] = {
-            signatures.user: np.array(["a0", "a1"], object)
-        } | every_request["retrieve"]
-    requests = {name: every_request[name] for name in names}
+        users = {signatures.user: np.array(["a0", "a1"], object)}
+        all_requests["retrieve"] = users | all_requests["retrieve"]
+    requests = {name: all_requests[name] for name in names}
     about = {
         "version": migrations.VERSIONS["export"],
         "signatures": names,
         "batch_rows": 4 * trained.model.batch_limit,
-        "primitives": kernel_scoring.described(trained.model),
+        "primitives": kernel_scoring.describe_primitives(trained.model),
         "training": trained.id,
         "learned": list(learned),
         "keys": config.data.joined_keys,
         "usual": [
-            n for n, f in (entry.data.fields if entry.data else {}).items() if f.present_share > 0.5
+            n
+            for n, f in (entry.data.fields if entry.data else {}).items()
+            if f.present_share > USUALLY_PRESENT
         ],
     }
     files.write_json(f"{folder}/{configs.EXPORT_CONFIG}", configs.for_export(config))
-    page = describe(config, signatures.inputs, names, entry)
-    files.write_bytes(f"{folder}/assets.extra/README.md", page.encode())
+    readme = describe(config, signatures.inputs, names, entry)
+    files.write_bytes(f"{folder}/assets.extra/README.md", readme.encode())
     files.write_json(f"{folder}/assets.extra/export.json", about | export_settings(config))
     files.write_bytes(f"{folder}/{WARMUP}", warmup_records(config.name, requests))
     for name, inputs in requests.items():
@@ -89,12 +92,10 @@ def _write(
 
 
 def write_item_vectors(folder: str, path: str) -> None:
-    """For an outside index. The `context_vector` signature gives the queries."""
+    """Write item vectors for an external ANN index, to be queried with `context_vector`."""
     stored = Export(folder).module.retrieval
-    vectors, names = (
-        stored["item_vectors"].numpy(),
-        pa.array(stored["item_names"].numpy()).cast(pa.string()),
-    )
+    vectors = stored["item_vectors"].numpy()
+    names = pa.array(stored["item_names"].numpy()).cast(pa.string())
     column = pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1])
     with files.writing(path) as stream:
         pq.write_table(pa.table({"item": names, "vector": column}), stream)
