@@ -1,6 +1,7 @@
 """The commands as Python functions, for notebooks and schedulers.
 
-Each takes a `Config`, or what `load_config` takes, and raises `UserError` for a user's mistake.
+The `config` argument is a `Config` or anything that `load_config` accepts. Invalid input raises
+`UserError`.
 """
 
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from pydantic import PositiveInt
 
 from pipeline.runtime.process import import_tensorflow, library_settings
 
-import_tensorflow()  # before any module that would import it aloud
+import_tensorflow()  # import TensorFlow first, to silence its start-up logs
 
 from fm_layers import DeepXFM
 from pipeline.arguments import AnyConfig, Frame, Path, checked
@@ -77,15 +78,15 @@ def init(
     tables: Sequence[Path] = (),
     workdir: Path | None = None,
 ) -> Config:
-    """The config that `xfm init` drafts.
+    """Draft a config from a sample of the data, as `xfm init` does.
 
     Args:
-        data: a file, folder or glob; or rows, which are then saved in the workdir.
-        label: the column to predict; with no header, its number.
-        objective: by default, the one that suits the label.
-        implicit: whether every row is a user choosing an item.
-        tables: files to join to the log.
-        workdir: by default, a folder in `runs`.
+        data: a file, folder or glob; or a DataFrame, which is then saved in the workdir.
+        label: the column to predict; for a file with no header, its index.
+        objective: the training objective; by default inferred from the label.
+        implicit: whether the data is implicit feedback, where every row is a positive.
+        tables: side tables to join to the log.
+        workdir: the folder for the run's files; by default a folder in `runs`.
 
     Returns:
         The config.
@@ -100,14 +101,14 @@ def init(
 
 @checked
 def run(config: AnyConfig, beam_args: Sequence[str] = (), restart: bool = False) -> dict[str, Any]:
-    """All four stages, skipping what is up to date.
+    """Preprocess, train, evaluate and export, skipping stages that are up to date.
 
     Args:
-        beam_args: Beam's own options, such as `--runner=...`.
-        restart: whether to replace a model that has daily updates.
+        beam_args: Apache Beam pipeline options, such as `--runner=...`.
+        restart: whether to train from scratch, replacing a model that has daily updates.
 
     Returns:
-        The metrics; none on a worker other than the chief.
+        The metrics of each split. In distributed training, only the chief returns them.
 
     Example:
         run(config)["test"]["auc"]
@@ -124,12 +125,12 @@ def update(
     force: bool = False,
     beam_args: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Continue the served model on the logs that are new to it, and publish the next version.
+    """Train the served model incrementally on new logs, and publish the next version.
 
     Args:
-        data: files, folders or globs.
-        force: whether to publish although the checks fail.
-        beam_args: Beam's own options, such as `--runner=...`.
+        data: files, folders or globs. Files that the model was already trained on are skipped.
+        force: whether to publish even if the checks fail.
+        beam_args: Apache Beam pipeline options, such as `--runner=...`.
 
     Returns:
         The metrics of the model that is now served.
@@ -138,16 +139,16 @@ def update(
         update(config, "logs/")["before_update"]["logloss"]
     """
     with planning(config, build=True, beam_args=beam_args) as planner:
-        today = update_config(config, [data] if isinstance(data, str) else data)
-        return steps.update(planner.exclusive(partial(planner.update, today, force)))
+        new_config = update_config(config, [data] if isinstance(data, str) else data)
+        return steps.update(planner.exclusive(partial(planner.update, new_config, force)))
 
 
 @checked
 def preprocess(config: AnyConfig, beam_args: Sequence[str] = ()) -> dict[str, Any]:
-    """Raw files to records, unless they are up to date.
+    """Convert the raw files to TFRecords, unless those are up to date.
 
     Args:
-        beam_args: Beam's own options, such as `--runner=...`.
+        beam_args: Apache Beam pipeline options, such as `--runner=...`.
 
     Returns:
         The data report.
@@ -160,16 +161,17 @@ def preprocess(config: AnyConfig, beam_args: Sequence[str] = ()) -> dict[str, An
 
 @checked
 def train(config: AnyConfig) -> pd.DataFrame:
-    """Train on the records, or resume.
+    """Train on the preprocessed records, resuming from a checkpoint if there is one.
 
     Returns:
-        A row for each epoch.
+        The training history, with one row per epoch.
 
     Example:
         train(config)["validation.logloss"].min()
     """
     with planning(config, build=False) as planner:
-        steps.train(plan := planner.exclusive(planner.plan))
+        plan = planner.exclusive(planner.plan)
+        steps.train(plan)
         history = plan.trained.progress.history
     history = [{key: entry[key] for key in entry if key != "penalties"} for entry in history]
     return pd.json_normalize(history).set_axis(pd.RangeIndex(1, len(history) + 1, name="epoch"))
@@ -179,10 +181,10 @@ def train(config: AnyConfig) -> pd.DataFrame:
 def evaluate(
     config: AnyConfig, data: Path | Sequence[Path] | None = None, version: int | None = None
 ) -> dict[str, Any]:
-    """Write metrics.json and report.html, or measure an export on other rows.
+    """Write metrics.json and report.html, or evaluate an export on other data.
 
     Args:
-        data: labelled files that the version has not learned. With these nothing is written.
+        data: labelled files that the version was not trained on. If given, nothing is written.
         version: the export to use; by default the served one.
 
     Returns:
@@ -196,25 +198,27 @@ def evaluate(
             config, Export.of(config, version), [data] if isinstance(data, str) else data
         )
     if version is not None:
-        raise UserError("a version is evaluated on a file of yours: give --data too")
+        raise UserError("--version needs labelled rows to evaluate on: give --data too")
     with planning(config, build=False) as planner:
-        results = evaluate_plan(plan := planner.exclusive(planner.plan), again=True)
+        plan = planner.exclusive(planner.plan)
+        results = evaluate_plan(plan, again=True)
         pointer.show_training(plan.run, plan.entry.id, results_only=True)
         return results
 
 
 @checked
 def report(config: AnyConfig) -> Page:
-    """The report of the model trained with this config, or else of the served one.
+    """Return the report of the model trained with this config, or else of the served one.
 
     Returns:
-        Its HTML, as text that a notebook shows as a page.
+        The HTML, as a string that notebooks render.
 
     Example:
         report(config)
     """
     run = Run.of(config)
-    if not files.exists(path := f"{run.folder.training(entry_of(run, config).id)}/report.html"):
+    path = f"{run.folder.training(entry_of(run, config).id)}/report.html"
+    if not files.exists(path):
         raise UserError("this model has no report yet. Call `run` or `evaluate` first")
     return Page(files.read_bytes(path).decode())
 
@@ -224,7 +228,7 @@ def export(config: AnyConfig, item_vectors: Path | None = None) -> str:
     """Check the trained model, and publish it as the next version.
 
     Args:
-        item_vectors: a Parquet file for the vectors of the catalogue. With this, a model that is
+        item_vectors: a Parquet file to write the item vectors to. If given, a model that is
             already served is not published again.
 
     Returns:
@@ -241,7 +245,8 @@ def export(config: AnyConfig, item_vectors: Path | None = None) -> str:
             raise UserError(
                 "item vectors need data.item, and a quadratic interaction with no tower"
             )
-        write_item_vectors(folder := files.absolute(steps.ensure_exported(plan)), item_vectors)
+        folder = files.absolute(steps.ensure_exported(plan))
+        write_item_vectors(folder, item_vectors)
         return folder
 
 
@@ -251,11 +256,12 @@ def predict(config: AnyConfig, rows: Frame, version: int | None = None) -> pd.Da
     """Score rows with an export.
 
     Args:
-        rows: raw values, under the columns' names.
+        rows: a DataFrame of raw values, with the same column names as the logs.
         version: the export to use; by default the served one.
 
     Returns:
-        `score`, or an `error` for a row that cannot be read, under the index of `rows`.
+        A DataFrame with the index of `rows`. Each row has a `score`, or an `error` if it cannot
+        be read.
 
     Example:
         predict(config, pd.read_csv("today.csv"))["score"]
@@ -267,10 +273,10 @@ def predict(config: AnyConfig, rows: Frame, version: int | None = None) -> pd.Da
 @checked
 @library_settings()
 def explain(config: AnyConfig, rows: Frame, version: int | None = None) -> pd.DataFrame:
-    """Divide each row's logit among its fields and their pairs.
+    """Split each row's logit into the contributions of its fields and field pairs.
 
     Args:
-        rows: raw values, under the columns' names.
+        rows: a DataFrame of raw values, with the same column names as the logs.
         version: the export to use; by default the served one.
 
     Returns:
@@ -294,17 +300,18 @@ def recommend(
     version: int | None = None,
     beam_args: Sequence[str] = (),
 ) -> pd.DataFrame | None:
-    """The best items for every known user, or for each of some rows.
+    """Recommend the top k items for every known user, or for each given context.
 
     Args:
-        rows: contexts, as raw values or as a file, folder or glob.
+        rows: contexts, as a DataFrame or as a file, folder or glob; by default all known users.
+        k: the number of items for each user or context.
         output: a CSV, TSV or Parquet file, to which the lists are streamed.
-        include_seen: whether a user may get items that the log shows them to have had.
+        include_seen: whether to include items that the user interacted with in the log.
         version: the export to use; by default the served one.
-        beam_args: Beam's own options, for a job that writes `output`.
+        beam_args: Apache Beam pipeline options, for a job that writes `output`.
 
     Returns:
-        Unless there is an `output`, the user's column, `rank`, the item's column and `score`.
+        A DataFrame of the user, `rank`, the item and `score`; None if `output` is given.
 
     Example:
         recommend(config, k=5).groupby("user")["item"].agg(list)
@@ -318,7 +325,8 @@ def recommend(
     else:
         tables = recommendations(recommender, source, output, beam_args)
     if not output:
-        return pa.concat_tables(found).to_pandas() if (found := list(tables)) else pd.DataFrame()
+        results = list(tables)
+        return pa.concat_tables(results).to_pandas() if results else pd.DataFrame()
     write_tables(tables, output)
     say("recommend", f"the top {k} in {output}, by version {recommender.folder.rpartition('/')[2]}")
     return None
@@ -329,10 +337,10 @@ def compare(config: AnyConfig, models: Sequence[str]) -> pd.DataFrame:
     """Train several models and the linear baseline on the same records.
 
     Args:
-        models: interactions, with `deep` in front for a tower.
+        models: interaction names. The prefix `deep` adds a tower, as in `deepfm`.
 
     Returns:
-        A row for each, the best on validation first.
+        One row per model, sorted by the validation metric, best first.
 
     Example:
         compare(config, ["fm", "deepfm"])["model"][0]
@@ -342,11 +350,12 @@ def compare(config: AnyConfig, models: Sequence[str]) -> pd.DataFrame:
 
 @checked
 def tune(config: AnyConfig, trials: PositiveInt, keep_model: bool = False) -> Config:
-    """Search the model's settings on the validation rows.
+    """Tune hyperparameters on the validation rows.
 
     Args:
-        trials: how many in all, those of earlier calls included.
-        keep_model: whether to keep the fields and plain FM. Any other model is always kept.
+        trials: the total number of trials, including those of earlier calls.
+        keep_model: whether to skip trying feature crosses and other models. A model other than
+            plain FM is never replaced.
 
     Returns:
         The best config.
@@ -360,10 +369,10 @@ def tune(config: AnyConfig, trials: PositiveInt, keep_model: bool = False) -> Co
 @checked
 @library_settings()
 def load_model(config: AnyConfig) -> DeepXFM:
-    """The model trained with this config, or else the served one.
+    """Load the model trained with this config, or else the served one.
 
     Returns:
-        A Keras model from encoded ids to logits.
+        A Keras model that maps encoded ids to logits.
 
     Example:
         load_model(config).save("model.keras")
@@ -372,8 +381,6 @@ def load_model(config: AnyConfig) -> DeepXFM:
     return Trained(run.folder.training(entry_of(run, config).id)).model.to_keras()
 
 
-status, rollback, prune = (
-    checked(commands.status),
-    checked(commands.rollback),
-    checked(commands.prune),
-)
+status = checked(commands.status)
+rollback = checked(commands.rollback)
+prune = checked(commands.prune)

@@ -41,10 +41,11 @@ ConfigFile = Annotated[
 ]
 Sets = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a config key. Repeatable."),
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a config key. Repeatable."),
 ]
 BeamArgs = Annotated[
-    list[str] | None, typer.Argument(metavar="[-- BEAM_OPTIONS]", help="Beam's own options.")
+    list[str] | None,
+    typer.Argument(metavar="[-- BEAM_OPTIONS]", help="Apache Beam pipeline options."),
 ]
 Input = Annotated[str, typer.Argument(metavar="INPUT", help="A file, folder or glob of raw rows.")]
 Version = Annotated[
@@ -53,13 +54,15 @@ Version = Annotated[
 
 
 def with_config(command: Callable[..., None]) -> Callable[..., None]:
-    """Registers a subcommand, whose first argument comes from CONFIG and `--set`."""
+    """Register a subcommand whose first argument is loaded from CONFIG and `--set`."""
 
     def load_and_run(path: ConfigFile, *, sets: Sets = None, **options: Any) -> None:
-        if (beam_args := options.get("beam_args")) and not beam_args[0].startswith("--"):
-            raise UserError(f"unexpected argument {beam_args[0]!r}. Quote a glob for the shell")
+        beam_args = options.get("beam_args")
+        if beam_args and not beam_args[0].startswith("--"):
+            raise UserError(f"unexpected argument {beam_args[0]!r}. Put a glob in quotes")
         command(load_config(path, sets or ()), **options)
 
+    # Typer reads the signature, so build one with CONFIG and --set in place of `config`.
     path, sets, _ = inspect.signature(load_and_run).parameters.values()
     _, *others = inspect.signature(command).parameters.values()
     vars(load_and_run)["__signature__"] = inspect.Signature([path, *others, sets])
@@ -67,8 +70,8 @@ def with_config(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def _apart(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """Paths, and the Beam options that follow them."""
+def _split_beam_args(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Split the arguments into paths and the Beam options that follow them."""
     paths = list(takewhile(lambda word: not word.startswith("--"), arguments))
     return paths, arguments[len(paths) :]
 
@@ -98,11 +101,11 @@ def demo() -> None:
 def init(
     data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder or glob.")],
     label: Annotated[
-        str | None, typer.Option(help="The label's column; with no header, its number from 0.")
+        str | None, typer.Option(help="The label column: its name, or its index from 0.")
     ] = None,
-    objective: Annotated[str | None, typer.Option(help="Default: what suits the label.")] = None,
+    objective: Annotated[str | None, typer.Option(help="Default: inferred from the label.")] = None,
     implicit: Annotated[
-        bool, typer.Option("--implicit", help="Every row is a user choosing an item.")
+        bool, typer.Option("--implicit", help="Implicit feedback: every row is a positive.")
     ] = False,
     tables: Annotated[
         list[str] | None, typer.Option("--table", metavar="FILE", help="A side table. Repeatable.")
@@ -119,7 +122,7 @@ def run(
     config: Config,
     beam_args: BeamArgs = None,
     restart: Annotated[
-        bool, typer.Option("--restart", help="Replace a model that has daily updates.")
+        bool, typer.Option("--restart", help="Retrain, replacing a daily updated model.")
     ] = False,
 ) -> None:
     """Preprocess, train, evaluate and export, skipping what is up to date."""
@@ -143,7 +146,7 @@ def preprocess(config: Config, beam_args: BeamArgs = None) -> None:
 
 @with_config
 def train(config: Config) -> None:
-    """Train on the records, or resume."""
+    """Train on the preprocessed records, or resume from a checkpoint."""
     api.train(config)
 
 
@@ -165,7 +168,7 @@ def evaluate(
 
     if output and data and files.absolute(output) in listing.expand([data]):
         raise UserError(f"{output} is an input. Choose another output")
-    with redirect_stdout(sys.stderr) if data else nullcontext():  # the JSON stands alone
+    with redirect_stdout(sys.stderr) if data else nullcontext():  # only JSON goes to stdout
         results = api.evaluate(config, data, version)
     if output:
         files.write_json(output, results)
@@ -192,10 +195,10 @@ def update(
     data: Annotated[
         list[str], typer.Argument(metavar="DATA... [-- BEAM_OPTIONS]", help="The new logs.")
     ],
-    force: Annotated[bool, typer.Option("--force", help="Publish although checks fail.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Publish even if checks fail.")] = False,
 ) -> None:
-    """Continue the served model on new logs, and export the next version."""
-    logs, beam_args = _apart(data)
+    """Train the served model incrementally on new logs, and export the next version."""
+    logs, beam_args = _split_beam_args(data)
     if not logs:
         raise UserError("name the new logs before Beam's options")
     _show_metrics(api.update(config, logs, force, beam_args))
@@ -209,7 +212,7 @@ def predict(
     beam_args: BeamArgs = None,
     version: Version = None,
 ) -> None:
-    """Score raw rows with the export, in their order."""
+    """Score raw rows with an export, keeping their order."""
     from pipeline.serving.batch import Scorer
     from pipeline.serving.exports import Export
     from pipeline.serving.outputs import predict_file
@@ -222,18 +225,18 @@ def predict(
         + (f"; {bad:,} have an error and no score" if bad else ""),
     )
     for name, fraction in scorer.unknown_shares(source).items():
-        say("predict", f"{name}: the model does not know {fraction:.0%} of the first rows' values")
+        say("predict", f"{name}: {fraction:.0%} of the first rows' values are out of vocabulary")
 
 
 @with_config
 def explain(
     config: Config,
     source: Input,
-    rows: Annotated[int, typer.Option(min=1, max=1000, help="How many of the first rows.")] = 3,
-    top: Annotated[int, typer.Option(min=1, help="How many terms for each.")] = 8,
+    rows: Annotated[int, typer.Option(min=1, max=1000, help="Number of rows to explain.")] = 3,
+    top: Annotated[int, typer.Option(min=1, help="Number of terms per row.")] = 8,
     version: Version = None,
 ) -> None:
-    """Show why rows scored as they did."""
+    """Show how fields and field pairs contribute to the first rows' scores."""
     from pipeline.serving.batch import Scorer
     from pipeline.serving.exports import Export
     from pipeline.serving.outputs import show_explanations
@@ -249,16 +252,16 @@ def recommend(
         typer.Argument(metavar="[ROWS] [-- BEAM_OPTIONS]", help="Contexts; default: all users."),
     ] = None,
     output: Annotated[str, typer.Option(metavar="FILE.csv", help="CSV, TSV or Parquet.")] = "",
-    k: Annotated[int, typer.Option("--k", min=1, max=10_000, help="Items for each.")] = 10,
+    k: Annotated[int, typer.Option("--k", min=1, max=10_000, help="Items per user.")] = 10,
     include_seen: Annotated[
-        bool, typer.Option("--include-seen", help="Also items that the user has had.")
+        bool, typer.Option("--include-seen", help="Include items that the user has already seen.")
     ] = False,
     version: Version = None,
 ) -> None:
-    """Write the best items for every known user, or for each row of a file."""
-    rows, beam_args = _apart(arguments or [])
+    """Write the top k items for every known user, or for each row of a file."""
+    rows, beam_args = _split_beam_args(arguments or [])
     if rows[1:]:
-        raise UserError(f"unexpected argument {rows[1]!r}. Quote a glob for the shell")
+        raise UserError(f"unexpected argument {rows[1]!r}. Put a glob in quotes")
     if not output:
         raise UserError("name a file for the recommendations with --output")
     api.recommend(config, next(iter(rows), None), k, output, include_seen, version, beam_args)
@@ -267,13 +270,12 @@ def recommend(
 @with_config
 def compare(
     config: Config,
-    models: Annotated[str, typer.Option(help="Separated by commas.")] = "fm,fwfm,deepfm",
+    models: Annotated[str, typer.Option(help="Comma-separated model names.")] = "fm,fwfm,deepfm",
 ) -> None:
     """Train several models and the linear baseline, and pick by validation."""
-
     names = [name.strip().lower() for name in models.split(",")]
     for name in names:
-        variant(config, name)
+        variant(config, name)  # reject an unknown name before the slow imports
     from pipeline.runs.layout import RunFolder
 
     table = api.compare(config, names)
@@ -286,12 +288,12 @@ def compare(
 @with_config
 def tune(
     config: Config,
-    trials: Annotated[int, typer.Option(min=1, help="In all, resumed ones included.")] = 30,
+    trials: Annotated[int, typer.Option(min=1, help="Total trials, including earlier ones.")] = 30,
     keep_model: Annotated[
-        bool, typer.Option("--keep-model", help="Try no other model, and no crosses.")
+        bool, typer.Option("--keep-model", help="Do not try other models or feature crosses.")
     ] = False,
 ) -> None:
-    """Search the model's settings on the validation rows, and write the best config."""
+    """Tune hyperparameters on the validation rows, and write the best config."""
     api.tune(config, trials, keep_model)
 
 
@@ -303,10 +305,10 @@ def serve(
         typer.Option("--public", help="Listen on every interface, with no authentication."),
     ] = False,
     builtin: Annotated[
-        bool, typer.Option("--builtin", help="Use the built-in server although there is another.")
+        bool, typer.Option("--builtin", help="Use the built-in server instead of TF Serving.")
     ] = False,
-    port: Annotated[int, typer.Option(min=0, max=65535, help="For REST.")] = 8501,
-    grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="For gRPC.")] = 8500,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The REST port.")] = 8501,
+    grpc_port: Annotated[int, typer.Option(min=0, max=65535, help="The gRPC port.")] = 8500,
 ) -> None:
     """Start TF Serving, from PATH or with Docker, or else the built-in server."""
     from pipeline.server import launch
@@ -324,7 +326,7 @@ def route(config: Config, stable: int | None = None, canary: int | None = None) 
 @with_config
 def status(
     config: Config,
-    as_json: Annotated[bool, typer.Option("--json", help="Everything, for programs.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print all details as JSON.")] = False,
 ) -> None:
     """List the run's versions, and say which is served."""
     from pipeline.runs.status import show_status
@@ -339,7 +341,7 @@ def status(
 @with_config
 def rollback(
     config: Config,
-    to: Annotated[int | None, typer.Option(min=1, help="Default: the version before.")] = None,
+    to: Annotated[int | None, typer.Option(min=1, help="Default: the previous version.")] = None,
 ) -> None:
     """Serve an earlier version. The next update builds on it."""
     commands.rollback(config, to)
@@ -348,9 +350,9 @@ def rollback(
 @with_config
 def prune(
     config: Config,
-    keep: Annotated[int, typer.Option(min=0, help="How many of the newest versions stay.")],
+    keep: Annotated[int, typer.Option(min=0, help="Number of recent versions to keep.")],
 ) -> None:
-    """Delete older checkpoints, records and exports; never a served or labelled one."""
+    """Delete old checkpoints, records and exports, except served or labelled versions."""
     commands.prune(config, keep)
 
 

@@ -1,4 +1,4 @@
-"""The commands that work on the ledger alone, and so start at once."""
+"""Commands that need only the ledger, and so start without importing TensorFlow."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from pipeline.runtime.console import say, size
 
 
 def status(config: AnyConfig) -> dict[str, Any]:
-    """The run's versions: parent, data, metrics, state and disk use.
+    """Describe the run's versions: parent, data, metrics, state and disk use.
 
     Returns:
         What `xfm status --json` prints.
@@ -27,10 +27,10 @@ def rollback(config: AnyConfig, to: int | None = None) -> int:
     """Serve an earlier version. The next update builds on it.
 
     Args:
-        to: its number; by default the one that the served version replaced.
+        to: the version number; by default the one that the served version replaced.
 
     Returns:
-        The number that is now served.
+        The version number that is now served.
 
     Example:
         rollback(config, to=3)
@@ -50,19 +50,19 @@ def route(config: AnyConfig, moves: dict[str, int]) -> None:
 
 
 def prune(config: AnyConfig, keep: int) -> list[int]:
-    """Delete older versions, and never a served or labelled one.
+    """Delete old versions, except those that are served or labelled.
 
     Args:
-        keep: how many of the newest stay.
+        keep: the number of recent versions to keep.
 
     Returns:
-        The numbers of those that were deleted.
+        The numbers of the deleted versions.
 
     Example:
         prune(config, keep=7)
     """
     if keep < 0:
-        raise UserError(f"cannot keep {keep} versions")
+        raise UserError(f"cannot keep {keep} versions: keep must be 0 or more")
     run = Run.of(config)
     run.check_published()
     with files.locked(run.folder.path):
