@@ -1,8 +1,8 @@
-"""The pipeline as scikit-learn's estimators."""
+"""scikit-learn estimators that run the pipeline on data in memory."""
 
 from pipeline.runtime.process import import_tensorflow
 
-import_tensorflow()  # before any module that would import it aloud
+import_tensorflow()  # import TensorFlow first, to silence its start-up logs
 
 from pipeline import migrations
 from pipeline.estimators.models import XFMClassifier, XFMRanker, XFMRegressor

@@ -1,4 +1,4 @@
-"""What the three estimators share."""
+"""The base class of the scikit-learn estimators."""
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,27 +24,33 @@ from pipeline.runtime import files
 from pipeline.runtime.console import quiet
 from pipeline.runtime.process import library_settings
 
-FEWEST_VALIDATION_ROWS = 10
+MIN_VALIDATION_ROWS = 10  # fewer are too noisy for early stopping, so none are held out
 
 
 class InputError(UserError, ValueError):
-    """scikit-learn expects a ValueError."""
+    """A `UserError` that is also a `ValueError`, as scikit-learn expects."""
 
 
 class XFM(BaseEstimator):
-    """`xfm run` on rows in memory. A parameter that is None is chosen from the data.
+    """A factorization machine trained on data in memory.
+
+    A parameter that is None is chosen from the data.
 
     Args:
-        interaction, dim: as in the config's `model`.
-        deep: True for a tower, or the widths of its layers.
-        fields: by column, a type such as "numeric", a field's settings, or None to leave it out.
-            Other columns are inferred as by `xfm init`.
+        interaction: the interaction's name, as in `model.interaction`.
+        dim: the embedding dimension.
+        deep: True to add a tower, or the widths of its layers.
+        fields: maps a column to a type such as "numeric", to a field's settings, or to None to
+            leave it out. Other columns are inferred as by `xfm init`.
         group: the column of X that holds each row's query or user.
-        epochs, learning_rate, l2: as in the config's `train`.
-        validation_fraction: of the rows, held out to stop on and learned in the end.
-        settings: any others, by dotted key, as in {"train.optimizer": "ftrl"}.
-        random_state: for the split and the training.
-        verbose: whether to print what `xfm run` does.
+        epochs: as in `train.epochs`.
+        learning_rate: as in `train.learning_rate`.
+        l2: the L2 strength, as in `train.l2`.
+        validation_fraction: the share of rows held out for early stopping. The model is then refit
+            on them.
+        settings: other config keys, such as {"train.optimizer": "ftrl"}.
+        random_state: the seed for the split and the training.
+        verbose: whether to print progress, as `xfm run` does.
     """
 
     objective = "logistic"
@@ -78,61 +84,73 @@ class XFM(BaseEstimator):
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None, groups: Any = None
     ) -> Self:
-        """Train.
+        """Train the model.
 
         Args:
-            X: a DataFrame, records, an array or a sparse matrix.
-            y, sample_weight, groups: one for each row.
-            eval_set: `(X, y)` or `(X, y, groups)` to stop on, in place of held-out rows.
+            X: a DataFrame, a list of dicts, an array or a sparse matrix.
+            y: each row's label.
+            sample_weight: each row's weight.
+            eval_set: `(X, y)` or `(X, y, groups)` for early stopping, in place of held-out rows.
+            groups: each row's query or user.
+
+        Returns:
+            The fitted estimator.
         """
         if y is None:
             raise InputError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None"
             )
-        with self._as_in_sklearn(), TemporaryDirectory() as folder:
-            rows = self._checked(X, reset=True)
+        with self._sklearn_context(), TemporaryDirectory() as folder:
+            rows = self._validate_X(X, reset=True)
             table = columns.as_table(rows)
             targets = self._targets(rows, y, sample_weight, groups, True)
             taken = {name.casefold() for name in table.column_names}
             given = {"label": y, "weight": sample_weight, "group": groups}
-            names = {key: _free_name(given[key], key, taken) for key in targets}
+            names = {key: _unique_name(given[key], key, taken) for key in targets}
 
-            def saved(split: str, table: pa.Table, targets: dict[str, Any]) -> str:
+            def save_split(split: str, table: pa.Table, targets: dict[str, Any]) -> str:
                 for key, name in names.items():
                     table = table.append_column(name, targets.get(key, pa.repeat(1, len(table))))
                 return frames.save(table, f"{folder}/{split}.parquet")
 
-            data = {"group": self.group, **names, "train": saved("train", table, targets)}
+            data = {"group": self.group, **names, "train": save_split("train", table, targets)}
             if eval_set is not None:
-                data["validation"] = saved("validation", *self._held_out(eval_set, groups))
+                data["validation"] = save_split(
+                    "validation", *self._read_eval_set(eval_set, groups)
+                )
             unused = [self.group] if self.group and self.group not in (self.fields or {}) else []
             fields = columns.fields_for(rows, table, str(data["train"]), self.fields or {}, unused)
             keys = table[self.group] if self.group in table.column_names else targets.get("group")
             units = len(table) if keys is None else 2 * len(keys.unique())
-            few = units * self.validation_fraction < FEWEST_VALIDATION_ROWS
-            self.model_ = Fitted(self._config(folder, data, fields, few), table)
+            skip_validation = units * self.validation_fraction < MIN_VALIDATION_ROWS
+            self.model_ = Fitted(self._config(folder, data, fields, skip_validation), table)
         if self.model_.fault:
             warnings.warn(self.model_.fault, stacklevel=2)
         self.metrics_ = (self.model_.entry.metrics or {})["validation"]
         return self
 
-    def _held_out(self, eval_set: Any, groups: Any) -> tuple[pa.Table, dict[str, pa.Array]]:
-        """As in LightGBM, it may be in a list."""
+    def _read_eval_set(self, eval_set: Any, groups: Any) -> tuple[pa.Table, dict[str, pa.Array]]:
+        """Return the table and targets of `eval_set`, which may be in a list as in LightGBM."""
         X, y, *more = eval_set[-1] if isinstance(eval_set[0], tuple) else eval_set
         if bool(more) != (groups is not None):
-            raise UserError("eval_set needs groups, as (X, y, groups), exactly if fit has them")
-        rows = self._checked(X, reset=False)
+            raise UserError("eval_set needs groups, as (X, y, groups), if and only if fit has them")
+        rows = self._validate_X(X, reset=False)
         return columns.as_table(rows), self._targets(rows, y, None, next(iter(more), None), False)
 
     def _config(
-        self, folder: str, data: dict[str, Any], fields: dict[str, Any], few: bool
+        self, folder: str, data: dict[str, Any], fields: dict[str, Any], skip_validation: bool
     ) -> Config:
         seed = self.random_state
-        seed = (
-            seed if isinstance(seed, int | np.integer) else check_random_state(seed).randint(2**31)
-        )
-        split = {"validation": 0 if few else self.validation_fraction, "test": 0, "seed": seed}
-        deep = {} if self.deep is True else {"layers": self.deep} if self.deep else None
+        if not isinstance(seed, int | np.integer):
+            seed = check_random_state(seed).randint(2**31)
+        split = {
+            "validation": 0 if skip_validation else self.validation_fraction,
+            "test": 0,
+            "seed": seed,
+        }
+        deep = None
+        if self.deep:
+            deep = {} if self.deep is True else {"layers": self.deep}
         train = {
             "epochs": self.epochs,
             "learning_rate": self.learning_rate,
@@ -150,7 +168,8 @@ class XFM(BaseEstimator):
         )
         return changed(config, self.settings or {})
 
-    def _checked(self, X: Any, reset: bool) -> Any:
+    def _validate_X(self, X: Any, reset: bool) -> Any:
+        """Validate X, and convert it to the form seen in `fit`: a DataFrame or a matrix."""
         if (isinstance(X, list) and X and isinstance(X[0], Mapping)) or hasattr(X, "to_pandas"):
             X = as_frame(X)
         if not isinstance(X, pd.DataFrame):
@@ -167,7 +186,7 @@ class XFM(BaseEstimator):
         if reset:
             self._from_frame = list(map(str, X.columns))
         elif not self._from_frame:
-            return self._checked(X.to_numpy(), reset)
+            return self._validate_X(X.to_numpy(), reset)
         if reset or set(X.columns) != set(getattr(self, "feature_names_in_", ())):
             validate_data(self, X, reset=reset, skip_check_array=True)
         return X
@@ -175,13 +194,15 @@ class XFM(BaseEstimator):
     def _targets(
         self, rows: Any, y: Any, weights: Any, groups: Any, reset: bool
     ) -> dict[str, pa.Array]:
-        check_consistent_length(rows, y := column_or_1d(y, warn=True), weights, groups)
+        y = column_or_1d(y, warn=True)
+        check_consistent_length(rows, y, weights, groups)
         targets = {"label": pa.array(self._labels(y, reset))}
         if weights is not None:
             weights = check_array(weights, ensure_2d=False, dtype=float, input_name="sample_weight")
             if weights.ndim != 1 or not weights.any():
                 raise UserError("sample_weight needs one weight for each row, and not all zero")
-            targets["weight"], y = pa.array(weights), y[weights != 0]
+            targets["weight"] = pa.array(weights)
+            y = y[weights != 0]
         if reset and (y == y[:1]).all():
             raise UserError("y has only one class or value, so there is nothing to learn")
         return targets | ({} if groups is None else {"group": frames.as_array(pd.Series(groups))})
@@ -190,7 +211,8 @@ class XFM(BaseEstimator):
         return np.asarray(check_array(y, ensure_2d=False, dtype=float, input_name="y"))
 
     @contextmanager
-    def _as_in_sklearn(self) -> Iterator[None]:
+    def _sklearn_context(self) -> Iterator[None]:
+        """Silence progress unless `verbose`, and raise user errors as `ValueError`."""
         try:
             with quiet(not self.verbose), library_settings():
                 yield
@@ -199,36 +221,58 @@ class XFM(BaseEstimator):
 
     def _scores(self, X: Any) -> np.ndarray:
         check_is_fitted(self, "model_")
-        with self._as_in_sklearn():
-            return self.model_.predict(columns.as_table(self._checked(X, reset=False)))
+        with self._sklearn_context():
+            return self.model_.predict(columns.as_table(self._validate_X(X, reset=False)))
 
     def explain(self, X: Any) -> pd.DataFrame:
-        """Each row's logit, divided among its fields and their pairs, as by `api.explain`."""
+        """Split each row's logit into the contributions of its fields and field pairs.
+
+        Args:
+            X: rows with the same columns as in `fit`.
+
+        Returns:
+            One row per term, with the same columns as `api.explain`.
+        """
         check_is_fitted(self, "model_")
-        with self._as_in_sklearn():
-            table = columns.as_table(rows := self._checked(X, reset=False))
+        with self._sklearn_context():
+            rows = self._validate_X(X, reset=False)
+            table = columns.as_table(rows)
             index = rows.index if isinstance(rows, pd.DataFrame) else range(len(table))
             return self.model_.explain(self.model_.read_table(table), index)
 
     def vectors(self) -> pd.DataFrame:
-        """The learned weight and factors of each field's values."""
+        """Return the learned embeddings.
+
+        Returns:
+            The linear weight and the factors of each value, indexed by field and value.
+        """
         check_is_fitted(self, "model_")
         return self.model_.vectors()
 
     def export(self, folder: Any) -> str:
-        """Write a checked SavedModel into a new folder, such as `models/ads/1`, and return that."""
+        """Write and verify a SavedModel.
+
+        Args:
+            folder: a new or empty folder, such as `models/ads/1`.
+
+        Returns:
+            The folder.
+        """
         check_is_fitted(self, "model_")
-        with self._as_in_sklearn():
+        with self._sklearn_context():
             self.model_.write(str(folder))
         return str(folder)
 
     def to_config(self, train: Any, save: Any = None, **data: Any) -> Config:
-        """The config that trains this model on files with the same columns.
+        """Build the config that trains this model on files with the same columns.
 
         Args:
             train: a file, folder or glob, or a list of them.
             save: a YAML file to write it to.
             data: other keys of `data`, such as `label` if y had no name.
+
+        Returns:
+            The config.
         """
         check_is_fitted(self, "model_")
         settings = self.model_.config.model_dump(exclude_defaults=True, exclude={"name"})
@@ -244,16 +288,17 @@ class XFM(BaseEstimator):
         if save is None:
             return load_config(settings)
         text = to_yaml(load_config(settings), everything=False)
-        files.write_bytes(str(save), text.partition("\n")[2].encode())  # its name is the file's
+        # Drop the first line, `name`, so that the run is named after the file.
+        files.write_bytes(str(save), text.partition("\n")[2].encode())
         return load_config(save)
 
     def _label_settings(self) -> dict[str, Any]:
         return {}
 
 
-def _free_name(given: Any, usual: str, taken: set[str]) -> str:
-    """That of a Series, so that the config suits the files which it came from."""
-    name = given.name if isinstance(given, pd.Series) and isinstance(given.name, str) else usual
+def _unique_name(given: Any, default: str, taken: set[str]) -> str:
+    """Choose an unused column name. A Series keeps its name, so `to_config` matches its files."""
+    name = given.name if isinstance(given, pd.Series) and isinstance(given.name, str) else default
     while name.casefold() in taken:
         name += "_"
     taken.add(name.casefold())

@@ -1,4 +1,4 @@
-"""An estimator's X as a table, and the fields that suit it."""
+"""Convert an estimator's X to an Arrow table, and infer its fields."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -19,7 +19,7 @@ from pipeline.workflows.type_inference import Guess
 
 
 def as_table(rows: Any) -> pa.Table:
-    """A matrix is read as a libsvm file is: `f0`, `f1` and so on, or if it is wide, `features`."""
+    """Convert X. As in libsvm files, a matrix gives `f0`, `f1`, ..., or if wide, `features`."""
     if isinstance(rows, pd.DataFrame):
         return frames.as_table(rows)
     if rows.shape[1] <= DENSE_INDICES:
@@ -38,7 +38,7 @@ def as_table(rows: Any) -> pa.Table:
 def fields_for(
     rows: Any, table: pa.Table, path: str, given: Mapping[str, Any], unused: Collection[str]
 ) -> dict[str, Any]:
-    """As `xfm init` would draft them from `path`, where they are not `given`."""
+    """Infer fields from the file at `path` as `xfm init` does, except those that are `given`."""
     names = [name for name in table.column_names if name not in unused]
     if isinstance(rows, pd.DataFrame):
         guesses = infer_columns(sample_files(path, None))[1]
@@ -56,12 +56,12 @@ def fields_for(
             guesses[name] = Guess("", kind)
         elif not (kind and kind.keys() & {"column", "of"}):
             raise UserError(f"fields: X has no column {name!r}. {suggest(name, names)}")
-    own = {c: g for c, g in guesses.items() if any(c == n or c.startswith(f"{n}.") for n in names)}
-    if not any(guess.settings or guess.parts for guess in own.values()):
-        own = dict.fromkeys(names, Guess("", {"type": "categorical"}))
+    used = {c: g for c, g in guesses.items() if any(c == n or c.startswith(f"{n}.") for n in names)}
+    if not any(guess.settings or guess.parts for guess in used.values()):
+        used = dict.fromkeys(names, Guess("", {"type": "categorical"}))
     fields = {
         name: kind
-        for name, (kind, _) in named_fields((None, *pair) for pair in own.items()).items()
+        for name, (kind, _) in named_fields((None, *pair) for pair in used.items()).items()
     }
     return fields | {
         field_name_for(name): kind for name, kind in kinds.items() if name not in names

@@ -1,4 +1,4 @@
-"""A finished training that is held in memory, and leaves no file behind."""
+"""A trained model that is held in memory and leaves no files behind."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,21 +32,26 @@ from pipeline.serving.batch import Scorer
 from pipeline.serving.signatures import explained
 from pipeline.serving.writing import write_export
 
+BATCH_ROWS = 1 << 16  # large, to spread the overhead of running the encoder eagerly
+
 
 class Fitted(Scorer):
-    """It scores as an export does, with the same readers and encoder, but has not been traced."""
+    """Scores with the same readers and encoder as an export, but eagerly, with no SavedModel."""
 
     def __init__(self, config: Config, table: pa.Table) -> None:
-        """Train. `table` has the rows of the config's files."""
+        """Train the model. `table` holds the same rows as the config's files."""
         with planning(config, build=True) as planner:
-            steps.train(plan := planner.exclusive(planner.plan))
-            trained, self.entry, self.config = plan.trained, plan.entry, config
+            plan = planner.exclusive(planner.plan)
+            steps.train(plan)
+            trained = plan.trained
+            self.entry, self.config = plan.entry, config
             self.fault = worse_than_baseline(plan)
         names = files.children(trained.folder)
         needed = (n for n in names if n == trained.summary.checkpoint or not n.endswith(".npz"))
         self.stored = {name: files.read_bytes(f"{trained.folder}/{name}") for name in needed}
-        self.entry.metrics, self.entry.inputs = {"validation": trained.summary.validation}, []
-        self._hold(trained.model)
+        self.entry.metrics = {"validation": trained.summary.validation}
+        self.entry.inputs = []
+        self._set_model(trained.model)
         typed = self.read_table(table).table
         self.values = {
             f.name: _distinct(typed[f.name], f)
@@ -54,14 +59,12 @@ class Fitted(Scorer):
             if f.settings.reads in ("text", "list") and not f.settings.parts
         }
 
-    def _hold(self, model: Model) -> None:
+    def _set_model(self, model: Model) -> None:
         for key_set in model.schema.key_sets:
             key_set.hold()
-        self.model, self.about, self.encode = (
-            model,
-            {"batch_rows": 1 << 16, "keys": {}, "primitives": []},
-            Encoder(model.schema),
-        )
+        self.model = model
+        self.about = {"batch_rows": BATCH_ROWS, "keys": {}, "primitives": []}
+        self.encode = Encoder(model.schema)
         self.choose_columns(self.config, model.schema)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -70,10 +73,11 @@ class Fitted(Scorer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         with self._on_disk() as trained:
-            self._hold(trained.model)
+            self._set_model(trained.model)
 
     @contextmanager
     def _on_disk(self) -> Iterator[Trained]:
+        """Write the stored files to a temporary folder, and yield them as a training."""
         with library_settings(), TemporaryDirectory() as folder:
             for name, content in self.stored.items():
                 files.write_bytes(f"{folder}/{self.entry.id}/{name}", content)
@@ -81,8 +85,8 @@ class Fitted(Scorer):
 
     def read_table(self, table: pa.Table) -> Block:
         known = leaves(table, [column.source for column in self.columns])
-        places = locate(self.columns, [leaf.name for leaf in known], "X")
-        found = pa.table({source: known[at].cells for source, at in places.items()})
+        positions = locate(self.columns, [leaf.name for leaf in known], "X")
+        found = pa.table({source: known[at].cells for source, at in positions.items()})
         return cells.typed(Block(found, np.arange(len(table))), self.columns, self.data)
 
     def run(self, signature: str, table: pa.Table, step: int) -> dict[str, np.ndarray]:
@@ -95,7 +99,7 @@ class Fitted(Scorer):
                 results.append(
                     explained(model, model.schema.fields, encoded["ids"], model.gather(rows))
                 )
-            else:  # in float32, a sigmoid's last bit depends on the row's place
+            else:  # float64, since a float32 sigmoid's last bit depends on the row's position
                 results.append({"score": model.link(model.logits(rows).astype(float))})
         return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
@@ -111,14 +115,17 @@ class Fitted(Scorer):
         model = self.model
         names: dict[int, tuple[str, str]] = {}
         for field in model.schema.fields:
-            if (texts := self.values.get(field.name)) is not None and field.key_set:
+            texts = self.values.get(field.name)
+            if texts is not None and field.key_set:
                 ids = field.key_set.find(fingerprint(as_tensor(texts)).numpy())
-                own = dict(zip(ids.tolist(), texts.to_pylist(), strict=True)) | {1: "(unknown)"}
+                row_names = dict(zip(ids.tolist(), texts.to_pylist(), strict=True)) | {
+                    1: "(unknown)"
+                }
             else:
-                own = dict(enumerate(field.settings.row_names(field), 1))
+                row_names = dict(enumerate(field.settings.row_names(field), 1))
             names |= {
                 field.offset + id_: (field.name, name)
-                for id_, name in (own | {0: "(missing)"}).items()
+                for id_, name in (row_names | {0: "(missing)"}).items()
             }
         ids = np.array([id_ for id_ in sorted(names) if model.table.live[id_]])
         weights, factors = model.values_of(ids)
@@ -133,6 +140,7 @@ class Fitted(Scorer):
         )
 
     def write(self, folder: str) -> None:
+        """Export the model to a new folder."""
         if self.fault:
             raise UserError(f"the export is withheld: {self.fault}")
         if files.exists(folder) and (files.info(folder).is_file or files.children(folder)):
@@ -153,7 +161,9 @@ class Fitted(Scorer):
 
 
 def _distinct(column: pa.ChunkedArray, field: Field) -> pa.Array:
-    texts, separator = distinct_of(column)[0], field.settings.column_to_read(field.name).separator
+    """Return the distinct values of a text column, or the distinct tokens of a list column."""
+    texts = distinct_of(column)[0]
+    separator = field.settings.column_to_read(field.name).separator
     if field.settings.reads == "list":
         texts = pc.split_pattern(texts, separator).flatten()
         if getattr(field.settings, "weighted", False):

@@ -13,7 +13,7 @@ from pipeline.tasks.metrics import Predictions
 
 
 class XFMClassifier(ClassifierMixin, XFM):
-    """For two classes.
+    """A factorization machine for binary classification. See `XFM` for the parameters.
 
     Example:
         XFMClassifier().fit(frame.drop(columns="click"), frame["click"]).predict_proba(new)[:, 1]
@@ -26,11 +26,12 @@ class XFMClassifier(ClassifierMixin, XFM):
 
     def _labels(self, y: np.ndarray, reset: bool) -> np.ndarray:
         if y.dtype.kind == "f":
-            super()._labels(y, reset)
+            super()._labels(y, reset)  # rejects NaN and infinity
         check_classification_targets(y)
         if reset:
             self.classes_ = np.unique(y)
-        if (count := len(np.union1d(y, self.classes_))) != 2:
+        count = len(np.union1d(y, self.classes_))
+        if count != 2:
             found = "1 class" if count == 1 else f"{count} classes"
             raise UserError(f"Only binary classification is supported. The target y has {found}")
         return np.asarray(y == self.classes_[1], np.int8)
@@ -42,17 +43,25 @@ class XFMClassifier(ClassifierMixin, XFM):
         )
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """A column for each of `classes_`."""
+        """Predict class probabilities.
+
+        Args:
+            X: rows with the same columns as in `fit`.
+
+        Returns:
+            An array of shape `(rows, 2)`, with columns in the order of `classes_`.
+        """
         positive = self._scores(X)
         return np.column_stack([1 - positive, positive])
 
     def predict(self, X: Any) -> np.ndarray:
+        """Return the more probable class for each row of X."""
         more_likely = self._scores(X) > 0.5
         return self.classes_[more_likely.astype(int)]
 
 
 class XFMRegressor(RegressorMixin, XFM):
-    """For ratings and other numbers.
+    """A factorization machine for regression. See `XFM` for the parameters.
 
     Example:
         XFMRegressor().fit(ratings[["user", "film"]], ratings["stars"]).predict(pairs)
@@ -61,11 +70,14 @@ class XFMRegressor(RegressorMixin, XFM):
     objective = "squared"
 
     def predict(self, X: Any) -> np.ndarray:
+        """Return the predicted value for each row of X."""
         return self._scores(X)
 
 
 class XFMRanker(XFM):
-    """LambdaFM. It needs `groups` in `fit`, or the `group` column.
+    """A factorization machine for learning to rank (LambdaFM). See `XFM` for the parameters.
+
+    It needs either `groups` in `fit` or the `group` parameter.
 
     Example:
         XFMRanker(group="query").fit(results.drop(columns="grade"), results["grade"])
@@ -74,11 +86,20 @@ class XFMRanker(XFM):
     objective = "lambda"
 
     def predict(self, X: Any) -> np.ndarray:
-        """Scores that order the rows of a group."""
+        """Return a score for each row of X. Within a group, higher scores rank first."""
         return self._scores(X)
 
     def score(self, X: Any, y: Any, groups: Any = None) -> float:
-        """NDCG at `train.k`."""
+        """Measure the quality of the ranking.
+
+        Args:
+            X: rows with the same columns as in `fit`.
+            y: each row's relevance grade.
+            groups: each row's query; by default the `group` column of X.
+
+        Returns:
+            NDCG at `train.k`.
+        """
         if groups is None and not self.group:
             raise InputError("score needs groups, or a ranker whose `group` is a column of X")
         keys = pd.factorize(pd.Series(X[self.group] if groups is None else groups))[0]

@@ -1,4 +1,4 @@
-"""The report's pictures, each an SVG in a data address."""
+"""The report's charts, each an SVG in a data URL."""
 
 import base64
 import io
@@ -29,22 +29,25 @@ STYLE = {
     "font.family": "sans-serif",
     "text.parse_math": False,
 }
-MAX_FIELDS = 24
+MAX_FIELDS = 24  # more labels would overlap
+ROC_POINTS = 300  # enough for a smooth curve, and keeps the SVG small
+CALIBRATION_BINS = 12  # few enough that each bin's mean label is stable
 
 
 def chart(height: float) -> Callable[[Callable[..., None]], Callable[..., str]]:
-    """Turns a function that draws on axes into one that returns the picture."""
+    """Decorate a function that draws on axes, so that it returns the chart's data URL."""
 
     def decorate(draw: Callable[..., None]) -> Callable[..., str]:
         @wraps(draw)
-        def picture(*arguments: Any, **options: Any) -> str:
+        def render(*arguments: Any, **options: Any) -> str:
             with mpl.rc_context(STYLE):
-                figure, text = Figure((4.8, height), layout="constrained"), io.BytesIO()
+                figure = Figure((4.8, height), layout="constrained")
+                svg = io.BytesIO()
                 draw(figure.subplots(), *arguments, **options)
-                figure.savefig(text, format="svg", metadata={"Date": None})
-            return "data:image/svg+xml;base64," + base64.b64encode(text.getvalue()).decode()
+                figure.savefig(svg, format="svg", metadata={"Date": None})
+            return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
-        return picture
+        return render
 
     return decorate
 
@@ -66,9 +69,11 @@ def curves(
 @chart(3.1)
 def roc(axes: Any, models: Mapping[str, Predictions]) -> None:
     for name, scored in models.items():
-        false, true, _ = roc_curve(scored.labels > 0, scored.outputs, sample_weight=scored.weights)
-        points = np.linspace(0, len(false) - 1, 300).astype(int)
-        axes.plot(false[points], true[points], label=name)
+        false_positive_rate, true_positive_rate, _ = roc_curve(
+            scored.labels > 0, scored.outputs, sample_weight=scored.weights
+        )
+        points = np.linspace(0, len(false_positive_rate) - 1, ROC_POINTS).astype(int)
+        axes.plot(false_positive_rate[points], true_positive_rate[points], label=name)
     axes.plot([0, 1], [0, 1], color=GREY, linestyle=":")
     axes.set(xlabel="false positive rate", ylabel="true positive rate")
     axes.legend(loc="lower right")
@@ -79,7 +84,8 @@ def calibration(axes: Any, models: Mapping[str, Predictions], config: Config) ->
     for name, scored in models.items():
         pairs = config.task.scores_and_labels(scored)
         outputs, weights = scored.outputs, scored.weights
-        bins = np.array_split(np.flatnonzero(weights)[np.argsort(outputs[weights > 0])], 12)
+        by_score = np.flatnonzero(weights)[np.argsort(outputs[weights > 0])]
+        bins = np.array_split(by_score, CALIBRATION_BINS)
         means = np.array(
             [np.average(pairs[:, rows], 1, weights[rows]) for rows in bins if len(rows)]
         )
@@ -90,8 +96,8 @@ def calibration(axes: Any, models: Mapping[str, Predictions], config: Config) ->
 
 
 @chart(4.2)
-def importance(axes: Any, moved: pd.Series) -> None:
-    top = moved.iloc[:MAX_FIELDS][::-1]
+def importance(axes: Any, importances: pd.Series) -> None:
+    top = importances.iloc[:MAX_FIELDS][::-1]
     axes.barh(range(len(top)), top.to_numpy(), tick_label=top.index.str[:24])
     axes.set(xlabel="mean change in the logit")
 

@@ -1,4 +1,4 @@
-"""`report.html`: one page that needs nothing else."""
+"""Build `report.html`, a single self-contained page."""
 
 import html
 from collections.abc import Mapping, Sequence
@@ -14,17 +14,17 @@ from pipeline.model.checkpoints import Trained
 from pipeline.runtime.console import cell
 from pipeline.tasks.metrics import Predictions
 
-SAMPLE_ROWS = 2048
+SAMPLE_ROWS = 2048  # for field importance and pair strength, which score the sample many times
 
 
 class Panel(NamedTuple):
     title: str
     note: str
-    content: str | pd.DataFrame  # a picture or a table
+    content: str | pd.DataFrame  # a chart's data URL, or a table
 
 
 class Page(str):
-    """HTML that a notebook shows, in a frame that keeps its styles to itself."""
+    """HTML that a notebook renders in an iframe, which isolates its styles."""
 
     def _repr_html_(self) -> str:
         return f'<iframe sandbox width="100%" height="900" srcdoc="{html.escape(self)}"></iframe>'
@@ -38,31 +38,34 @@ def run_report(
     trained: Trained,
     results: dict[str, Any],
     scored: dict[str, Predictions],
-    days: Sequence[dict[str, Any]],
+    updates: Sequence[dict[str, Any]],
 ) -> str:
+    """Render the report of one training. `updates` has the metrics before each daily update."""
     assert trained.records
     model, history, records = trained.model, trained.progress.history, trained.records
-    task, watched = config.task, config.task.monitor.name
+    task, monitor = config.task, config.task.monitor.name
     split = list(scored)[-1] if scored else "train"
     sample = records.sample(split, SAMPLE_ROWS)
     importance = tables.field_importance(model, sample)
     lines = {"training": [entry["loss"] for entry in history]}
-    panels = _day_panels(config, days) if days else []
+    panels = _update_panels(config, updates) if updates else []
     if "validation" in results:
-        validation = {"validation": [entry["validation"][watched] for entry in history]}
-        if config.objective.loss_is_own_metric and watched == config.objective.own_metric:
+        validation = {"validation": [entry["validation"][monitor] for entry in history]}
+        if config.objective.loss_is_own_metric and monitor == config.objective.own_metric:
             lines |= validation
         else:
-            picture = charts.curves(validation, watched, trained.progress.best)
-            panels.append(Panel("Validation", "Early stopping keeps the best epoch.", picture))
-    picture = charts.curves(lines, "loss", trained.progress.best)
-    panels.append(Panel("Learning curves", "The training loss is from before each step.", picture))
+            chart = charts.curves(validation, monitor, trained.progress.best)
+            panels.append(Panel("Validation", "Early stopping keeps the best epoch.", chart))
+    chart = charts.curves(lines, "loss", trained.progress.best)
+    panels.append(
+        Panel("Learning curves", "The training loss is measured before each step.", chart)
+    )
     panels += score_panels(config, scored, results.get(split, {}))
     note = f"The effect of shuffling one field among {split} rows."
     panels.append(Panel("Field importance", note, charts.importance(importance)))
     if model.head.interaction is not None:
-        picture = charts.heat_map(tables.pair_strength(model, sample))
-        panels.append(Panel("Field pairs", "How much each pair's contribution varies.", picture))
+        chart = charts.heat_map(tables.pair_strength(model, sample))
+        panels.append(Panel("Field pairs", "How much each pair's contribution varies.", chart))
     if scored or "validation" in results:
         panels.append(Panel("Metrics", "", tables.metrics_table(results)))
     if scored and task.scores_rows:
@@ -81,26 +84,29 @@ def run_report(
     return render(config.name, config.description, headline, panels + data_panels(records))
 
 
-def _day_panels(config: Config, days: Sequence[dict[str, Any]]) -> list[Panel]:
-    note = "The served model on each update's logs, before it learned them."
+def _update_panels(config: Config, updates: Sequence[dict[str, Any]]) -> list[Panel]:
+    note = "The served model on each update's logs, before it was trained on them."
     keys = [metric.name for metric in config.task.metrics.values()][:2]
-    charted = {f"Next-day {key}": [key] for key in keys if days[-1].get(key) is not None}
+    charted = {f"Next-day {key}": [key] for key in keys if updates[-1].get(key) is not None}
     if config.task.predicts_label:
         charted["Next-day calibration"] = ["mean_score", "mean_label"]
-    lines = ({key: [day.get(key) for day in days] for key in keys} for keys in charted.values())
-    pictures = (charts.curves(each, "", x="update") for each in lines)
-    return [Panel(title, note, picture) for title, picture in zip(charted, pictures, strict=True)]
+    lines = (
+        {key: [update.get(key) for update in updates] for key in keys} for keys in charted.values()
+    )
+    images = (charts.curves(each, "", x="update") for each in lines)
+    return [Panel(title, note, chart) for title, chart in zip(charted, images, strict=True)]
 
 
 def score_panels(
-    config: Config, scored: Mapping[str, Predictions], measured: Mapping[str, Any]
+    config: Config, scored: Mapping[str, Predictions], metrics: Mapping[str, Any]
 ) -> list[Panel]:
+    """Build the ROC and calibration panels, where the task has them."""
     panels = []
-    if measured.get("auc") is not None:
+    if metrics.get("auc") is not None:
         note = "How well the scores put positives above negatives."
         panels.append(Panel("ROC", note, charts.roc(scored)))
     if scored and config.task.predicts_label:
-        note = "Rows in twelve equal bins. The diagonal is ideal."
+        note = f"{charts.CALIBRATION_BINS} bins with equally many rows. The diagonal is ideal."
         panels.append(Panel("Calibration", note, charts.calibration(scored, config)))
     return panels
 
@@ -110,8 +116,8 @@ def data_panels(records: Records) -> list[Panel]:
         f"{count:,} {what.replace('_', ' ')}" for what, count in records.report["rows"].items()
     )
     note = (
-        "On the training rows. Colliding: the share of values whose bucket holds another. Unknown: "
-        "occurrences of values that have no table row."
+        "Measured on the training rows. Colliding: the share of values that share a hash bucket. "
+        "Unknown: occurrences of out-of-vocabulary values."
     )
     return [
         Panel("Data", f"Rows: {counts}.", tables.splits_table(records.report)),

@@ -1,4 +1,4 @@
-"""Results as DataFrames, for the terminal and the report alike."""
+"""Results as DataFrames, for both the terminal and the report."""
 
 from typing import Any
 
@@ -14,8 +14,12 @@ from pipeline.model.explanation import contributions
 from pipeline.model.model import Model
 from pipeline.tasks.metrics import Predictions
 
-SLICED_FIELDS, SLICES_PER_FIELD, MIN_SLICE_ROWS = 6, 8, 30
-PAIR_FLOATS, SHUFFLED_CELLS = 1 << 22, 1 << 18
+SLICED_FIELDS, SLICES_PER_FIELD = 6, 8  # keep the table of slices short enough to read
+MIN_SLICE_ROWS = 30  # metrics on fewer rows are mostly noise
+SHUFFLED_CELLS = 1 << 18  # rows x fields, which bounds the time of permutation importance
+MIN_SHUFFLED_ROWS = 256  # enough to rank the fields
+PAIR_FLOATS = 1 << 22  # bounds the memory of a batch of pair contributions
+PAIR_ROWS, PAIR_BATCHES = 512, 8  # bound the time; the heat map needs only a rough estimate
 
 
 def metrics_table(results: dict[str, Any]) -> pd.DataFrame:
@@ -31,9 +35,9 @@ def metrics_table(results: dict[str, Any]) -> pd.DataFrame:
 
 def splits_table(report: dict[str, Any]) -> pd.DataFrame:
     return pd.DataFrame(
-        {"split": split, "rows": described["rows"], "mean label": mean_label(described)}
-        for split, described in report["splits"].items()
-        if described["rows"]
+        {"split": split, "rows": summary["rows"], "mean label": mean_label(summary)}
+        for split, summary in report["splits"].items()
+        if summary["rows"]
     )
 
 
@@ -53,49 +57,51 @@ def fields_table(report: dict[str, Any]) -> pd.DataFrame:
 
 
 def field_importance(model: Model, rows: Rows) -> pd.Series:
-    """How far the logit moves, on average, when a field is shuffled among the rows."""
-    # Every field costs a pass over every slot, so wide rows are fewer.
-    wanted = max(SHUFFLED_CELLS // len(model.schema.fields), 256)
-    rows = take(rows, slice(None, None, max(len(rows["ids"]) // wanted, 1)))
-    base, moved = model.logits(rows), {}
+    """Compute permutation importance: the mean change in the logit when a field is shuffled."""
+    # Every field costs a pass over every slot, so use fewer rows when there are many fields.
+    sample_rows = max(SHUFFLED_CELLS // len(model.schema.fields), MIN_SHUFFLED_ROWS)
+    rows = take(rows, slice(None, None, max(len(rows["ids"]) // sample_rows, 1)))
+    base, importances = model.logits(rows), {}
     for field in model.schema.fields:
-        mixed = shuffled(rows, model.schema.columns([field]))
-        moved[field.name] = float(np.abs(model.logits(mixed) - base).mean())
-    return pd.Series(moved).sort_values(ascending=False)
+        permuted = shuffled(rows, model.schema.columns([field]))
+        importances[field.name] = float(np.abs(model.logits(permuted) - base).mean())
+    return pd.Series(importances).sort_values(ascending=False)
 
 
 def pair_strength(model: Model, rows: Rows) -> pd.DataFrame:
-    """The standard deviation of each field pair's contribution to the logit."""
+    """Compute the standard deviation of each field pair's contribution to the logit."""
     head = model.update_head()
     step = max(PAIR_FLOATS // (head.field_count * len(head.fields) * head.factor_width), 1)
-    starts = range(0, min(len(rows["ids"]), 8 * step, 512), min(step, 512))
+    starts = range(0, min(len(rows["ids"]), PAIR_BATCHES * step, PAIR_ROWS), min(step, PAIR_ROWS))
     batches = (model.gather(take(rows, slice(start, start + starts.step))) for start in starts)
     tensors = (
         Gathered(*(part if part is None else tf.constant(part) for part in batch))
         for batch in batches
     )
-    spread = np.concatenate([contributions(head, batch)["pairs"] for batch in tensors]).std(axis=0)
+    deviations = np.concatenate([contributions(head, batch)["pairs"] for batch in tensors]).std(
+        axis=0
+    )
     names = [field.name for field in model.schema.fields]
-    return pd.DataFrame(spread + np.triu(spread, 1).T, names, names)
+    return pd.DataFrame(deviations + np.triu(deviations, 1).T, names, names)
 
 
 def slices_table(
     config: Config, records: Records, split: str, scored: Predictions, importance: pd.Series
 ) -> pd.DataFrame:
-    """Metrics for the commonest values of the most important fields that have few values."""
-    schema, described = records.schema, records.report["fields"]
+    """Compute metrics for the most common values of important low-cardinality fields."""
+    schema, summary = records.schema, records.report["fields"]
     by_name = {field.name: field for field in schema.fields}
-    named = [name for name in importance.index if described[name]["values"]]
+    named = [name for name in importance.index if summary[name]["values"]]
     fields = [by_name[name] for name in named[:SLICED_FIELDS]]
     slots = [schema.slot_fields.index(schema.fields.index(field)) for field in fields]
     ids = np.concatenate([rows["ids"][:, slots] for rows in records.stream(split)])
     lines = []
     for field, column in zip(fields, ids.T, strict=True):
-        texts = ["", *described[field.name]["values"]]
+        texts = ["", *summary[field.name]["values"]]
         names: dict[int, list[str]] = {}
         kind = field.settings
-        own, _ = kind.look_up_distinct(field, kind.prepare_distinct(pa.array(texts)))
-        for text, row in zip(texts, np.asarray(own)[0] + field.offset, strict=True):
+        local_ids, _ = kind.look_up_distinct(field, kind.prepare_distinct(pa.array(texts)))
+        for text, row in zip(texts, np.asarray(local_ids)[0] + field.offset, strict=True):
             names.setdefault(row, []).append(text or "(missing)")
         counts = pd.Series(column).value_counts()
         for row in counts[counts >= MIN_SLICE_ROWS].index[:SLICES_PER_FIELD]:

@@ -10,7 +10,7 @@ from pipeline.runtime import files
 
 
 def log_epoch(folder: str, epoch: int, entry: dict[str, Any]) -> None:
-    """One whole file per epoch, so that a resumed run repeats no point and a bucket will do."""
+    """Write one event file per epoch, so resuming repeats no point and object storage works."""
     scalars = {f"validation/{name}": value for name, value in entry["validation"].items()}
     scalars |= {"train/loss": entry["loss"], "train/seconds": entry["seconds"]}
     event = tf.compat.v1.Event(wall_time=time.time(), step=epoch)

@@ -1,1 +1,1 @@
-"""Starting TF Serving, and a small server that speaks its protocol."""
+"""`xfm serve`: starts TF Serving, or a built-in server that implements its protocol."""

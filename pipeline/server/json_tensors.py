@@ -1,4 +1,4 @@
-"""TF Serving's JSON rules for `:predict`."""
+"""Convert between JSON and tensors for `:predict`, following TF Serving's rules."""
 
 import base64
 import json
@@ -12,6 +12,7 @@ from pipeline.server.models import RequestError, Servable
 
 
 def predict(servable: Servable, body: bytes) -> bytes:
+    """Answer a request in the row format (`instances`) or the columnar format (`inputs`)."""
     try:
         request = json.loads(body)
     except (ValueError, RecursionError) as error:
@@ -20,13 +21,19 @@ def predict(servable: Servable, body: bytes) -> bytes:
         raise RequestError(
             "The body must be an object with exactly one of 'instances' and 'inputs'"
         )
-    if not isinstance(signature := request.get("signature_name", ""), str):
+    signature = request.get("signature_name", "")
+    if not isinstance(signature, str):
         raise RequestError("'signature_name' key must be a string value")
-    dtypes = servable.inputs_of(signature := signature or "serving_default")
+    signature = signature or "serving_default"
+    dtypes = servable.inputs_of(signature)
     by_row = "instances" in request
-    given = _by_name(request["instances"], dtypes) if by_row else _named(request["inputs"], dtypes)
-    inputs = {name: _tensor(name, given[name], dtype) for name, dtype in dtypes.items()}
-    outputs = {name: _listed(each) for name, each in servable.run(signature, inputs).items()}
+    given = (
+        _rows_to_columns(request["instances"], dtypes)
+        if by_row
+        else _named_inputs(request["inputs"], dtypes)
+    )
+    inputs = {name: _to_array(name, given[name], dtype) for name, dtype in dtypes.items()}
+    outputs = {name: _to_json(each) for name, each in servable.run(signature, inputs).items()}
     if len(outputs) == 1:
         [reply] = outputs.values()
     elif by_row:
@@ -38,27 +45,25 @@ def predict(servable: Servable, body: bytes) -> bytes:
     return json.dumps({"predictions" if by_row else "outputs": reply}).encode()
 
 
-def _is_bytes(value: Any) -> bool:
+def _is_base64(value: Any) -> bool:
     return isinstance(value, dict) and list(value) == ["b64"] and isinstance(value["b64"], str)
 
 
-def _named(value: Any, dtypes: dict[str, tf.DType]) -> dict[str, Any]:
-    """A signature with one input needs no name."""
-    if not isinstance(value, dict) or _is_bytes(value):
+def _named_inputs(value: Any, dtypes: dict[str, tf.DType]) -> dict[str, Any]:
+    """Return the inputs by name. The name is optional if the signature has only one input."""
+    if not isinstance(value, dict) or _is_base64(value):
         if len(dtypes) > 1:
-            raise RequestError(
-                f"a plain value was given, but these are needed by name: {', '.join(dtypes)}"
-            )
+            raise RequestError(f"these inputs are needed by name: {', '.join(dtypes)}")
         return dict.fromkeys(dtypes, value)
     if missing := dtypes.keys() - value.keys():
         raise RequestError(f"Missing named input: {min(missing)}")
     return value
 
 
-def _by_name(instances: Any, dtypes: dict[str, tf.DType]) -> dict[str, list[Any]]:
+def _rows_to_columns(instances: Any, dtypes: dict[str, tf.DType]) -> dict[str, list[Any]]:
     if not (isinstance(instances, list) and instances):
         raise RequestError("'instances' must be a list with at least one element")
-    rows = [_named(instance, dtypes) for instance in instances]
+    rows = [_named_inputs(instance, dtypes) for instance in instances]
     for row in (row for row in rows if len(row) > len(dtypes)):
         raise RequestError(
             f"JSON object: does not have named input: {min(row.keys() - dtypes.keys())}"
@@ -66,17 +71,21 @@ def _by_name(instances: Any, dtypes: dict[str, tf.DType]) -> dict[str, list[Any]
     return {name: [row[name] for row in rows] for name in dtypes}
 
 
-def _tensor(name: str, value: Any, dtype: tf.DType) -> np.ndarray:
+def _to_array(name: str, value: Any, dtype: tf.DType) -> np.ndarray:
     shape, cells = [], [value]
     while cells and isinstance(cells[0], list):
         if any(not isinstance(cell, list) or len(cell) != len(cells[0]) for cell in cells):
             raise RequestError(f"The lists of {name} are not rectangular")
         shape.append(len(cells[0]))
         cells = list(chain.from_iterable(cells))
-    allowed = {str} if dtype == tf.string else {int, float} if dtype.is_floating else {int}
+    allowed: set[type] = {int, float} if dtype.is_floating else {int}
+    if dtype == tf.string:
+        allowed = {str}
     try:
         if not set(map(type, cells)) <= allowed:
-            cells = [cell if type(cell) in allowed else _bytes(cell, dtype) for cell in cells]
+            cells = [
+                cell if type(cell) in allowed else _decode_base64(cell, dtype) for cell in cells
+            ]
         if dtype == tf.string:
             cells = [cell.encode() if isinstance(cell, str) else cell for cell in cells]
         return np.array(cells, dtype.as_numpy_dtype).reshape(shape)
@@ -84,15 +93,15 @@ def _tensor(name: str, value: Any, dtype: tf.DType) -> np.ndarray:
         raise RequestError(f"Failed to process the input {name}: {error}") from None
 
 
-def _bytes(cell: Any, dtype: tf.DType) -> bytes:
-    if not (dtype == tf.string and _is_bytes(cell)):
+def _decode_base64(cell: Any, dtype: tf.DType) -> bytes:
+    if not (dtype == tf.string and _is_base64(cell)):
         raise ValueError(
             f"JSON Value: {json.dumps(cell):.100} is not of expected type: {dtype.name}"
         )
     return base64.b64decode(cell["b64"], validate=True)
 
 
-def _listed(tensor: np.ndarray) -> Any:
+def _to_json(tensor: np.ndarray) -> Any:
     if tensor.dtype == object:
         tensor = np.vectorize(bytes.decode, otypes=[object])(tensor)
     return tensor.tolist()

@@ -1,4 +1,4 @@
-"""`xfm serve`: choosing a server, and starting it."""
+"""Choose between TF Serving, TF Serving in Docker and the built-in server, and start it."""
 
 import os
 import shutil
@@ -22,18 +22,22 @@ def serve(
     builtin: bool = False,
     ports: tuple[int, int] = (REST_PORT, GRPC_PORT),
 ) -> None:
-    """Become TF Serving if it is there. Only in Docker can that be kept to this machine."""
+    """Replace this process with TF Serving if it is available, or else run the built-in server.
+
+    Outside Docker, TF Serving cannot be restricted to localhost, so it requires `public`.
+    """
     if config.source.export:
         _serve_builtin(config, public, ports, lambda _: None)
         return
     run = Run.of(config)
-    run.version()
+    run.version()  # raises if nothing has been published
     pointer.refresh(run)
-    folder, installed = run.folder, shutil.which("tensorflow_model_server")
-    started = partial(server_status.note_port, folder)
+    folder = run.folder
+    installed = shutil.which("tensorflow_model_server")
+    on_start = partial(server_status.note_port, folder)
     if not builtin and installed and public:
         command = ["tensorflow_model_server", *server_flags(folder, ports[1], ports[0])]
-    elif not builtin and files.is_local(folder.path) and _docker_runs():
+    elif not builtin and files.is_local(folder.path) and _docker_is_running():
         if ports != (REST_PORT, GRPC_PORT):
             raise UserError(
                 f"Docker's ports are in {compose_path(folder)}. Edit it, or add --builtin"
@@ -45,22 +49,22 @@ def serve(
             "--public to allow that, or --builtin to stay on localhost"
         )
     else:
-        _serve_builtin(config, public, ports, started)
+        _serve_builtin(config, public, ports, on_start)
         return
-    started(ports[0])
+    on_start(ports[0])
     say("serve", f"{command[0]}: http://localhost:{ports[0]}/v1/models/{config.name}:predict")
     os.execvp(command[0], command)
 
 
 def _serve_builtin(
-    config: Config, public: bool, ports: tuple[int, int], started: Callable[[int], None]
+    config: Config, public: bool, ports: tuple[int, int], on_start: Callable[[int], None]
 ) -> None:
     with library_settings():
         from pipeline.server import builtin
 
-        builtin.serve(config, "0.0.0.0" if public else "127.0.0.1", ports, started)
+        builtin.serve(config, "0.0.0.0" if public else "127.0.0.1", ports, on_start)
 
 
-def _docker_runs() -> bool:
-    asked = shutil.which("docker") and subprocess.run(["docker", "info"], capture_output=True)
-    return bool(asked and asked.returncode == 0)
+def _docker_is_running() -> bool:
+    result = shutil.which("docker") and subprocess.run(["docker", "info"], capture_output=True)
+    return bool(result and result.returncode == 0)

@@ -1,4 +1,4 @@
-"""The loaded versions, under TF Serving's rules for models.config."""
+"""Load and unload model versions according to models.config, as TF Serving does."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -16,15 +16,19 @@ from pipeline.runtime.console import say
 from pipeline.serving.exports import Export
 from pipeline.serving.requests import WARMUP, read_warmup
 
+MAX_ERROR_CHARS = 1000  # TensorFlow's messages are long, and the cause is at the end
+
 
 class RequestError(Exception):
+    """An error to return to the client, with its gRPC status code."""
+
     def __init__(self, message: str, code: StatusCode = StatusCode.INVALID_ARGUMENT) -> None:
         super().__init__(message)
         self.code = code
 
 
 class Servable:
-    """One version. Its Session closes when the last request lets go of it."""
+    """A loaded and warmed-up version. Its Session closes once no request refers to it."""
 
     def __init__(self, name: str, number: int, folder: str) -> None:
         self.number, self.export = number, Export(folder)
@@ -52,9 +56,9 @@ class Servable:
         try:
             return self.export.run(signature, inputs)
         except (ValueError, tf.errors.InvalidArgumentError) as error:
-            raise RequestError(getattr(error, "message", str(error))[-1000:]) from None
+            raise RequestError(getattr(error, "message", str(error))[-MAX_ERROR_CHARS:]) from None
         except tf.errors.OpError as error:
-            raise RequestError(error.message[-1000:], StatusCode.INTERNAL) from None
+            raise RequestError(error.message[-MAX_ERROR_CHARS:], StatusCode.INTERNAL) from None
 
     def metadata(self) -> Any:
         reply = get_model_metadata_pb2.GetModelMetadataResponse(model_spec=self.spec)
@@ -65,11 +69,11 @@ class Servable:
 
 @dataclass
 class LoadedVersions:
-    """Of one model. The dicts are replaced and never changed, so requests need no lock."""
+    """One model's versions. The dicts are copied on write, so requests need no lock."""
 
     loaded: dict[int, Servable] = field(default_factory=dict)
     labels: dict[str, int] = field(default_factory=dict)
-    states: dict[int, tuple[str, str]] = field(default_factory=dict)  # with any error
+    states: dict[int, tuple[str, str]] = field(default_factory=dict)  # (state, error message)
 
     def unload(self, numbers: Iterable[int]) -> None:
         gone = set(numbers)
@@ -78,12 +82,14 @@ class LoadedVersions:
 
 
 class Models:
+    """The server's models, by name."""
+
     def __init__(self) -> None:
         self.by_name: dict[str, LoadedVersions] = {}
         self.config: Any = None  # the last `ModelServerConfig` that was accepted
 
     def accept(self, config: Any) -> None:
-        """A label that moves to a version which is not loaded rejects the whole file."""
+        """Adopt a `ModelServerConfig`, unless it moves a label to a version that is not loaded."""
         for model in config.model_config_list.config:
             known = self.by_name.get(model.name, LoadedVersions())
             for label, number in model.version_labels.items():
@@ -92,7 +98,8 @@ class Models:
                         f"models.config is rejected: it moves the label {label} to version "
                         f"{number} of {model.name}, which is not loaded"
                     )
-        self.config, models = config, config.model_config_list.config
+        self.config = config
+        models = config.model_config_list.config
         self.by_name = {
             model.name: self.by_name.get(model.name, LoadedVersions()) for model in models
         }
@@ -100,13 +107,16 @@ class Models:
             self.by_name[model.name].labels = dict(model.version_labels)
 
     def follow(self) -> None:
-        """Versions that are not wanted go first, unless nothing would be left to answer."""
+        """Load and unload versions to match the config, always keeping one available."""
         for model in self.config.model_config_list.config:
-            versions, wanted = self.by_name[model.name], _wanted(model)
+            versions, wanted = self.by_name[model.name], _wanted_versions(model)
             ready = wanted & versions.loaded.keys()
-            versions.unload(sorted(versions.loaded.keys() - wanted)[: None if ready else -1])
+            # Unload first to save memory, but keep the newest until a replacement is ready.
+            unwanted = sorted(versions.loaded.keys() - wanted)
+            versions.unload(unwanted if ready else unwanted[:-1])
             for number in sorted(wanted - ready, reverse=True):
-                if not versions.states.get(number, ("", ""))[1]:  # a failed load is not tried again
+                _, error = versions.states.get(number, ("", ""))
+                if not error:  # a failed load is not retried
                     self.load(model.name, number, f"{model.base_path}/{number}")
             if wanted & versions.loaded.keys():
                 versions.unload(versions.loaded.keys() - wanted)
@@ -116,7 +126,7 @@ class Models:
         versions.states = versions.states | {number: ("LOADING", "")}
         try:
             versions.loaded = versions.loaded | {number: Servable(name, number, folder)}
-        except Exception as error:  # whatever a damaged export raises, the others keep serving
+        except Exception as error:  # a damaged export must not stop the other versions
             versions.states = versions.states | {number: ("END", str(error) or "failed")}
             say("serve", f"cannot load version {number} of {name}: {error}")
         else:
@@ -124,15 +134,17 @@ class Models:
             say("serve", f"loaded version {number} of {name}")
 
     def find(self, name: str, number: int | None, label: str | None) -> Servable:
+        """Return the version with this label or number, or by default the latest."""
         versions = self.by_name.get(name, LoadedVersions())
         while True:
             labels, loaded = versions.labels, versions.loaded
-            if labels is versions.labels:  # or the label's old version may be gone
+            if labels is versions.labels:  # otherwise a reload came between the two reads
                 break
         if label and label not in labels:
             raise RequestError(f"Unrecognized servable version label: {label}")
         number = labels[label] if label else number
-        if (servable := loaded.get(max(loaded, default=0) if number is None else number)) is None:
+        servable = loaded.get(max(loaded, default=0) if number is None else number)
+        if servable is None:
             asked = f"Latest({name})" if number is None else f"Specific({name}, {number})"
             raise RequestError(f"Servable not found for request: {asked}", StatusCode.NOT_FOUND)
         return servable
@@ -140,9 +152,8 @@ class Models:
     def status(self, name: str, number: int | None, label: str | None) -> Any:
         number = self.find(name, None, label).number if label else number
         states = self.by_name.get(name, LoadedVersions()).states
-        if not (
-            numbers := [each for each in sorted(states, reverse=True) if number in (None, each)]
-        ):
+        numbers = [each for each in sorted(states, reverse=True) if number in (None, each)]
+        if not numbers:
             asked = "any versions" if number is None else f"version {number}"
             raise RequestError(f"Could not find {asked} of model {name}", StatusCode.NOT_FOUND)
         reply = get_model_status_pb2.GetModelStatusResponse()
@@ -153,11 +164,10 @@ class Models:
         return reply
 
 
-def _wanted(model: Any) -> set[int]:
-    policy, names = (
-        model.model_version_policy,
-        filter(str.isdecimal, files.children(model.base_path)),
-    )
+def _wanted_versions(model: Any) -> set[int]:
+    """Return the complete versions on disk that the model's version policy selects."""
+    policy = model.model_version_policy
+    names = filter(str.isdecimal, files.children(model.base_path))
     present = sorted(
         int(n) for n in names if files.exists(f"{model.base_path}/{n}/{EXPORT_MARKER}")
     )

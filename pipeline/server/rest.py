@@ -14,7 +14,11 @@ from pipeline.server.models import Models, RequestError
 PATH = re.compile(
     r"(?i)/v1/models/([^/:]+)(?:/versions/(\d{1,18})|/labels/(\w+))?(/metadata|:\w+)?"
 )
-STATUS = {StatusCode.NOT_FOUND: 404, StatusCode.INTERNAL: 500, StatusCode.RESOURCE_EXHAUSTED: 413}
+HTTP_STATUS = {
+    StatusCode.NOT_FOUND: 404,
+    StatusCode.INTERNAL: 500,
+    StatusCode.RESOURCE_EXHAUSTED: 413,
+}
 
 
 def application(models: Models, max_bytes: int) -> web.Application:
@@ -22,12 +26,12 @@ def application(models: Models, max_bytes: int) -> web.Application:
         try:
             return await _answer(models, request)
         except web.HTTPRequestEntityTooLarge:
-            refusal = RequestError(
+            failure = RequestError(
                 f"the body is over {max_bytes:,} bytes", StatusCode.RESOURCE_EXHAUSTED
             )
         except RequestError as error:
-            refusal = error
-        return web.json_response({"error": str(refusal)}, status=STATUS.get(refusal.code, 400))
+            failure = error
+        return web.json_response({"error": str(failure)}, status=HTTP_STATUS.get(failure.code, 400))
 
     app = web.Application(client_max_size=max_bytes)
     app.router.add_route("*", "/{path:.*}", handle)
@@ -37,18 +41,18 @@ def application(models: Models, max_bytes: int) -> web.Application:
 async def _answer(models: Models, request: web.Request) -> web.Response:
     if not (parts := PATH.fullmatch(request.path)):
         raise RequestError(f"Malformed request: {request.method} {request.path}")
-    asked = parts[1], int(parts[2]) if parts[2] else None, parts[3]
+    model_spec = parts[1], int(parts[2]) if parts[2] else None, parts[3]
     match request.method, (parts[4] or "").lower():
         case "POST", ":predict":
             body = await request.read()
-            reply = await asyncio.to_thread(json_tensors.predict, models.find(*asked), body)
+            reply = await asyncio.to_thread(json_tensors.predict, models.find(*model_spec), body)
             return web.Response(body=reply, content_type="application/json")
         case "GET", "":
-            return web.json_response(_as_json(models.status(*asked)))
+            return web.json_response(_as_json(models.status(*model_spec)))
         case "GET", "/metadata":
-            described = _as_json(models.find(*asked).metadata())
-            del described["metadata"]["signature_def"]["@type"]
-            return web.json_response(described)
+            metadata = _as_json(models.find(*model_spec).metadata())
+            del metadata["metadata"]["signature_def"]["@type"]
+            return web.json_response(metadata)
         case "POST", ":classify" | ":regress":
             raise RequestError(f"the export does not offer {parts[4]}. Use :predict")
     raise RequestError(f"Malformed request: {request.method} {request.path}")

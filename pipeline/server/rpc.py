@@ -13,7 +13,10 @@ from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2
 from pipeline.runtime.threads import THREADS
 from pipeline.server.models import Models, RequestError
 
-VALUES = {tf.float32: "float_val", tf.string: "string_val"}  # the only types that exports have
+VALUE_FIELDS = {
+    tf.float32: "float_val",
+    tf.string: "string_val",
+}  # the only types that exports have
 
 
 def server(models: Models, max_bytes: int) -> grpc.Server:
@@ -21,8 +24,8 @@ def server(models: Models, max_bytes: int) -> grpc.Server:
         def handle(request: Any, context: Any) -> Any:
             try:
                 return answer(request)
-            except RequestError as refusal:
-                context.abort(refusal.code, str(refusal))
+            except RequestError as error:
+                context.abort(error.code, str(error))
 
         return grpc.unary_unary_rpc_method_handler(
             handle, request_type.FromString, lambda reply: reply.SerializeToString()
@@ -34,13 +37,13 @@ def server(models: Models, max_bytes: int) -> grpc.Server:
                 lambda r: _predict(models, r, max_bytes), predict_pb2.PredictRequest
             ),
             "GetModelMetadata": handler(
-                lambda r: models.find(*_asked(r)).metadata(),
+                lambda r: models.find(*_model_spec(r)).metadata(),
                 get_model_metadata_pb2.GetModelMetadataRequest,
             ),
         },
         "ModelService": {
             "GetModelStatus": handler(
-                lambda r: models.status(*_asked(r)), get_model_status_pb2.GetModelStatusRequest
+                lambda r: models.status(*_model_spec(r)), get_model_status_pb2.GetModelStatusRequest
             )
         },
     }
@@ -53,20 +56,22 @@ def server(models: Models, max_bytes: int) -> grpc.Server:
     return grpc.server(ThreadPoolExecutor(2 * THREADS), handlers, options=options)
 
 
-def _asked(request: Any) -> tuple[str, int | None, str | None]:
+def _model_spec(request: Any) -> tuple[str, int | None, str | None]:
     if not (spec := request.model_spec).name:
         raise RequestError("Missing ModelSpec")
     return spec.name, spec.version.value if spec.HasField("version") else None, spec.version_label
 
 
 def _predict(models: Models, request: Any, max_bytes: int) -> Any:
-    servable = models.find(*_asked(request))
-    dtypes = servable.inputs_of(signature := request.model_spec.signature_name or "serving_default")
+    servable = models.find(*_model_spec(request))
+    signature = request.model_spec.signature_name or "serving_default"
+    dtypes = servable.inputs_of(signature)
     if unknown := request.inputs.keys() - dtypes.keys():
         raise RequestError(f"input tensor alias not found in signature: {min(unknown)}")
-    most = max_bytes // 4 // len(dtypes)
+    max_elements = max_bytes // 4 // len(dtypes)  # per input, at 4 bytes each
     inputs = {
-        name: _array(name, proto, dtypes[name], most) for name, proto in request.inputs.items()
+        name: _array(name, proto, dtypes[name], max_elements)
+        for name, proto in request.inputs.items()
     }
     outputs = servable.run(signature, inputs)
     if unknown := set(request.output_filter) - outputs.keys():
@@ -78,18 +83,20 @@ def _predict(models: Models, request: Any, max_bytes: int) -> Any:
         proto.dtype = dtype.as_datatype_enum
         for size in array.shape:
             proto.tensor_shape.dim.add(size=size)
-        getattr(proto, VALUES[dtype]).extend(array.ravel().tolist())
+        getattr(proto, VALUE_FIELDS[dtype]).extend(array.ravel().tolist())
     return reply
 
 
-def _array(name: str, proto: Any, dtype: tf.DType, most: int) -> np.ndarray:
+def _array(name: str, proto: Any, dtype: tf.DType, max_elements: int) -> np.ndarray:
     if proto.dtype != dtype.as_datatype_enum:
         raise RequestError(f"the input {name} must be of the type {dtype.name}")
-    shape, cells = [dim.size for dim in proto.tensor_shape.dim], getattr(proto, VALUES[dtype])
-    if math.prod(shape) == len(cells) and min(shape, default=0) >= 0:  # several times as fast
+    shape = [dim.size for dim in proto.tensor_shape.dim]
+    cells = getattr(proto, VALUE_FIELDS[dtype])
+    if math.prod(shape) == len(cells) and min(shape, default=0) >= 0:  # faster than make_ndarray
         return np.array(cells[:], dtype.as_numpy_dtype).reshape(shape)
     try:
-        if math.prod(shape) > most and not proto.tensor_content:  # a last value stands for the rest
+        # A TensorProto repeats its last value to fill the shape, so a small request can expand.
+        if math.prod(shape) > max_elements and not proto.tensor_content:
             raise ValueError("it is too large")
         return np.asarray(tf.make_ndarray(proto))
     except ValueError as error:

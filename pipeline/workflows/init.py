@@ -49,8 +49,8 @@ def draft_config(
 ) -> str:
     """Return a drafted config as YAML.
 
-    Without `label`, a column named "label" is used. If there is none, the data is treated as
-    implicit feedback: a log of users and items.
+    Without `label`, a column named "label" is used. If there is none, a log of only users and items
+    is treated as implicit feedback.
     """
     draft = Draft(sample_files(pattern, label), objective, implicit, tables)
     return draft.yaml({"workdir": f"runs/{_name_for(pattern)}"}, {"train": pattern})
