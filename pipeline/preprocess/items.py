@@ -1,4 +1,4 @@
-"""The catalogue and the users: each one of the log, with the fields of its last row."""
+"""Collects the log's distinct items and users ("members"), with the fields of their last row."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -18,17 +18,21 @@ from pipeline.preprocess.encoding import encode_table, prepare_fields, with_cros
 from pipeline.preprocess.job import PreprocessJob
 from pipeline.reading.dictionaries import plain_table
 
-KEYS = {"item": "_item", "context": "_group"}  # by side
+KEY_COLUMNS = {"item": "_item", "context": "_group"}  # by side
 
 
 def shard_members(
     shard: shards.Shard, job: PreprocessJob, side: str, cutoffs: shards.Cutoffs | None
 ) -> tuple[pa.Table | None, None]:
-    fields, key, tables = [n for n, kind in job.fields.items() if kind.side == side], KEYS[side], []
+    """Return the shard's items or users. The None is the second result that `each_merged` needs."""
+    fields = [name for name, kind in job.fields.items() if kind.side == side]
+    key = KEY_COLUMNS[side]
+    tables = []
     for table in shards.load(shard) if shard.source == "train" else ():
-        keys, training = table[key].to_numpy(), shards.assign(table, shard, job, cutoffs) == 0
-        _, lasts, places = np.unique(keys[::-1], return_index=True, return_inverse=True)
-        members = table.select([key, f"{key}/text", "_row", *fields]).take(len(keys) - 1 - lasts)
+        keys = table[key].to_numpy()
+        training = shards.assign(table, shard, job, cutoffs) == 0
+        _, from_end, places = np.unique(keys[::-1], return_index=True, return_inverse=True)
+        members = table.select([key, f"{key}/text", "_row", *fields]).take(len(keys) - 1 - from_end)
         members = plain_table(members).rename_columns(["_key", "_name", "_row", *fields])
         members = members.append_column("_count", [np.bincount(places, training[::-1]).astype(int)])
         named = pc.not_equal(pc.utf8_trim_whitespace(members["_name"]), "")
@@ -37,7 +41,7 @@ def shard_members(
 
 
 def merge_members(tables: Iterable[pa.Table | None]) -> pa.Table | None:
-    """One row for each, sorted by its fingerprint."""
+    """Keep each member's last row and sum its counts. The result is sorted by fingerprint."""
     known = [table for table in tables if table is not None and len(table)]
     if not known:
         return None
@@ -48,6 +52,7 @@ def merge_members(tables: Iterable[pa.Table | None]) -> pa.Table | None:
 
 
 def save_members(table: pa.Table | None, job: PreprocessJob, side: str, schema: Schema) -> None:
+    """Encode the items or the users, and write them to the staging folder."""
     if table is None:
         raise UserError(f"no row has a {job.data.item if side == 'item' else job.data.group!r}")
     keys, counts = table["_key"].to_numpy(), table["_count"].to_numpy()
@@ -67,27 +72,32 @@ def listed_in(
     kinds: Mapping[str, FieldKind],
     schema: Schema,
 ) -> Catalogue:
-    """The table's items, and the `known` ones that it lacks, which are no longer listed.
+    """Build a catalogue from a side table. `known` items that it lacks are kept, but unlisted.
 
-    A field that only the log has is missing for an item that the log never had.
+    For an item that never occurred in the log, the fields that come from the log are missing.
     """
-    fields, items = schema.side("item"), pa.table(table[:-1])
-    own = {
+    fields = schema.side("item")
+    items = pa.table(table[:-1])  # without the side table's all-missing last row
+    # Fields that read the item column itself can be computed from the join key.
+    id_fields = {
         field.name: field.settings
         for field in fields
         if not (field.settings.table or field.settings.parts)
         and field.settings.reads == "text"
         and (kinds[field.name].column or field.name).casefold() == (data.item or "").casefold()
     }
-    texts = pa.table(dict.fromkeys(own, items["_key/text"]))
-    for name, prepared in prepare_fields(texts, own).items():
+    texts = pa.table(dict.fromkeys(id_fields, items["_key/text"]))
+    for name, prepared in prepare_fields(texts, id_fields).items():
         items = items.append_column(name, prepared)
-    have = set(items.column_names)
+    available = set(items.column_names)
     crosses = {
-        f.name: f.settings for f in fields if f.settings.parts and set(f.settings.parts) <= have
+        f.name: f.settings
+        for f in fields
+        if f.settings.parts and set(f.settings.parts) <= available
     }
     items = with_crosses(items, crosses, schema.crossed_boundaries)
-    places = known.index_of(keys := items["_key"].to_numpy())
+    keys = items["_key"].to_numpy()
+    places = known.index_of(keys)
     rows = {name: part[places] for name, part in known.rows.items()}
     for field in fields:
         columns = Schema(fields=fields).columns([field])
@@ -95,13 +105,14 @@ def listed_in(
             for name, part in encode_table(items, [field]).items():
                 rows[name][:, columns[name]] = part
             continue
-        first = (np.arange(field.slots) == 0) & (field.settings.reads != "list")
+        # A missing value fills only the first slot, and a missing list fills none.
+        filled_slots = (np.arange(field.slots) == 0) & (field.settings.reads != "list")
         missing = {
-            "ids": field.offset + UNKNOWN * bool(field.settings.parts),
-            "values": first,
+            "ids": field.offset + (UNKNOWN if field.settings.parts else 0),
+            "values": filled_slots,
             "vectors": 0,
         }
         for name, part in rows.items():
             part[np.ix_(places < 0, columns[name])] = missing[name]
     listed = replace(Catalogue.of_keys(keys, rows), names=items["_key/text"].combine_chunks())
-    return listed.added_to(replace(known, listed=known.listed & False))
+    return listed.added_to(replace(known, listed=np.zeros_like(known.listed)))

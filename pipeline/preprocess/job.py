@@ -1,4 +1,4 @@
-"""What every step of preprocessing needs to know."""
+"""The settings that all preprocessing steps share."""
 
 from dataclasses import dataclass
 
@@ -18,10 +18,10 @@ class PreprocessJob:
     inputs: list[InputFile]
     staging: str
     frozen: Schema | None = None
-    learn_all: bool = False  # the held-out rows will be learned in the end
-    grow: bool = False  # new values may join the keys of `frozen`
+    learn_all: bool = False  # the held-out rows will be learned by a refit
+    grow: bool = False  # new values may join the vocabularies of `frozen`
     has_users: bool = False
-    distributed: bool = False  # only then is it worth a survey to cut a text file into chunks
+    distributed: bool = False  # only then is it worth scanning a text file to cut it into chunks
 
     @property
     def scratch(self) -> str:
@@ -29,36 +29,32 @@ class PreprocessJob:
 
     @property
     def shares(self) -> tuple[float, float]:
-        """Of the log's rows, held out for validation and for test."""
+        """The shares of the log's rows that are held out for validation and for test."""
         data = self.data
         return 0 if data.validation else data.split.validation, 0 if data.test else data.split.test
 
     @property
     def admissions(self) -> dict[str, Admission]:
-        """Of the fields whose keys this job chooses."""
+        """The vocabulary limits of each field whose vocabulary this job builds."""
         if self.frozen and not self.grow:
             return {}
         return {name: kind.admission for name, kind in self.fields.items() if kind.admission}
 
     @property
     def columns(self) -> list[Column]:
-        """The fields, and other columns under names that no field can have."""
+        """The columns to spill: the fields, and others under reserved names that start with `_`."""
         data = self.data
+        time_column = (data.time or "") if data.split_by == "time" else ""
         others = [
-            Column(
-                "_time",
-                (data.split_by == "time" and data.time) or "",
-                "time",
-                form=data.time_format,
-            ),
+            *target_columns(data, self.targets.binary),
+            Column("_time", time_column, "time", form=data.time_format),
             Column("_split", data.split.column or "", "text"),
         ]
-        others = target_columns(data, self.targets.binary) + others
         others += [Column(f"_key/{name}", table.key, "text") for name, table in data.tables.items()]
         return [column for column in others if column.source] + columns_of(self.fields_of(None))
 
     def fields_of(self, table: str | None) -> dict[str, FieldKind]:
-        """Those that are read from a side table, or with None, from the log."""
+        """Return the fields that are read from a side table, or from the log if `table` is None."""
         return {
             n: kind for n, kind in self.fields.items() if kind.table == table and not kind.parts
         }
@@ -69,7 +65,7 @@ class PreprocessJob:
 
 
 def target_columns(data: DataConfig, binary: bool) -> list[Column]:
-    """Those that metrics need."""
+    """Return the label, weight, group and item columns, which metrics need."""
     columns = [
         Column("_label", data.label or "", "binary" if binary else "label"),
         Column("_weight", data.weight or "", "weight"),
@@ -80,7 +76,7 @@ def target_columns(data: DataConfig, binary: bool) -> list[Column]:
 
 
 def class_columns(data: DataConfig, binary: bool) -> list[Column]:
-    """A class's spelling, by which bad rows are judged."""
-    return (
-        [Column("_class", data.label, "text")] if data.label and (binary or data.positive) else []
-    )
+    """Return the label column as raw text, which the checks in `rejects` inspect."""
+    if data.label and (binary or data.positive):
+        return [Column("_class", data.label, "text")]
+    return []

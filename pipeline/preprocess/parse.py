@@ -1,4 +1,4 @@
-"""Parsing a chunk once, into a spill file of fingerprints and numbers."""
+"""Parses each chunk once, into spill files of fingerprints and numbers."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,8 +17,11 @@ from pipeline.reading import Block, Chunk, block_readers
 from pipeline.reading.dictionaries import coded, distinct_of, plain
 from pipeline.runtime.threads import THREADS, prefetch_map
 
-FEW_VALUES = 50  # a field with no more than this many keeps their text, for the report
-HOPELESS_ROWS = 1000
+MAX_NAMED_VALUES = 50  # the report lists a field's values only if they are few enough to read
+# A file whose first block has this many bad rows and no good one is misconfigured, so fail early.
+FAIL_FAST_ROWS = 1000
+MAX_FIRST_LINE = 50  # a block that starts by this line is the file's first, allowing for a header
+MAX_LABEL_WEIGHT_PAIRS = 1000  # keeps the Beam element small
 
 # Field -> fingerprint -> text; None where the field has too many values.
 Names = dict[str, dict[int, str] | None]
@@ -32,25 +35,24 @@ class ParsedBlock:
     line: int
     path: str
     rows: int
-    account: rejects.RowCounts
-    grouped: bool  # whether any row names its group
+    row_counts: rejects.RowCounts
+    has_groups: bool  # whether any row has a group
     last_line: int
-    marks: BlockHashes
-    weighings: np.ndarray | None  # some distinct (label, weight); None unless all weights are whole
-    unmatched: dict[str, int]  # rows whose key each side table lacks
+    hashes: BlockHashes
+    label_weights: np.ndarray | None  # see `_label_weight_pairs`
+    unmatched: dict[str, int]  # per side table: rows whose join key it lacks
 
 
 def parse_chunk(
     numbered: tuple[int, Chunk], job: PreprocessJob, tables: object = None
 ) -> tuple[Names, list[ParsedBlock]]:
-    """`tables` is there only to make the runner prepare those first."""
+    """Parse and spill a chunk. `tables` only makes Beam prepare the side tables first."""
     file, chunk = numbered
     readers = block_readers(chunk, job.data, job.columns_to_read)
-    # With fewer files than cores, each file has to keep several busy.
+    # With fewer files than cores, each file is parsed by several threads.
     threads = max(THREADS // sum(each.split == "train" for each in job.inputs), 1)
-    spilled = list(
-        filter(None, prefetch_map(lambda read: _spill(read(), file, job), readers, threads))
-    )
+    results = prefetch_map(lambda read: _spill(read(), file, job), readers, threads)
+    spilled = list(filter(None, results))
     return merge_names([names for _, names in spilled]), [part for part, _ in spilled]
 
 
@@ -61,43 +63,53 @@ def _spill(block: Block, file: int, job: PreprocessJob) -> tuple[ParsedBlock, Na
     line = min([*block.lines[:1].tolist(), *block.rejects])
     name = f"{file:05}-{line:012}"
     listing = f"{job.staging}/rejected/{name}.jsonl"
-    account = rejects.count_rows(block, job.inputs[file].path, job.data, listing)
+    row_counts = rejects.count_rows(block, job.inputs[file].path, job.data, listing)
     table = block.only(block.good).table
-    if not len(table) and account.rejected >= HOPELESS_ROWS and line <= FEW_VALUES:
-        raise UserError(f"none of the first rows can be read: {account.examples[0]}")
+    if not len(table) and row_counts.rejected >= FAIL_FAST_ROWS and line <= MAX_FIRST_LINE:
+        raise UserError(f"none of the first rows can be read: {row_counts.examples[0]}")
     if job.targets.positives_only and job.data.label:
         table = table.filter(pc.greater(plain(table["_label"]), 0))
     prepared, names = _prepare(table, job)
-    path, unmatched, joined = f"{job.scratch}/{name}.arrow", {}, prepared
+    path = f"{job.scratch}/{name}.arrow"
+    joined = prepared
+    unmatched = {}
     for side in job.data.tables:
         joined, unmatched[side] = side_tables.join(
             joined, side, side_tables.read(job.staging, side)
         )
     spill.write(path, joined)
-    grouped = not job.data.group or bool((prepared["_group"].to_numpy() != MISSING).any())
-    counts = len(table), account, grouped
-    last_line = max([*block.lines[-1:].tolist(), *block.rejects])
-    return ParsedBlock(
-        file, line, path, *counts, last_line, hash_block(prepared), _weighings(prepared), unmatched
-    ), names
+    has_groups = not job.data.group or bool((prepared["_group"].to_numpy() != MISSING).any())
+    parsed = ParsedBlock(
+        file=file,
+        line=line,
+        path=path,
+        rows=len(table),
+        row_counts=row_counts,
+        has_groups=has_groups,
+        last_line=max([*block.lines[-1:].tolist(), *block.rejects]),
+        hashes=hash_block(prepared),
+        label_weights=_label_weight_pairs(prepared),
+        unmatched=unmatched,
+    )
+    return parsed, names
 
 
-def _weighings(table: pa.Table) -> np.ndarray | None:
+def _label_weight_pairs(table: pa.Table) -> np.ndarray | None:
+    """Return distinct (label, weight) pairs as complex numbers, if all weights are integers."""
     if "_weight" not in table.column_names or (table["_weight"].to_numpy() % 1).any():
         return None
     pairs = table["_label"].to_numpy() + 1j * table["_weight"].to_numpy()
-    return np.unique(pairs)[:1000]
+    return np.unique(pairs)[:MAX_LABEL_WEIGHT_PAIRS]
 
 
 def _prepare(table: pa.Table, job: PreprocessJob) -> tuple[pa.Table, Names]:
-    """The fields stay coded, and the other columns do not."""
+    """Prepare a block for spilling. Fields, join keys and names stay dictionary-encoded."""
     fields = job.fields_of(None)
-    arrays: dict[str, pa.Array] = {"_label": np.ones(len(table), np.float32)} | prepare_fields(
-        table, fields
-    )
+    arrays: dict[str, pa.Array] = {"_label": np.ones(len(table), np.float32)}  # if there is none
+    arrays |= prepare_fields(table, fields)
     names: Names = {name: None for name, kind in fields.items() if kind.reads == "text"}
     for name in names:
-        if len(cells := distinct_of(table[name])[0]) <= FEW_VALUES:
+        if len(cells := distinct_of(table[name])[0]) <= MAX_NAMED_VALUES:
             names[name] = dict(
                 zip(arrays[name].dictionary.to_pylist(), cells.to_pylist(), strict=True)
             )
@@ -105,7 +117,8 @@ def _prepare(table: pa.Table, job: PreprocessJob) -> tuple[pa.Table, Names]:
         values, indices = distinct_of(table[column.name])
         if column.kind == "text":
             values = pa.array(fingerprint(as_tensor(values)).numpy())
-        values = values if column.kind in ("text", "time") else values.cast("float32")
+        elif column.kind != "time":
+            values = values.cast("float32")
         is_key = column.name.startswith("_key/")
         arrays[column.name] = coded(values, indices) if is_key else values.take(indices)
     if job.data.item:
@@ -121,5 +134,5 @@ def merge_names(many: Iterable[Names]) -> Names:
         for field, values in names.items():
             known = merged.get(field, {})
             both = None if known is None or values is None else values | known
-            merged[field] = both if both is not None and len(both) <= FEW_VALUES else None
+            merged[field] = both if both is not None and len(both) <= MAX_NAMED_VALUES else None
     return merged

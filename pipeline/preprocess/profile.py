@@ -1,4 +1,4 @@
-"""What the training rows look like, in summaries that merge."""
+"""Profiles the training rows of each shard, and merges the profiles."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline.features.profiles import FieldProfile, merge
 from pipeline.preprocess import shards, spill
-from pipeline.preprocess.admission import SortedKeys, spill_runs
+from pipeline.preprocess.admission import SortedKeys, spill_sorted_keys
 from pipeline.preprocess.job import PreprocessJob
 
 Profile = dict[str, FieldProfile]
@@ -15,7 +15,10 @@ Profile = dict[str, FieldProfile]
 def profile_shard(
     shard: shards.Shard, job: PreprocessJob, cutoffs: shards.Cutoffs | None
 ) -> tuple[Profile, list[SortedKeys]]:
-    """Also spills the keys that may get a row. Held-out rows have some: they are learned later."""
+    """Profile a shard, and spill its keys for building the vocabularies.
+
+    The keys of held-out rows are spilled too, because those rows are learned later.
+    """
     profiles: list[Profile] = []
     held_out: list[Profile] = []
     admissions = job.admissions
@@ -35,11 +38,13 @@ def profile_shard(
     profile = merge_profiles(profiles)
     counted = [(name, True, profile[name]) for name in profile if name in admissions]
     counted += [(name, job.learn_all, each) for name, each in merge_profiles(held_out).items()]
-    runs = spill_runs(counted, f"{job.scratch}/keys/{shard.source}.{shard.number}.arrow")
-    whole = (name for name in profile if job.fields[name].admission)
-    return profile | {name: profile[name].sketched() for name in whole}, runs
+    runs = spill_sorted_keys(counted, f"{job.scratch}/keys/{shard.source}.{shard.number}.arrow")
+    with_vocabulary = (name for name in profile if job.fields[name].admission)
+    return profile | {name: profile[name].sketched() for name in with_vocabulary}, runs
 
 
 def merge_profiles(profiles: Iterable[Profile]) -> Profile:
     known = [profile for profile in profiles if profile]
-    return {name: merge([profile[name] for profile in known]) for name in (known or [{}])[0]}
+    if not known:
+        return {}
+    return {name: merge([profile[name] for profile in known]) for name in known[0]}

@@ -1,4 +1,4 @@
-"""Writing one file of records."""
+"""Writes one TFRecord file, and collects statistics of its rows."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,22 +17,22 @@ from pipeline.runtime import files
 
 @dataclass(frozen=True)
 class WrittenFile:
-    """One record file, and the sums that describe its labels."""
+    """The index and the statistics of one record file."""
 
     split: str
     name: str
     index: list[list[int]]  # each block's offset, bytes and rows
     checksum: int
-    sums: np.ndarray  # weighted, of 1, the label, its square, and whether it is positive
+    sums: np.ndarray  # weighted sums of 1, label, label squared, and (label > 0)
     label_range: tuple[float, float]
     binary: bool
-    magnitudes: np.ndarray  # of the labels
-    unknown: np.ndarray  # for each slot, how often it has its field's unknown row
-    schema: str  # the digest of the one that it was written under
+    magnitudes: np.ndarray  # log2 histogram of the labels
+    oov_counts: np.ndarray  # per slot: the rows that have the out-of-vocabulary (OOV) id
+    schema: str  # the digest of the schema that encoded the rows
 
 
 class RecordFile:
-    """The file appears when `stack` closes, unless that is by an error."""
+    """A writer whose file appears atomically when `stack` closes without an error."""
 
     def __init__(
         self, split: str, number: int, job: PreprocessJob, schema: Schema, stack: ExitStack
@@ -43,38 +43,48 @@ class RecordFile:
         self.size = self.checksum = 0
         self.index: list[list[int]] = []
         self.targets: list[Rows] = []
-        self.unwritten: list[Rows] = []
-        unknown_ids = [f.offset + UNKNOWN if f.has_unknown_row else -1 for f in schema.fields]
-        self.unknown_ids = np.array(unknown_ids, np.int32)[schema.slot_fields]
-        self.unknown = np.zeros(len(self.unknown_ids), int)
+        self.pending: list[Rows] = []
+        oov_ids = [f.offset + UNKNOWN if f.has_unknown_row else -1 for f in schema.fields]
+        self.oov_ids = np.array(oov_ids, np.int32)[schema.slot_fields]
+        self.oov_counts = np.zeros(len(self.oov_ids), int)
 
     def add(self, rows: Rows, picks: np.ndarray) -> None:
-        """Write these rows in blocks of one size, however they arrive."""
+        """Buffer the picked rows, and write each block as soon as it is full."""
         size = records.block_rows(self.schema)
-        waiting = sum(len(part["label"]) for part in self.unwritten)
-        *closing, rest = np.split(picks, range(size - waiting, len(picks) + 1, size))
-        for block_picks in closing:
-            self.write(concatenate([*self.unwritten, take(rows, block_picks)]))
-            self.unwritten = []
+        pending_rows = sum(len(part["label"]) for part in self.pending)
+        *full_blocks, rest = np.split(picks, range(size - pending_rows, len(picks) + 1, size))
+        for block_picks in full_blocks:
+            self.write(concatenate([*self.pending, take(rows, block_picks)]))
+            self.pending = []
         if len(rest):
-            self.unwritten.append(take(rows, rest))
+            self.pending.append(take(rows, rest))
 
     def write(self, block: Rows) -> None:
         data = records.serialize(block, self.schema, self.layout)
         self.stream.write(data)
-        if (unknown := block["ids"] == self.unknown_ids).any():
-            self.unknown += unknown.sum(axis=0)
+        is_oov = block["ids"] == self.oov_ids
+        if is_oov.any():
+            self.oov_counts += is_oov.sum(axis=0)
         self.index.append([self.size, len(data), len(block["label"])])
-        self.size, self.checksum = self.size + len(data), google_crc32c.extend(self.checksum, data)
+        self.size += len(data)
+        self.checksum = google_crc32c.extend(self.checksum, data)
         self.targets.append({name: block[name] for name in block.keys() & {"label", "weight"}})
 
     def finish(self) -> WrittenFile:
-        if self.unwritten:
-            self.write(concatenate(self.unwritten))
+        if self.pending:
+            self.write(concatenate(self.pending))
         targets = concatenate(self.targets)
         labels, weights = targets["label"].astype(float), targets.get("weight", 1.0)
         terms = np.stack([np.ones(len(labels)), labels, labels**2, labels > 0])
-        sums, extremes = (terms * weights).sum(axis=1), (labels.min(), labels.max())
-        binary = bool(np.isin(labels, (-1, 0, 1)).all())
-        described = sums, extremes, binary, magnitudes(labels), self.unknown, self.schema.digest
-        return WrittenFile(self.split, self.name, self.index, self.checksum, *described)
+        return WrittenFile(
+            split=self.split,
+            name=self.name,
+            index=self.index,
+            checksum=self.checksum,
+            sums=(terms * weights).sum(axis=1),
+            label_range=(labels.min(), labels.max()),
+            binary=bool(np.isin(labels, (-1, 0, 1)).all()),
+            magnitudes=magnitudes(labels),
+            oov_counts=self.oov_counts,
+            schema=self.schema.digest,
+        )

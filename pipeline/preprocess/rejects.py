@@ -1,4 +1,4 @@
-"""Listing the rows that cannot be read, and judging whether the others can do without them."""
+"""Lists the rows that cannot be read, and checks that dropping them is safe."""
 
 import json
 from collections import Counter
@@ -15,12 +15,17 @@ from pipeline.reading.cells import as_labels, plain_spelling
 from pipeline.reading.dictionaries import distinct_of, plain
 from pipeline.runtime import files
 
-SPELLINGS = 20
+MAX_SPELLINGS = 20  # label spellings kept per block, which keeps the Beam element small
+MAX_EXAMPLES = 3  # bad rows quoted in an error message
+# A malformed line may have another column in the label's position. Its label is trusted only if
+# nearly all such lines have a valid class there.
+MIN_VALID_LABEL_SHARE = 0.9
+CHANCE_DEVIATIONS = 3  # Poisson standard deviations by which a class's bad rows may exceed chance
 
 
 @dataclass
 class RowCounts:
-    """Of one block. A class is 1 if the label is positive, and otherwise 0."""
+    """Counts of one block's good and bad rows. Class 1 is a positive label, and 0 any other."""
 
     source: str
     rows: int
@@ -28,86 +33,90 @@ class RowCounts:
     rejected_lines: int
     examples: list[str]
     by_class: np.ndarray = field(default_factory=lambda: np.zeros((2, 2), int))  # kept, rejected
-    negatives: Counter[str] = field(default_factory=Counter)  # how the label is spelt there
-    strange: Counter[str] = field(default_factory=Counter)  # labels that are of no class
+    negatives: Counter[str] = field(default_factory=Counter)  # spellings of negative labels
+    invalid_labels: Counter[str] = field(default_factory=Counter)  # labels of neither class
 
 
 def count_rows(
     block: Block, source: str, data: DataConfig, listing: str | None = None
 ) -> RowCounts:
-    """Also lists the block's bad rows, in the file `listing`."""
+    """Count a block's rows, and write its bad rows to the file `listing`, if given."""
     rejects = sorted(block.rejects.items())
     if rejects and listing:
         entries = ({"file": source, "line": line, "reason": reason} for line, reason in rejects)
         files.write_bytes(listing, "".join(json.dumps(entry) + "\n" for entry in entries).encode())
-    examples = [f"{source}, line {line}: {reason}" for line, reason in rejects[:3]]
+    examples = [f"{source}, line {line}: {reason}" for line, reason in rejects[:MAX_EXAMPLES]]
     lines = sum(block.spans.get(line, 1) for line in block.rejects)
-    account = RowCounts(source, len(block), len(rejects), lines, examples)
+    counts = RowCounts(source, len(block), len(rejects), lines, examples)
     if "_label" not in block.table.column_names:
-        return account
+        return counts
     labels, bad = plain(block.table["_label"]).to_numpy(), ~block.good
     low, high = data.label_range or (-np.inf, np.inf)
-    known = (labels >= low) & (labels <= high)
-    account.by_class += np.bincount((2 * bad + (labels > 0))[known], minlength=4).reshape(2, 2)
+    in_range = (labels >= low) & (labels <= high)
+    counts.by_class += np.bincount((2 * bad + (labels > 0))[in_range], minlength=4).reshape(2, 2)
     if "_class" in block.table.column_names:
         lost = as_labels(pa.array(block.lost_labels, pa.string()), data)
-        if len(lost) and np.isin(lost, (-1, 0, 1)).mean() > 0.9:  # or else they are other cells
-            account.by_class[1] += np.bincount(lost > 0, minlength=2)
-        account.negatives = _spellings(block.table["_class"], known & (labels <= 0) & ~bad)
-        account.strange = _spellings(block.table["_class"], np.isnan(labels))
-        del account.strange[""]
-    return account
+        if len(lost) and np.isin(lost, (-1, 0, 1)).mean() > MIN_VALID_LABEL_SHARE:
+            counts.by_class[1] += np.bincount(lost > 0, minlength=2)
+        counts.negatives = _spellings(block.table["_class"], in_range & (labels <= 0) & ~bad)
+        counts.invalid_labels = _spellings(block.table["_class"], np.isnan(labels))
+        del counts.invalid_labels[""]
+    return counts
 
 
 def _spellings(cells: pa.ChunkedArray, chosen: np.ndarray) -> Counter[str]:
+    """Count the most frequent spellings among the `chosen` cells."""
     values, indices = distinct_of(cells)
     counts, spellings = np.bincount(indices[chosen]), Counter[str]()
-    commonest = np.argsort(-counts)[:SPELLINGS]
+    commonest = np.argsort(-counts)[:MAX_SPELLINGS]
     for text, count in zip(plain_spelling(values.take(commonest)), counts[commonest], strict=True):
         spellings[text.as_py()] += int(count)
-    return +spellings
+    return +spellings  # drops zero counts
 
 
-def check(accounts: Sequence[RowCounts], name: str, data: DataConfig) -> None:
-    """`name` is the config's key for these files."""
-    rejected, lines = (sum(a.rejected for a in accounts), sum(a.rejected_lines for a in accounts))
-    read = sum(account.rows for account in accounts) + lines - rejected
-    examples = [example for account in accounts for example in account.examples][:3]
+def check(blocks: Sequence[RowCounts], name: str, data: DataConfig) -> None:
+    """Fail if bad rows are too many, or would bias the labels. `name` is the files' config key."""
+    rejected = sum(counts.rejected for counts in blocks)
+    lines = sum(counts.rejected_lines for counts in blocks)
+    read = sum(counts.rows for counts in blocks) + lines - rejected
+    examples = [example for counts in blocks for example in counts.examples][:MAX_EXAMPLES]
     limit = f"data.max_bad_share ({data.max_bad_share:.1%}). The first:\n  " + "\n  ".join(examples)
     if lines > data.max_bad_share * read:
         unit = "rows" if lines == rejected else "lines"
         raise UserError(
             f"{lines:,} of {read:,} {unit} of {name} cannot be read, which is more than {limit}"
         )
-    kept, lost = sum((account.by_class for account in accounts), np.zeros((2, 2), int))
-    # A word that keeps coming back in place of a label may be another spelling of the rare class.
-    strange = sum((account.strange for account in accounts), Counter())
-    lost[kept.argmin()] += sum(count for count in strange.values() if count > 1)
+    kept, lost = sum((counts.by_class for counts in blocks), np.zeros((2, 2), int))
+    # An invalid label that occurs repeatedly may be another spelling of the rare class.
+    invalid_labels = sum((counts.invalid_labels for counts in blocks), Counter())
+    lost[kept.argmin()] += sum(count for count in invalid_labels.values() if count > 1)
     totals = kept + lost
-    by_chance = lost.sum() * totals / max(totals.sum(), 1)
-    for kind, count, total, usual in zip(
-        ("negative", "positive"), lost, totals, by_chance, strict=True
+    expected_counts = lost.sum() * totals / max(totals.sum(), 1)
+    for kind, count, total, expected in zip(
+        ("negative", "positive"), lost, totals, expected_counts, strict=True
     ):
-        if count > max(data.max_bad_share * total, usual + 3 * usual**0.5 + 1):
+        by_chance = expected + CHANCE_DEVIATIONS * expected**0.5 + 1
+        if count > max(data.max_bad_share * total, by_chance):
             raise UserError(
                 f"the bad rows of {name} fall on one class, and would bias every score: {count:,} "
                 f"of {total:,} {kind} rows cannot be read, which is more than {limit}"
             )
-    _check_negatives(accounts, data)
+    _check_negatives(blocks, data)
 
 
-def _check_negatives(accounts: Sequence[RowCounts], data: DataConfig) -> None:
-    """Two spellings of "no" in one file may be a class and "unknown"."""
+def _check_negatives(blocks: Sequence[RowCounts], data: DataConfig) -> None:
+    """Fail if negative labels have several spellings, since one may mean "unknown" instead."""
+    if data.negative:
+        return
     by_file: dict[str, Counter[str]] = {}
-    for account in () if data.negative else accounts:
-        by_file.setdefault("the data" if data.positive else account.source, Counter()).update(
-            account.negatives
-        )
+    for counts in blocks:
+        source = "the data" if data.positive else counts.source
+        by_file.setdefault(source, Counter()).update(counts.negatives)
     for source, spellings in by_file.items():
         found = [text for text, _ in spellings.most_common()]
         if len(found) > 1 and (data.positive or "-1" in found):
             raise UserError(
                 f"{data.label!r} has over two values in {source}: those that are not positive are "
-                f"{', '.join(map(repr, found[:5]))}. Name the ones that mean no, as in "
-                f"`data.negative: {json.dumps(found[:2])}`; a row with any other is then a bad row"
+                f"{', '.join(map(repr, found[:5]))}. List the negative values, as in "
+                f"`data.negative: {json.dumps(found[:2])}`; any other value then makes a bad row"
             )

@@ -1,9 +1,9 @@
-"""A few hashes by which a file's rows are known again, in any format and among other rows.
+"""MinHash sketches that recognize a file's rows in another file, whatever its format.
 
-Only positive rows count, since they differ from day to day even where the same users come in
-the same order. The `ordered` marks are the smallest hashes of windows of consecutive rows,
-which fresh rows do not repeat however few values they have. The `unordered` marks are the
-smallest hashes of single rows, each mixed with how often it occurs; `total` is the sum of all.
+Only positive rows are hashed, since they differ from day to day even if the same users arrive in
+the same order. `ordered` holds the smallest hashes of windows of consecutive rows, which new data
+does not repeat even if it has few distinct values. `unordered` holds the smallest hashes of single
+rows, each mixed with its number of occurrences. `total` is the sum of all row hashes.
 """
 
 from collections.abc import Sequence
@@ -14,13 +14,13 @@ import pyarrow as pa
 
 from pipeline.features.profiles import tally
 from pipeline.preprocess import spill
-from pipeline.preprocess.randomness import MARKING, splitmix64
+from pipeline.preprocess.randomness import ROW_HASHING, splitmix64
 from pipeline.reading.vectors import as_matrix
 from pipeline.runs.ledger import RowHashes
 
-MARKS = 32
-WINDOW_ROWS = 32  # a power of two
-ODD = np.int64(0x2545F4914F6CDD1D)
+SKETCH_HASHES = 32  # few, because the ledger stores a sketch for every input file
+WINDOW_ROWS = 32  # a power of two, because windows are built by doubling
+HASH_MULTIPLIER = np.int64(0x2545F4914F6CDD1D)  # odd, so that multiplying loses no bits
 
 
 @dataclass(frozen=True)
@@ -32,24 +32,24 @@ class BlockHashes:
 
 
 def hash_block(table: pa.Table) -> BlockHashes:
-    """Of rows as they are spilled."""
+    """Sketch the positive rows of a prepared block."""
     positive = np.flatnonzero(table["_label"].to_numpy() > 0)
     rows = np.zeros(len(positive), np.int64)
     for name in sorted(set(table.column_names) - {"_item/text", "_group/text"}):
         values, indices = spill.distinct_of(table[name])
-        rows = rows * ODD + _bits(values)[indices[positive]]
-    rows = windows = splitmix64(rows, MARKING)
+        rows = rows * HASH_MULTIPLIER + _bits(values)[indices[positive]]
+    rows = windows = splitmix64(rows, ROW_HASHING)
     for width in 2 ** np.arange(int(np.log2(WINDOW_ROWS))):
-        windows = splitmix64(windows[:-width] * ODD + windows[width:], MARKING)
-    # A sorted log repeats one row many times over, on any day.
+        windows = splitmix64(windows[:-width] * HASH_MULTIPLIER + windows[width:], ROW_HASHING)
+    # Skip windows of mostly repeated rows: a sorted log has the same ones every day.
     changes = np.cumsum(np.diff(rows, prepend=0) != 0)
     varied = changes[WINDOW_ROWS - 1 :] - changes[: len(windows)] >= WINDOW_ROWS // 2
-    smallest = np.sort(windows[varied])[:MARKS].copy()
-    return BlockHashes(smallest, *tally(rows, np.ones(len(rows)), MARKS), int(rows.sum()))
+    smallest = np.sort(windows[varied])[:SKETCH_HASHES].copy()
+    return BlockHashes(smallest, *tally(rows, np.ones(len(rows)), SKETCH_HASHES), int(rows.sum()))
 
 
 def _bits(values: pa.Array) -> np.ndarray:
-    """An integer for each fingerprint, number or list."""
+    """Map each fingerprint, number, vector or list to an integer."""
     if pa.types.is_fixed_size_list(values.type):
         values = pa.array(as_matrix(values)[:, 0])
     if pa.types.is_large_list(values.type):
@@ -58,15 +58,21 @@ def _bits(values: pa.Array) -> np.ndarray:
     numbers = values.to_numpy()
     if numbers.dtype.kind != "f":
         return numbers
-    return splitmix64(np.nan_to_num(numbers + 0.0, nan=-0.0).view(f"i{numbers.itemsize}"), MARKING)
+    # Adding 0.0 turns -0.0 into 0.0, which frees -0.0 to stand for NaN.
+    return splitmix64(
+        np.nan_to_num(numbers + 0.0, nan=-0.0).view(f"i{numbers.itemsize}"), ROW_HASHING
+    )
 
 
 def merge_hashes(blocks: Sequence[BlockHashes]) -> RowHashes:
+    """Merge the sketches of a file's blocks."""
     if not blocks:
         return RowHashes()
     windows = np.unique(np.concatenate([block.windows for block in blocks]))
     rows = np.concatenate([block.rows for block in blocks])
-    rows, counts = tally(rows, np.concatenate([block.counts for block in blocks]), MARKS)
-    counted = splitmix64(rows + counts, MARKING)
+    rows, counts = tally(rows, np.concatenate([block.counts for block in blocks]), SKETCH_HASHES)
+    counted = splitmix64(rows + counts, ROW_HASHING)
     total = sum(block.total for block in blocks) % 2**63
-    return RowHashes(ordered=windows[:MARKS].tolist(), unordered=counted.tolist(), total=total)
+    return RowHashes(
+        ordered=windows[:SKETCH_HASHES].tolist(), unordered=counted.tolist(), total=total
+    )

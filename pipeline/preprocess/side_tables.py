@@ -1,6 +1,7 @@
-"""Side tables, prepared once and sorted by key. Every worker maps the file, and searches it.
+"""Prepares and joins side tables. Each is sorted by join key, and memory-mapped by workers.
 
-`tables/NAME.arrow` has `_key`, `_key/text` and the table's fields. Its last row is all missing.
+`tables/NAME.arrow` has the columns `_key` and `_key/text`, then the side table's fields. Its last
+row has only missing values, and is used for keys that match no other.
 """
 
 from collections.abc import Mapping
@@ -22,13 +23,13 @@ from pipeline.reading.dictionaries import coded, distinct_of, plain
 from pipeline.runtime import files, listing
 from pipeline.runtime.threads import prefetch_map
 
-LAST_KEY = 2**63 - 1
+SENTINEL_KEY = 2**63 - 1  # sorts after every fingerprint
 
 
 def prepare(
     name: str, data: DataConfig, fields: Mapping[str, FieldKind], folder: str
 ) -> dict[str, Any]:
-    """Write the table into `folder`, and return its part of the data report."""
+    """Write a side table into `folder`, and return its part of the data report."""
     settings, reading = data.tables[name], data.for_table(name)
     fields = {field: kind for field, kind in fields.items() if kind.table == name}
     columns = [Column("_key", settings.key, "text"), *columns_of(fields)]
@@ -40,7 +41,8 @@ def prepare(
 
     def parse(numbered: tuple[int, tuple[str, Any]]) -> tuple[pa.Table, rejects.RowCounts]:
         number, (path, read) = numbered
-        block, listed = read(), f"{folder}/rejected/{name}-{number:05}.jsonl"
+        block = read()
+        listed = f"{folder}/rejected/{name}-{number:05}.jsonl"
         table = prepared(block)
         block.reject(table["_key"].to_numpy() == MISSING, lambda _: f"{settings.key} is missing")
         return table.filter(block.good), rejects.count_rows(block, path, reading, listed)
@@ -50,24 +52,26 @@ def prepare(
     )
     readers = ((c.path, read) for c in chunks for read in block_readers(c, reading, columns))
     parsed = list(prefetch_map(parse, enumerate(readers)))
-    rejects.check(accounts := [account for _, account in parsed], f"data.tables.{name}", reading)
+    row_counts = [counts for _, counts in parsed]
+    rejects.check(row_counts, f"data.tables.{name}", reading)
     if not sum(len(table) for table, _ in parsed):
         raise UserError(f"data.tables.{name} has no rows")
     table = pa.concat_tables(table for table, _ in parsed).sort_by("_key")
-    if len(repeats := np.flatnonzero(np.diff(table["_key"].to_numpy()) == 0)):
+    repeats = np.flatnonzero(np.diff(table["_key"].to_numpy()) == 0)
+    if len(repeats):
         raise UserError(
             f"data.tables.{name} has several rows with the {settings.key} "
-            f"{table['_key/text'][int(repeats[0])].as_py()!r}, and {len(repeats):,} such rows too "
-            "many in all. A key must have one row"
+            f"{table['_key/text'][int(repeats[0])].as_py()!r} ({len(repeats):,} duplicate rows in "
+            "all). Keep one row for each key"
         )
     empty = Block(pa.table({column.source: [""] for column in columns}), np.zeros(1, int))
-    last = prepared(cells.typed(empty, columns, reading)).set_column(0, "_key", [[LAST_KEY]])
+    last = prepared(cells.typed(empty, columns, reading)).set_column(0, "_key", [[SENTINEL_KEY]])
     with (
         files.writing(f"{folder}/tables/{name}.arrow") as stream,
         pa.ipc.new_file(stream, table.schema) as writer,
     ):
         writer.write_table(pa.concat_tables([table, last]).combine_chunks())
-    return {"rows": len(table), "rejected": sum(account.rejected for account in accounts)}
+    return {"rows": len(table), "rejected": sum(counts.rejected for counts in row_counts)}
 
 
 @lru_cache(maxsize=8)
@@ -76,17 +80,18 @@ def read(folder: str, name: str) -> pa.RecordBatch:
 
 
 def find(table: pa.RecordBatch, keys: np.ndarray) -> np.ndarray:
-    """Each fingerprint's row, which is the last if it has none."""
+    """Return each fingerprint's row in the side table, or the last row if there is no match."""
     known, order = table["_key"].to_numpy(), np.argsort(keys)
     rows = np.empty(len(keys), int)
-    rows[order] = np.searchsorted(known, keys[order])  # in order, the search stays in the cache
+    rows[order] = np.searchsorted(known, keys[order])  # sorted queries are cache-friendly
     return np.where(known[rows] == keys, rows, len(known) - 1)
 
 
 def join(rows: pa.Table, name: str, table: pa.RecordBatch) -> tuple[pa.Table, int]:
-    """Prepared rows with the table's fields for `_key/NAME`, and how many found no row there."""
+    """Replace `_key/NAME` with the side table's fields, and count the unmatched rows."""
     keys, indices = distinct_of(rows[f"_key/{name}"])
-    found, rows = find(table, keys.to_numpy()), rows.drop_columns(f"_key/{name}")
+    found = find(table, keys.to_numpy())
+    rows = rows.drop_columns(f"_key/{name}")
     for field in table.schema.names[2:]:
         values, picks = distinct_of(table[field].take(found))
         narrow = picks.astype(np.min_scalar_type(len(values)))

@@ -1,4 +1,4 @@
-"""From a profile to a schema: how many rows and slots each field gets."""
+"""Builds the schema from the profiles: the embedding rows and slots of each field."""
 
 from pipeline.config import limits
 from pipeline.errors import UserError
@@ -18,15 +18,16 @@ def make_schema(profile: Profile, job: PreprocessJob, decided: list[AdmittedRang
     if job.frozen and not decided:
         return job.frozen
     fields = job.frozen.fields if job.frozen else _new_fields(profile, job)
-    owning = {
+    vocabularies = {
         name: {"key_set": key_set, "table_rows": FIRST_OWNED + key_set.admitted}
         | {"settings": job.fields[name]}
         for name, key_set in write_keys(decided, job).items()
     }
-    schema = Schema.of([field.model_copy(update=owning.get(field.name)) for field in fields])
+    schema = Schema.of([field.model_copy(update=vocabularies.get(field.name)) for field in fields])
     if schema.table_rows > limits.TABLE_ROWS:
         raise UserError(
-            f"the fields need {schema.table_rows:,} table rows; the limit is {limits.TABLE_ROWS:,}"
+            f"the fields need {schema.table_rows:,} embedding rows; the limit is "
+            f"{limits.TABLE_ROWS:,}. Lower their max_ids or buckets"
         )
     if len(schema.slot_fields) > limits.SLOTS:
         raise UserError(
@@ -40,7 +41,7 @@ def _new_fields(profile: Profile, job: PreprocessJob) -> list[Field]:
     kinds = job.fields.items()
     fields = [Field(name=name, settings=kind, **kind.size(profile[name])) for name, kind in kinds]
     boundaries = boundaries_of(job.fields, profile)
-    for at, field in enumerate(fields):
+    for index, field in enumerate(fields):
         own = {part: boundaries[part] for part in field.settings.parts if part in boundaries}
-        fields[at] = field.model_copy(update={"crossed_boundaries": own})
+        fields[index] = field.model_copy(update={"crossed_boundaries": own})
     return sorted(fields, key=lambda field: (field.settings.order, bool(field.knots), field.name))

@@ -1,4 +1,4 @@
-"""Arrow files that carry rows from one step to the next."""
+"""Temporary Arrow files that carry rows from one step to the next."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ import pyarrow as pa
 from pipeline.reading import dictionaries
 from pipeline.runtime import files
 
-BATCH_ROWS = 1 << 17
+BATCH_ROWS = 1 << 17  # the unit of reading, so that a slice does not load the whole file
 
 
 def write(path: str, table: pa.Table) -> None:
@@ -17,7 +17,7 @@ def write(path: str, table: pa.Table) -> None:
 
 
 def read(path: str, start: int = 0, stop: int | None = None) -> pa.Table:
-    """Rows `start` to `stop`, reading only the batches that hold them."""
+    """Return rows `start` to `stop`, reading only the batches that hold them."""
     with pa.memory_map(path) if files.is_local(path) else files.open_file(path) as source:
         reader = pa.ipc.open_file(source)
         first = start // BATCH_ROWS
@@ -31,7 +31,7 @@ def read_all(paths: Sequence[str]) -> pa.Table:
 
 
 def distinct_of(column: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
-    """A spilled field's values and each row's index, whether or not it is still coded."""
+    """Return a spilled column's values and each row's index, dictionary-encoded or not."""
     if pa.types.is_dictionary(column.type):
         return dictionaries.distinct_of(column)
     return column.combine_chunks(), np.arange(len(column))

@@ -1,4 +1,4 @@
-"""The preprocess stage: find the records that a config means, or make them."""
+"""The preprocess stage: finds the cached records for a config, or builds them."""
 
 import tempfile
 import time
@@ -31,13 +31,13 @@ from pipeline.runtime.console import say
 
 @dataclass(frozen=True)
 class RecordsSpec:
-    """All that decides what a set of records holds."""
+    """Everything that determines the contents of a set of records."""
 
     config: Config
-    inputs: list[InputFile]  # none if the files are not on this machine
+    inputs: list[InputFile]  # empty if the files are not on this machine
     frozen: Schema | None = None
-    learn_all: bool = False  # held-out rows will be learned in the end, as an update's are
-    grow: bool = False  # new values may join the keys of `frozen`
+    learn_all: bool = False  # held-out rows will be learned by a refit, as in an update
+    grow: bool = False  # new values may join the vocabularies of `frozen`
 
     @property
     def binary(self) -> bool:
@@ -53,6 +53,7 @@ class RecordsSpec:
         return digests.of_tables(self.config)
 
     def key(self, binary: bool) -> str:
+        """Return the cache key of these records, with labels read as binary or not."""
         inputs = [
             (
                 file.split,
@@ -67,16 +68,16 @@ class RecordsSpec:
 
 
 def find_records(spec: RecordsSpec) -> Records | None:
-    """Input files that are not on this machine are taken to be unchanged."""
+    """Return cached records, if any. Inputs that are not on this machine count as unchanged."""
     workdir = Workdir.of(spec.config)
-    candidates = _made_for(spec, workdir)
-    if spec.frozen:  # that schema may be the very one that these files gave by themselves
-        unfrozen = _made_for(replace(spec, frozen=None, grow=False), workdir)
+    candidates = _candidates(spec, workdir)
+    if spec.frozen:  # the frozen schema may have been built from these same files
+        unfrozen = _candidates(replace(spec, frozen=None, grow=False), workdir)
         candidates += [records for records in unfrozen if records.schema == spec.frozen]
-    return next((records for records in candidates if _suit(records, spec)), None)
+    return next((records for records in candidates if _labels_fit(records, spec)), None)
 
 
-def _made_for(spec: RecordsSpec, workdir: Workdir) -> list[Records]:
+def _candidates(spec: RecordsSpec, workdir: Workdir) -> list[Records]:
     if spec.inputs:
         keys = (spec.key(spec.binary), spec.key(not spec.binary))
         return [Records(workdir.records(key)) for key in keys if workdir.has_records(key)]
@@ -86,8 +87,11 @@ def _made_for(spec: RecordsSpec, workdir: Workdir) -> list[Records]:
     return sorted(fitting, key=lambda records: records.source["made"], reverse=True)
 
 
-def _suit(records: Records, spec: RecordsSpec) -> bool:
-    """Records serve every objective, unless the reading of labels made a difference."""
+def _labels_fit(records: Records, spec: RecordsSpec) -> bool:
+    """Return whether the records' labels are valid for the spec's task.
+
+    Records are shared between tasks, unless reading the labels as binary changes the rows.
+    """
     if records.source["binary"] == spec.binary:
         return True
     splits = [split for split in records.report["splits"].values() if split["rows"]]
@@ -97,8 +101,10 @@ def _suit(records: Records, spec: RecordsSpec) -> bool:
 
 def make_records(spec: RecordsSpec, beam_args: Sequence[str] = ()) -> Records:
     """Add a set of records to the workdir. The caller holds the workdir's lock."""
-    config, started = spec.config, time.perf_counter()
-    workdir, key = Workdir.of(config), spec.key(spec.binary)
+    started = time.perf_counter()
+    config = spec.config
+    workdir = Workdir.of(config)
+    key = spec.key(spec.binary)
     files.remove_partial(workdir.path)
     source: dict[str, Any] = {"key": key, "settings": spec.settings, "binary": spec.binary}
     source |= {"patterns": file_patterns(asked_for(config)), "run": config.name, "made": now()}
@@ -115,7 +121,7 @@ def make_records(spec: RecordsSpec, beam_args: Sequence[str] = ()) -> Records:
     finally:
         files.remove(staging)
     records = Records(workdir.records(key))
-    _announce(records, time.perf_counter() - started)
+    _log_summary(records, time.perf_counter() - started)
     return records
 
 
@@ -132,14 +138,14 @@ def write_records(spec: RecordsSpec, folder: str, beam_args: Sequence[str] = ())
     if not (splits and all(arrived.issuperset(names) for names in splits.values())):
         raise UserError(
             f"the records did not reach {spec.config.workdir}. Beam's workers must share its disk "
-            "or bucket"
+            "or object storage"
         )
     return Records(folder)
 
 
 @contextmanager
 def encoded_again(config: Config, inputs: list[InputFile], schema: Schema) -> Iterator[Records]:
-    """Temporary records of these files, split as the config says, under a model's schema."""
+    """Yield temporary records of these files, encoded with a trained model's schema."""
     # The config may have renamed a column, or dropped or changed a field, since that training.
     config = config.model_copy(update={"fields": schema.with_columns(config.fields)})
     with tempfile.TemporaryDirectory() as folder:
@@ -147,13 +153,12 @@ def encoded_again(config: Config, inputs: list[InputFile], schema: Schema) -> It
 
 
 def make_job(spec: RecordsSpec, staging: str) -> PreprocessJob:
+    """Resolve the fields and the data settings, and check them against the frozen schema."""
     config, frozen, inputs = spec.config, spec.frozen, spec.inputs
     fields = config.fields or (frozen.settings if frozen else _fields_from_files(config, inputs))
     known = frozen.settings if frozen else {}
     fields = {
-        name: known[name].model_copy(update=kind.model_dump(exclude_none=True))
-        if name in known and kind.reads == known[name].reads == "vector"
-        else kind.completed(name, partial(_first_cells, name, kind, config.data, inputs))
+        name: _completed(name, kind, known.get(name), config.data, inputs)
         for name, kind in fields.items()
     }
     growing = bool(spec.grow and frozen and frozen.key_sets)
@@ -175,9 +180,18 @@ def make_job(spec: RecordsSpec, staging: str) -> PreprocessJob:
         growing,
         config.has_users,
     )
-    for file in (inputs[0], inputs[-1]):  # the commonest mistakes, before any work
+    for file in (inputs[0], inputs[-1]):  # catch wrong column names before Beam starts
         whole_file(file.path, data, job.columns)
     return job
+
+
+def _completed(
+    name: str, kind: FieldKind, stored: FieldKind | None, data: DataConfig, inputs: list[InputFile]
+) -> FieldKind:
+    """Fill in settings that depend on the data. A frozen vector keeps its stored length."""
+    if stored is not None and kind.reads == stored.reads == "vector":
+        return stored.model_copy(update=kind.model_dump(exclude_none=True))
+    return kind.completed(name, partial(_first_cells, name, kind, data, inputs))
 
 
 def _first_cells(name: str, kind: FieldKind, data: DataConfig, inputs: list[InputFile]) -> pa.Array:
@@ -195,7 +209,9 @@ def _fields_from_files(config: Config, inputs: list[InputFile]) -> dict[str, Fie
 
 
 def _check_splits(records: Records, spec: RecordsSpec) -> None:
-    for split in () if spec.learn_all else ("validation", "test"):
+    if spec.learn_all:
+        return
+    for split in ("validation", "test"):
         if not records.rows(split) and getattr(spec.config.data.split, split):
             raise UserError(
                 f"no row fell into the {split} split: there are too few rows, or too few distinct "
@@ -203,24 +219,27 @@ def _check_splits(records: Records, spec: RecordsSpec) -> None:
             )
 
 
-def _announce(records: Records, seconds: float) -> None:
+def _log_summary(records: Records, seconds: float) -> None:
     rows = records.report["rows"]
     splits = ", ".join(f"{records.rows(split):,} {split}" for split in SPLITS)
     say("preprocess", f"{rows['read']:,} rows in {seconds:.1f} s: {splits}")
     if rows["sampled_out"]:
-        say("preprocess", f"{rows['sampled_out']:,} negative rows left out")
+        say("preprocess", f"{rows['sampled_out']:,} negative rows dropped by downsampling")
     if rows["rejected"]:
         say("preprocess", f"{rows['rejected']:,} bad rows, listed in {records.folder}/rejected")
     for name, table in records.report.get("tables", {}).items():
         lacking = f"lacks the key of {table['unmatched_share']:.1%} of the log's rows"
         bad = f", and has {table['rejected']:,} bad rows" if table["rejected"] else ""
-        say("preprocess", f"the table {name} has {table['rows']:,} rows, {lacking}{bad}")
+        say("preprocess", f"side table {name} has {table['rows']:,} rows, {lacking}{bad}")
     for name, field in records.report["fields"].items():
         if share := field["truncated_share"]:
             cut = f"{share:.2%} of the lists are cut to {field['slots']} values"
             say("preprocess", f"{name}: {cut}")
         if expired := field.get("expired"):
-            say("preprocess", f"{name}: at its max_ids, {expired:,} values give up their rows")
+            say("preprocess", f"{name}: at its max_ids, {expired:,} values were evicted")
         if field["unknown"]:
-            cause = " for lack of room (max_ids)" if field.get("over_budget") else ""
-            say("preprocess", f"{name}: {field['unknown']:,} occurrences are unknown{cause}")
+            cause = " because max_ids was reached" if field.get("over_budget") else ""
+            say(
+                "preprocess",
+                f"{name}: {field['unknown']:,} occurrences are out of vocabulary{cause}",
+            )

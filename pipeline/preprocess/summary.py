@@ -1,4 +1,4 @@
-"""The files that describe finished records: schema, manifest and data report."""
+"""Writes the files that describe finished records: schema, manifest and data report."""
 
 from itertools import chain
 from typing import Any
@@ -33,15 +33,18 @@ def write_summary(
     written = sorted(chain.from_iterable(by_task), key=lambda file: file.name)
     parts = list(chain.from_iterable(parsed))
     if {file.schema for file in written} != {schema.digest}:
-        raise UserError("the Beam runner wrote the records under several schemas. Use another")
+        raise UserError(
+            "the Beam runner wrote the records under several schemas. Use another runner"
+        )
     by_split = {
         split: [file for file in written if file.split == split] for split in records.SPLITS
     }
     splits = {split: _describe_split(split_files) for split, split_files in by_split.items()}
-    rejected = sum(part.account.rejected for part in parts)
-    read = sum(part.account.rows for part in parts)
+    rejected = sum(part.row_counts.rejected for part in parts)
+    read = sum(part.row_counts.rows for part in parts)
     kept = sum(split["rows"] for split in splits.values())
-    unknown = np.bincount(schema.slot_fields, sum(file.unknown for file in by_split["train"]))
+    oov_by_slot = sum(file.oov_counts for file in by_split["train"])
+    oov_by_field = np.bincount(schema.slot_fields, oov_by_slot)
     report: dict[str, Any] = {
         "rows": {
             "read": read,
@@ -54,7 +57,7 @@ def write_summary(
             field.name: _describe_field(field, profile[field.name], names.get(field.name))
             | {"unknown": int(count)}
             | _describe_keys(field, decided)
-            for field, count in zip(schema.fields, unknown, strict=True)
+            for field, count in zip(schema.fields, oov_by_field, strict=True)
         },
         "table_rows": schema.table_rows,
         "slots": len(schema.slot_fields),
@@ -89,16 +92,16 @@ def _describe_inputs(parts: list[ParsedBlock], job: PreprocessJob) -> list[dict[
     return [
         file.model_dump()
         | {
-            "rows": sum(part.account.rows for part in file_parts),
+            "rows": sum(part.row_counts.rows for part in file_parts),
             "last_line": max((part.last_line for part in file_parts), default=file.learned_lines),
-            "marks": merge_hashes([part.marks for part in file_parts]).model_dump(),
+            "marks": merge_hashes([part.hashes for part in file_parts]).model_dump(),
         }
         for file, file_parts in zip(job.inputs, by_file, strict=True)
     ]
 
 
 def _check_keys_exist(profile: Profile, job: PreprocessJob) -> None:
-    """JSON Lines has no header, so a misspelt key shows only as a field that is always missing."""
+    """Fail on an always-missing JSON Lines field: with no header, a typo has no other symptom."""
     if job.frozen or format_of(job.inputs[0].path, job.data.format) != "jsonl":
         return
     for name, field in profile.items():
@@ -113,7 +116,8 @@ def _describe_split(written: list[WrittenFile]) -> dict[str, Any]:
     weight, total, squares, positive = np.sum([file.sums for file in written], axis=0).tolist()
     if not weight:
         raise UserError(f"every {written[0].split} row has the weight 0")
-    mean, powers = total / weight, enumerate(np.sum([file.magnitudes for file in written], axis=0))
+    mean = total / weight
+    powers = enumerate(np.sum([file.magnitudes for file in written], axis=0))
     return {
         "rows": rows,
         "mean_weight": weight / rows,

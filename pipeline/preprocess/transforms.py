@@ -25,39 +25,46 @@ from pipeline.runtime.beam_steps import Flow, SideInput
 
 
 def preprocess(flow: Flow, job: PreprocessJob) -> None:
+    """Add all preprocessing steps to the flow."""
     tables: SideInput | list[Any] = []
     if job.data.tables:
         tables = flow.each(prepare_table, flow.spread(iter, list(job.data.tables)), job)
     names, parsed = flow.each_merged(
         parse.parse_chunk, parse.merge_names, _chunks(flow, job), job, tables
     )
-    numbered, limits = flow.spread(shards.plan_shards, parsed, job), None
+    sharded = flow.spread(shards.plan_shards, parsed, job)
+    time_cutoffs = None
     if job.data.split_by == "time":
-        limits = flow.once(cutoffs.find, flow.each(shards.sample_times, numbered, job), job)
+        times = flow.each(shards.sample_times, sharded, job)
+        time_cutoffs = flow.once(cutoffs.find, times, job)
     if any(kind.parts for kind in job.fields.values()):
-        numbered = _with_crosses(flow, job, parsed, numbered, limits)
-    summed, runs = flow.each_merged(
-        profile.profile_shard, profile.merge_profiles, numbered, job, limits
+        sharded = _with_crosses(flow, job, parsed, sharded, time_cutoffs)
+    merged_profile, sorted_keys = flow.each_merged(
+        profile.profile_shard, profile.merge_profiles, sharded, job, time_cutoffs
     )
     decided: SideInput | list[admission.AdmittedRange] = []
     if job.admissions:
         ranges = flow.each(
-            admission.count_range, flow.spread(admission.plan_ranges, runs, job), job
+            admission.count_range, flow.spread(admission.plan_ranges, sorted_keys, job), job
         )
         decided = flow.each(admission.admit, flow.spread(admission.set_quotas, ranges, job), job)
-    schema = flow.once(sizing.make_schema, summed, job, decided)
-    for side in ["item"] * bool(job.data.item) + ["context"] * job.has_users:
+    schema = flow.once(sizing.make_schema, merged_profile, job, decided)
+    for side, wanted in (("item", job.data.item), ("context", job.has_users)):
+        if not wanted:
+            continue
         members, _ = flow.each_merged(
-            items.shard_members, items.merge_members, numbered, job, side, limits
+            items.shard_members, items.merge_members, sharded, job, side, time_cutoffs
         )
         flow.once(items.save_members, members, job, side, schema)
     if job.data.group and not job.targets.positives_only:
-        scattered = flow.each(write.scatter_groups, numbered, job, limits)
+        scattered = flow.each(write.scatter_groups, sharded, job, time_cutoffs)
         partitions = flow.spread(write.gather_groups, scattered)
         written = flow.each(write.write_partition, partitions, job, schema)
     else:
-        written = flow.each(write.write_shard, numbered, job, schema, limits)
-    flow.once(summary.write_summary, written, job, decided, schema, summed, parsed, names, tables)
+        written = flow.each(write.write_shard, sharded, job, schema, time_cutoffs)
+    flow.once(
+        summary.write_summary, written, job, decided, schema, merged_profile, parsed, names, tables
+    )
 
 
 def _chunks(flow: Flow, job: PreprocessJob) -> PCollection:
@@ -70,17 +77,18 @@ def _with_crosses(
     flow: Flow,
     job: PreprocessJob,
     parsed: SideInput,
-    numbered: PCollection,
-    limits: SideInput | None,
+    sharded: PCollection,
+    time_cutoffs: SideInput | None,
 ) -> PCollection:
-    """Shards whose rows have the crosses, when they are loaded."""
-    numbers, summed = cross.crossed_numbers(job.fields), None
+    """Return shards that add the feature crosses on loading. Numeric parts are profiled first."""
+    numbers = cross.crossed_numbers(job.fields)
+    merged_profile = None
     if numbers and not job.frozen:
-        of_numbers = replace(job, fields=dict(numbers))
-        summed, _ = flow.each_merged(
-            profile.profile_shard, profile.merge_profiles, numbered, of_numbers, limits
+        numeric_job = replace(job, fields=dict(numbers))
+        merged_profile, _ = flow.each_merged(
+            profile.profile_shard, profile.merge_profiles, sharded, numeric_job, time_cutoffs
         )
-    return flow.spread(shards.plan_crossed, parsed, job, summed)
+    return flow.spread(shards.plan_crossed, parsed, job, merged_profile)
 
 
 def prepare_table(name: str, job: PreprocessJob) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Which rows go into which file of records, and in what order."""
+"""Assigns rows to record files, keeping each group's rows together where that is needed."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -14,12 +14,12 @@ from pipeline.features.schema import Schema
 from pipeline.preprocess import shards, spill
 from pipeline.preprocess.encoding import encode_rows
 from pipeline.preprocess.job import PreprocessJob
-from pipeline.preprocess.randomness import MIXING, splitmix64
+from pipeline.preprocess.randomness import SHUFFLING, splitmix64
 from pipeline.preprocess.record_file import RecordFile, WrittenFile
 
-GROUP_ROWS = 1024  # a longer group is stored as several lists
-PARTITION_ROWS = 1 << 19
-CELLS_AT_ONCE = 1 << 22
+GROUP_ROWS = 1024  # a longer group is stored as several lists, which bounds a block's size
+PARTITION_ROWS = 1 << 19  # target rows per partition, which is sorted in memory
+ENCODE_CELLS = 1 << 22  # cells encoded per step, which bounds memory for wide schemas
 
 PartitionKey = tuple[str, int]
 
@@ -27,7 +27,8 @@ PartitionKey = tuple[str, int]
 def write_shard(
     shard: shards.Shard, job: PreprocessJob, schema: Schema, cutoffs: shards.Cutoffs | None
 ) -> list[WrittenFile]:
-    step = CELLS_AT_ONCE // schema.width
+    """Write one record file for each split that has rows in the shard."""
+    step = ENCODE_CELLS // schema.width
     opened: dict[int, RecordFile] = {}
     with ExitStack() as stack:
         for span in shards.load(shard):
@@ -49,7 +50,8 @@ def scatter_groups(
     A group's rows past `GROUP_ROWS` in this shard go to a partition of the shard's own, so no
     partition grows with one huge group.
     """
-    count, spilled = -(-shard.total // PARTITION_ROWS), []
+    count = -(-shard.total // PARTITION_ROWS)
+    spilled = []
     for split, table in shards.by_split(shard, job, cutoffs):
         table, indices = _by_group(table)
         partitions = table["_group"].to_numpy() % count
@@ -63,7 +65,7 @@ def scatter_groups(
 def gather_groups(
     scattered: list[list[tuple[PartitionKey, int]]],
 ) -> Iterable[tuple[PartitionKey, list[int]]]:
-    """Each partition, and the shards that have rows for it."""
+    """Return each partition with the shards that have rows for it."""
     gathered = defaultdict(list)
     for key, shard in chain.from_iterable(scattered):
         gathered[key].append(shard)
@@ -77,13 +79,15 @@ def _path(key: PartitionKey, shard: int, job: PreprocessJob) -> str:
 def write_partition(
     gathered: tuple[PartitionKey, list[int]], job: PreprocessJob, schema: Schema
 ) -> list[WrittenFile]:
-    """No list is cut by the end of a block."""
-    (split, partition), paths = gathered[0], [_path(gathered[0], n, job) for n in gathered[1]]
-    table, indices = _by_group(spill.read_all(paths))
-    list_starts, size = np.flatnonzero(indices % GROUP_ROWS == 0), records.block_rows(schema)
+    """Write a partition's record file. Blocks end only between lists."""
+    key, shard_numbers = gathered
+    split, partition = key
+    table, indices = _by_group(spill.read_all([_path(key, n, job) for n in shard_numbers]))
+    list_starts = np.flatnonzero(indices % GROUP_ROWS == 0)
+    size = records.block_rows(schema)
     _, first_lists = np.unique(list_starts // size, return_index=True)
     bounds = np.append(list_starts[first_lists], len(table))
-    step = max(CELLS_AT_ONCE // (schema.width * size), 1)
+    step = max(ENCODE_CELLS // (schema.width * size), 1)
     with ExitStack() as stack:
         file = RecordFile(split, partition, job, schema, stack)
         for first in range(0, len(bounds) - 1, step):
@@ -95,7 +99,7 @@ def write_partition(
 
 
 def _by_group(table: pa.Table) -> tuple[pa.Table, np.ndarray]:
-    """The table with each group's rows together, in random order, and each row's place there."""
+    """Sort by group and shuffle within groups. Also returns each row's index in its group."""
     groups = table["_group"].to_numpy()
-    order = np.lexsort((splitmix64(table["_row"].to_numpy(), MIXING), groups))
+    order = np.lexsort((splitmix64(table["_row"].to_numpy(), SHUFFLING), groups))
     return table.take(order), np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
