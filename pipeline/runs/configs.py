@@ -1,4 +1,4 @@
-"""Loading a config from wherever it is: a user's file, a run's own copy, or an export."""
+"""Loads a config from a user's file, from a run's own copy, or from an export."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from pipeline.runs.run import Run
 from pipeline.runtime import files
 
 EXPORT_CONFIG = "assets.extra/config.json"
-NO_FILE = "-"
+NO_FILE = "-"  # replaces file paths in an export's config
 
 
 def load_config(path: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
@@ -35,31 +35,35 @@ def load_config(path: str | Path | Mapping[str, Any], overrides: Sequence[str] =
 
 def _settings_of(given: object) -> tuple[Settings, Source]:
     if isinstance(given, str | Path) and ("://" in str(given) or Path(given).is_dir()):
-        return _of_export(folder := files.absolute(str(given))), Source(export=folder)
+        folder = files.absolute(str(given))
+        return _of_export(folder), Source(export=folder)
     settings, source = loading.settings_of(given)
     folder = (source.path or "").removesuffix("/config.yaml")
-    if source.path not in (None, folder) and files.exists(pointer := f"{folder}/model.json"):
-        # A run's own copy spells out what the defaults came to, and still means the defaults.
+    pointer = f"{folder}/model.json"
+    if source.path not in (None, folder) and files.exists(pointer):
+        # A run's own copy holds the resolved defaults. Drop them, so they are derived again.
         entry = Run(RunFolder(folder)).entry(files.read_json(pointer)["id"])
         settings = migrations.config(settings)
         for key in settings.keys() & {"model", "train"}:
-            settings[key] = _as_asked(settings[key], entry.used[key], entry.asked.get(key, {}))
+            settings[key] = _without_derived(
+                settings[key], entry.used[key], entry.asked.get(key, {})
+            )
     return settings, source
 
 
-def _as_asked(given: Settings, used: Settings, asked: Settings) -> Settings:
-    """Without the values that training derived, unless the user has changed them since."""
+def _without_derived(given: Settings, used: Settings, asked: Settings) -> Settings:
+    """Drop the values that training derived, unless the user has changed them since."""
     kept = {}
     for key, value in given.items():
         if isinstance(value, dict) and isinstance(used.get(key), dict):
-            kept[key] = _as_asked(value, used[key], asked.get(key, {}))
+            kept[key] = _without_derived(value, used[key], asked.get(key, {}))
         elif key in asked or value != used.get(key):
             kept[key] = value
     return kept
 
 
 def for_export(config: Config) -> Settings:
-    """The part that an export keeps: how rows are read and scored. It names no file."""
+    """Return the settings that an export keeps: how rows are read and scored, without paths."""
     whole = config.model_dump(exclude_defaults=True)
     data = {key: value for key, value in whole["data"].items() if key != "frozen_schema"}
     data["tables"] = {n: table | {"path": NO_FILE} for n, table in data.get("tables", {}).items()}
@@ -73,7 +77,9 @@ def for_export(config: Config) -> Settings:
 
 def _of_export(folder: str) -> Settings:
     if not files.exists(schema := f"{folder}/assets.extra/schema.json"):
-        raise UserError(f"{folder} is no config, and no export such as WORKDIR/NAME/export/1")
+        raise UserError(
+            f"{folder} is neither a config file nor an export such as WORKDIR/NAME/export/1"
+        )
     fields = {f["name"]: f["settings"] for f in migrations.read(schema, "schema")["fields"]}
     stored = migrations.export_config(f"{folder}/{EXPORT_CONFIG}")
     return stored | {"workdir": folder, "fields": fields}

@@ -1,4 +1,4 @@
-"""Knowing input files by what they hold, without reading an unchanged one again."""
+"""Identifies input files by content digest, with a cache so that unchanged files are not reread."""
 
 import os
 import time
@@ -16,13 +16,15 @@ from pipeline.runs.ledger import InputFile
 from pipeline.runtime import files, listing
 from pipeline.runtime.threads import prefetch_map
 
-LAUNCHER_BYTES = 1 << 32  # reading more takes longer than starting a job to do it
+LAUNCHER_BYTES = 1 << 32  # above this, a Beam job computes digests faster than the launcher
+# Upper bounds on the resolution of file timestamps, with and without fractions of a second.
+FINE_TICK_SECONDS, COARSE_TICK_SECONDS = 0.02, 2.0
 
-Stamp = list[int]
+Stamp = list[int]  # file metadata that changes whenever the content does
 
 
 def input_paths(settings: Settings, missing_ok: bool = False) -> list[tuple[str, str]]:
-    """The (split, path) of each file that a config's `data` names."""
+    """Return the (split, path) of each file that a config's `data` names."""
     inputs = [
         (split, path)
         for split, patterns in file_patterns(settings).items()
@@ -38,27 +40,30 @@ def input_paths(settings: Settings, missing_ok: bool = False) -> list[tuple[str,
 def identify(
     inputs: list[tuple[str, str]], workdir: Workdir, beam_args: Sequence[str] = ()
 ) -> list[InputFile]:
-    """Each (split, path) with its content. Only files that may have changed are read."""
-    known = {}
-    with suppress(OSError, UserError):  # it only saves time
-        known = files.read_json(workdir.contents)
+    """Describe each (split, path) by its content. Only files that may have changed are read."""
+    cached = {}
+    with suppress(OSError, UserError):  # the cache is optional
+        cached = files.read_json(workdir.contents)
     paths = [path for _, path in inputs]
     stamps = dict(zip(paths, prefetch_map(_settled_stamp, paths), strict=True))
-    seen = {path: known[path] for path in paths if path in known and known[path][0] == stamps[path]}
-    unknown = [path for path in stamps if path not in seen]
-    for path, (size, content) in zip(unknown, _digests(unknown, workdir, beam_args), strict=True):
+    # A cache entry is [stamp, content digest, size].
+    seen = {
+        path: cached[path] for path in paths if path in cached and cached[path][0] == stamps[path]
+    }
+    stale = [path for path in stamps if path not in seen]
+    for path, (size, content) in zip(stale, _digests(stale, workdir, beam_args), strict=True):
         if _stamp(path) != stamps[path]:
             raise still_written(path)
         seen[path] = [stamps[path], content, size]
-    if any(known.get(path) != entry for path, entry in seen.items()):
+    if any(cached.get(path) != entry for path, entry in seen.items()):
         with suppress(UserError):
-            files.write_json(workdir.contents, known | seen)
+            files.write_json(workdir.contents, cached | seen)
     return [
         located(split, path, workdir).model_copy(
             update={
                 "content": seen[path][1],
                 "size": seen[path][2],
-                "surroundings": _surroundings(path),
+                "surroundings": _context_digest(path),
             }
         )
         for split, path in inputs
@@ -84,14 +89,15 @@ def _digests(paths: list[str], workdir: Workdir, beam_args: Sequence[str]) -> It
 
 
 def of_tables(config: Config) -> str | None:
-    """A digest of what the side tables hold. None if there are none on this machine."""
+    """Return a digest of the side tables' content, or None if none is on this machine."""
     tables = config.data.tables.items()
     paths = [(name, path) for name, table in tables for path in listing.expand(table.path, True)]
     found = identify(paths, Workdir.of(config)) if paths else []
     return files.digest([(f.split, f.content, f.surroundings) for f in found]) if found else None
 
 
-def _surroundings(path: str) -> str | None:
+def _context_digest(path: str) -> str | None:
+    """Return a digest of a file's side files and partition folder values, if it has any."""
     sides = {
         k: xxhash.xxh3_64_hexdigest(files.mapped(v)) for k, v in listing.side_files(path).items()
     }
@@ -110,7 +116,7 @@ def still_written(path: str) -> UserError:
 
 
 def _stamp(path: str) -> Stamp:
-    """Changes whenever the bytes do. It begins with a time that no program can set back."""
+    """Return the file's stamp. Its first element is a time that programs cannot set back."""
     if files.is_local(path):
         status = os.stat(path)
         return [status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino]
@@ -119,8 +125,9 @@ def _stamp(path: str) -> Stamp:
 
 
 def _settled_stamp(path: str) -> Stamp:
-    """Taken once the file system's clock has ticked: two writes in one tick get one time."""
+    """Return the stamp after the file system's clock has ticked, so a later write changes it."""
     changed = _stamp(path)[0]
-    tick = 0.02 if changed % 10**9 else 2.0
-    time.sleep(min(max(tick - (time.time_ns() - changed) / 1e9, 0), tick))
+    tick = FINE_TICK_SECONDS if changed % 10**9 else COARSE_TICK_SECONDS
+    age = (time.time_ns() - changed) / 1e9
+    time.sleep(min(max(tick - age, 0), tick))
     return _stamp(path)

@@ -1,8 +1,8 @@
-"""Where everything in a workdir is.
+"""The paths inside a workdir.
 
-records.d/KEY/          one set of records; never changed once it is there
-records.d/contents.json what each input file held when it was last read
-records                 a link to the set that was last asked for
+records.d/KEY/          one set of records; immutable
+records.d/contents.json a cache of the input files' digests
+records                 a link to the most recently requested set
 NAME/
     ledger/versions.json    the exports, and which one is served
     ledger/ID.json          an entry for each training
@@ -19,7 +19,8 @@ from pipeline.config import Config
 from pipeline.errors import UserError
 from pipeline.runtime import files
 
-RECORDS_MARKER = "manifest.json"  # each is written last, and says that its folder is whole
+# A marker file is written last, so its presence means that the folder is complete.
+RECORDS_MARKER = "manifest.json"
 TRAINING_MARKER = "trained.json"
 EXPORT_MARKER = "saved_model.pb"
 
@@ -55,7 +56,10 @@ class Workdir:
         return [name for name in names if name.isalnum() and self.has_records(name)]
 
     def unlink_latest_copy(self) -> None:
-        """A tool that follows links, copying the workdir, leaves a folder in the link's place."""
+        """Remove a real folder at the `records` link's path, first saving its records if needed.
+
+        Copying a workdir with a tool that follows links leaves such a folder.
+        """
         folder = self.latest_records
         if files.is_link(folder) or not files.exists(folder):
             return
@@ -126,7 +130,7 @@ class RunFolder:
         return files.exists(f"{self.export(number)}/{EXPORT_MARKER}")
 
     def export_numbers(self) -> list[int]:
-        """Of every numbered folder, whole or not."""
+        """Return the numbers of all export folders, including incomplete ones."""
         return sorted(int(name) for name in files.children(self.exports) if name.isdecimal())
 
     @property
@@ -134,7 +138,7 @@ class RunFolder:
         return f"{self.path}/serving"
 
     def copy_of(self, name: str) -> str:
-        """Where people find one of a training's files."""
+        """Return the path of the user-facing copy of one of a training's files."""
         return f"{self.path}/{name}"
 
     @property

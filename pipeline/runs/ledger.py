@@ -17,7 +17,7 @@ def now() -> str:
 
 
 class RowHashes(BaseModel):
-    """They identify a file's rows in another file. See `preprocess/row_hashes.py`."""
+    """A sketch that recognizes a file's rows in another file. See `preprocess/row_hashes.py`."""
 
     ordered: list[int] = []
     unordered: list[int] = []
@@ -25,14 +25,16 @@ class RowHashes(BaseModel):
 
 
 class InputFile(BaseModel):
+    """An input file, identified by its content."""
+
     split: str
     path: str
-    from_workdir: str | None = None  # the path, in a form that survives moving the project
+    from_workdir: str | None = None  # relative path, which survives moving the project
     content: str | None = None  # a digest of the decompressed bytes
     size: int = 0  # of those bytes
-    surroundings: str | None = None  # a digest of its side files and its folders' columns
+    surroundings: str | None = None  # a digest of its side files and partition folder values
     learned_lines: int = 0  # lines at its start that an earlier training has learned
-    last_line: int | None = None  # the next three are known once it has been parsed
+    last_line: int | None = None  # this and the next two are set once the file is parsed
     rows: int | None = None
     marks: RowHashes = RowHashes()
 
@@ -46,7 +48,7 @@ class FieldSummary(BaseModel):
 
 
 class DataSummary(BaseModel):
-    """What later updates are checked against."""
+    """Statistics of a training's data, against which later updates are validated."""
 
     rows: int
     binary: bool
@@ -56,12 +58,12 @@ class DataSummary(BaseModel):
 
 
 class ModelSummary(BaseModel):
-    """How a model did on rows that it had not learned."""
+    """A model's results on rows that it had not learned."""
 
     metrics: dict[str, Any]
     correlation: float  # of its scores with the labels
     correlation_error: float
-    known_shares: dict[str, float]  # of each field's values
+    known_shares: dict[str, float]  # per field: the share of values seen in training
 
 
 class Entry(BaseModel):
@@ -75,12 +77,12 @@ class Entry(BaseModel):
     inherited: list[InputFile] = []  # learned by the other run that this one continues
     records: str | None = None  # a key in the workdir
     asked: Settings  # the keys that the user set
-    used: Settings = {}  # every key, with the values that training really had
+    used: Settings = {}  # every key, with defaults resolved
     data: DataSummary | None = None
-    before: ModelSummary | None = None  # the parent on this entry's rows
-    held_out: ModelSummary | None = None  # a first training on the last rows that it learned
+    before: ModelSummary | None = None  # the parent's results on this entry's rows
+    held_out: ModelSummary | None = None  # the baseline: a first training on its held-out rows
     metrics: dict[str, Any] | None = None
-    faults: dict[str, str] = {}  # the checks that it failed, each with its reason
+    faults: dict[str, str] = {}  # failed data validation checks, each with its reason
 
     @property
     def training_files(self) -> list[InputFile]:
@@ -88,35 +90,39 @@ class Entry(BaseModel):
 
 
 class Version(BaseModel):
+    """A numbered export of one training."""
+
     number: int
     entry: str
     export: Settings  # the config's `export` section
     published: str | None = None  # None until it has been served
     previous: int | None = None  # what was served before it
-    withdrawn: bool = False
+    withdrawn: bool = False  # rolled back
     pruned: bool = False
 
 
 class ServerListing(BaseModel):
-    """What xfm last put into models.config, so that a user's edits can be told from it."""
+    """What xfm last wrote to models.config, kept to tell a user's edits apart."""
 
     versions: list[int] = []
     base_path: str = ""
 
 
 class Versions(BaseModel):
+    """The contents of `versions.json`: all versions, and which one is served."""
+
     version: int = VERSION
     served: int | None = None
     versions: list[Version] = []
     last_number: int = 0
     written: ServerListing = ServerListing()
-    config_file: str | None = None  # whose run this is, relative to the run's folder
+    config_file: str | None = None  # the config that owns this run, relative to the run's folder
 
     def find(self, number: int | None) -> Version | None:
         return next((version for version in self.versions if version.number == number), None)
 
     def back_from(self, number: int | None) -> Iterator[Version]:
-        """That version, the one that it replaced, and so on."""
+        """Yield that version, the one that it replaced, and so on."""
         while version := self.find(number):
             yield version
             number = version.previous

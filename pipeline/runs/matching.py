@@ -1,4 +1,4 @@
-"""Whether a config means the model that its run serves."""
+"""Matches a config against the trainings in its run's ledger."""
 
 from pipeline.config import Config
 from pipeline.config.settings import asked_for, data_settings, file_patterns, model_settings
@@ -8,7 +8,10 @@ from pipeline.runs.run import Run
 
 
 def entry_of(run: Run, config: Config) -> Entry:
-    """The served model, unless only another was trained with the config's settings."""
+    """Return the training that has the config's settings, preferring the served one.
+
+    If none has them, return the run's current model.
+    """
     asked = asked_for(config)
     if run.has_updates and has_served_settings(run, config):
         return run.model_entry()
@@ -20,7 +23,11 @@ def entry_of(run: Run, config: Config) -> Entry:
 
 
 def has_served_settings(run: Run, config: Config) -> bool:
-    """Whether the config reads data as the first training did, and fits as it or the last did."""
+    """Return whether the config matches the served model.
+
+    Its data settings must be those of the first training, and its model settings those of the first
+    training or of the latest update.
+    """
     lineage, asked = run.lineage(run.served_entry), asked_for(config)
     fitted = [model_settings(entry.asked) for entry in (lineage[0], lineage[-1])]
     return (
@@ -29,13 +36,13 @@ def has_served_settings(run: Run, config: Config) -> bool:
 
 
 def names_first_files(run: Run, config: Config) -> bool:
-    """Whether the config's paths are written as they were for the first training."""
+    """Return whether the config has the same file patterns as the first training."""
     first = file_patterns(run.lineage(run.served_entry)[0].asked)
     return not first["train"] or first == file_patterns(asked_for(config))
 
 
 def brings_nothing_new(run: Run, config: Config) -> bool:
-    """Whether its files, as far as they still exist, are the first training's or later updates'."""
+    """Return whether the served model was built from all of the config's files that still exist."""
     lineage = run.lineage(run.served_entry)
     paths = digests.input_paths(asked_for(config), missing_ok=True)
     present = digests.identify(paths, run.folder.workdir)

@@ -1,4 +1,4 @@
-"""Which files of an update are new to the served model."""
+"""Finds the input files of an update that the served model has not learned."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -12,38 +12,40 @@ from pipeline.runs.run import Run
 from pipeline.runtime import files
 from pipeline.runtime.console import say
 
-# A day that failed one of these is broken in itself, and stays so among other days.
-LASTING_FAULTS = {"label", "fields", "scores"}
-MIN_MARKS = 8
+# Logs that failed one of these checks are bad in themselves, so later updates skip them too.
+PERMANENT_FAULTS = {"label", "fields", "scores"}
+MIN_HASHES = 8  # a smaller sketch could match by chance
+MIN_SHARED_WINDOWS = 2  # new data practically never repeats a window of consecutive rows
+MIN_SHARED_ROW_SHARE = 0.75  # single rows do recur from day to day, so most must match
 
 
 def find(
     run: Run, parent: Entry, config: Config, force: bool, beam_args: Sequence[str]
 ) -> list[InputFile]:
-    """The config's files, less those that `parent` has learned or that were turned away."""
+    """Return the config's files, except those that were learned, withheld or rolled back."""
     inputs = digests.identify(digests.input_paths(asked_for(config)), run.folder.workdir, beam_args)
     learned = run.learned(parent)
-    owners = {file.content: entry for entry, file in learned if file.rows != 0}
+    learned_by = {file.content: entry for entry, file in learned if file.rows != 0}
     empty = [(entry, file) for entry, file in learned if file.rows == 0]
     new: dict[str | None, InputFile] = {}
     skipped: dict[str, list[str]] = {}
     for file in (file for file in inputs if file.split == "train"):
-        # All files with no rows hold the same, and yet today's is not yesterday's.
+        # All empty files have the same content, so they are told apart by path.
         same = (e for e, old in empty if old.content == file.content and old.has_path_of(file))
-        if owner := owners.get(file.content) or next(same, None):
+        if owner := learned_by.get(file.content) or next(same, None):
             skipped.setdefault(f"already learned by {run.name_of(owner)}", []).append(file.path)
         elif first := new.get(file.content):
             skipped.setdefault(f"the same as {first.path}", []).append(file.path)
         else:
             new[file.content] = file
-    passed = [file for _, file in learned]
-    for entry, reason in _turned_away(run, parent, config):
-        passed += entry.training_files
-        again = [old.content for old in entry.training_files if old.content in new]
-        if not again or _has_correction(entry, new.values()):
+    processed = [file for _, file in learned]
+    for entry, reason in _rejected_updates(run, parent, config):
+        processed += entry.training_files
+        repeated = [old.content for old in entry.training_files if old.content in new]
+        if not repeated or _has_correction(entry, new.values()):
             continue
-        if len(again) < len(new):
-            skipped.setdefault(reason, []).extend(new.pop(content).path for content in again)
+        if len(repeated) < len(new):
+            skipped.setdefault(reason, []).extend(new.pop(content).path for content in repeated)
         elif run.withdrawn_version(entry) and not force:
             raise UserError(
                 f"nothing was learned: these logs are {reason}. Correct them, or add --force to "
@@ -51,36 +53,39 @@ def find(
             )
     for reason, paths in skipped.items():
         say("update", f"skipping {_listed(paths)}: {reason}")
-    fresh = [_with_learned_lines(file, passed) for file in new.values()]
-    return fresh and fresh + [file for file in inputs if file.split != "train"]
+    fresh = [_with_learned_lines(file, processed) for file in new.values()]
+    if not fresh:
+        return []
+    return fresh + [file for file in inputs if file.split != "train"]
 
 
-def _turned_away(run: Run, parent: Entry, config: Config) -> list[tuple[Entry, str]]:
-    """Updates that left the parent's line and were rolled back, or withheld for their data.
+def _rejected_updates(run: Run, parent: Entry, config: Config) -> list[tuple[Entry, str]]:
+    """Return the updates off the parent's lineage that were rolled back or withheld, and why.
 
-    Of several that were rolled back together, only the first is to blame.
+    Of several updates that were rolled back together, only the first is returned.
     """
-    line, turned_away = {entry.id for entry in run.lineage(parent)}, []
+    lineage = {entry.id for entry in run.lineage(parent)}
+    rejected = []
     for entry in run.entries():
-        if entry.parent not in line or entry.id in line:
+        if entry.parent not in lineage or entry.id in lineage:
             continue
         same_settings = model_settings(entry.asked) == model_settings(asked_for(config))
         if run.withdrawn_version(entry) and same_settings:
-            turned_away.append((entry, f"those of {run.name_of(entry)}, which was rolled back"))
-        elif faults := LASTING_FAULTS & entry.faults.keys():
-            turned_away.append((entry, f"withheld before, since {entry.faults[min(faults)]}"))
-    return turned_away
+            rejected.append((entry, f"those of {run.name_of(entry)}, which was rolled back"))
+        elif faults := PERMANENT_FAULTS & entry.faults.keys():
+            rejected.append((entry, f"withheld before, since {entry.faults[min(faults)]}"))
+    return rejected
 
 
 def _has_correction(entry: Entry, new: Collection[InputFile]) -> bool:
-    """Whether one of the entry's files has been rewritten. The others then get another chance."""
+    """Return whether one of the entry's files was rewritten, in which case all are retried."""
     pairs = ((old, file) for old in entry.training_files for file in new)
     return any(old.has_path_of(file) and old.content != file.content for old, file in pairs)
 
 
-def _with_learned_lines(file: InputFile, passed: list[InputFile]) -> InputFile:
-    """Of a file that has grown since it was learned or turned away, only the new lines count."""
-    shorter = {(old.size, old.content): old.last_line for old in passed if old.rows != 0}
+def _with_learned_lines(file: InputFile, processed: list[InputFile]) -> InputFile:
+    """Set `learned_lines` if the file is an already processed one with lines appended."""
+    shorter = {(old.size, old.content): old.last_line for old in processed if old.rows != 0}
     sizes = {size for size, _ in shorter if size < file.size}
     prefixes = files.prefix_digests(file.path, sizes)
     if lines := max((shorter.get(prefix) or 0 for prefix in prefixes), default=0):
@@ -89,7 +94,7 @@ def _with_learned_lines(file: InputFile, passed: list[InputFile]) -> InputFile:
 
 
 def has_same_rows(entry: Entry, parsed: list[InputFile]) -> bool:
-    """Whether the files are the entry's in another format."""
+    """Return whether the files hold the same rows as the entry's, in any format."""
     ours, theirs = (
         [(file.rows, file.marks.total) for file in each if file.split == "train"]
         for each in (parsed, entry.inputs)
@@ -100,57 +105,59 @@ def has_same_rows(entry: Entry, parsed: list[InputFile]) -> bool:
 def check_rows_are_new(run: Run, parent: Entry, parsed: list[InputFile]) -> None:
     """Refuse a file that holds rows of a learned one: an edited, joined or re-sorted copy."""
     learned = [(f"which {run.name_of(entry)} learned", file) for entry, file in run.learned(parent)]
-    known = _Known()
-    for whose, file in learned:
-        known.add(file, whose)
+    known = _SketchIndex()
+    for origin, file in learned:
+        known.add(file, origin)
     for file in (file for file in parsed if file.split == "train"):
         earlier = [
-            (whose, old) for whose, old in learned if old.has_path_of(file) and old.rows != 0
+            (origin, old) for origin, old in learned if old.has_path_of(file) and old.rows != 0
         ]
-        if holder := known.sharing_rows_with(file):
-            raise _counting_twice(f"{file.path} holds rows of {holder}")
+        if match := known.sharing_rows_with(file):
+            raise _duplicate_rows_error(f"{file.path} holds rows of {match}")
         if earlier and not file.learned_lines:
-            whose, old = earlier[-1]
+            origin, old = earlier[-1]
             if not _comparable(old.marks):
                 doubt = "has changed" if old.content else "was touched or copied since"
-                raise _counting_twice(f"{file.path}, {whose}, {doubt} and may hold the same rows")
+                raise _duplicate_rows_error(
+                    f"{file.path}, {origin}, {doubt} and may hold the same rows"
+                )
             say("update", f"{file.path} was learned before, but now holds other rows")
         known.add(file, "which is also given")
 
 
-def _counting_twice(problem: str) -> UserError:
+def _duplicate_rows_error(problem: str) -> UserError:
     return UserError(
-        f"nothing was learned: {problem}. They would count twice, and be among the held-out rows "
-        "too. Leave the file out, roll back to before it, or add --force"
+        f"nothing was learned: {problem}. Those rows would be learned twice, and would leak into "
+        "the held-out rows. Leave the file out, roll back to before it, or add --force"
     )
 
 
 def _comparable(marks: RowHashes) -> bool:
-    return max(len(marks.ordered), len(marks.unordered)) >= MIN_MARKS
+    return max(len(marks.ordered), len(marks.unordered)) >= MIN_HASHES
 
 
-class _Known:
-    """Files, found by their marks."""
+class _SketchIndex:
+    """An inverted index from row hashes to the files that have them."""
 
     def __init__(self) -> None:
         self.files: list[tuple[str, RowHashes]] = []
-        self.holders: dict[int, list[int]] = {}
+        self.by_hash: dict[int, list[int]] = {}
 
-    def add(self, file: InputFile, whose: str) -> None:
-        for mark in file.marks.ordered + file.marks.unordered:
-            self.holders.setdefault(mark, []).append(len(self.files))
-        self.files.append((f"{file.path}, {whose}", file.marks))
+    def add(self, file: InputFile, origin: str) -> None:
+        for row_hash in file.marks.ordered + file.marks.unordered:
+            self.by_hash.setdefault(row_hash, []).append(len(self.files))
+        self.files.append((f"{file.path}, {origin}", file.marks))
 
     def sharing_rows_with(self, file: InputFile) -> str | None:
+        """Return the description of an indexed file that shares rows with `file`, if any."""
         ordered, unordered = (
-            Counter(holder for mark in marks for holder in self.holders.get(mark, ()))
+            Counter(match for row_hash in marks for match in self.by_hash.get(row_hash, ()))
             for marks in (file.marks.ordered, file.marks.unordered)
         )
-        for holder in ordered | unordered:
-            name, marks = self.files[holder]
-            # Single rows do recur from day to day, so most of those have to match.
-            most = max(0.75 * len(marks.unordered), MIN_MARKS)
-            if ordered[holder] >= 2 or unordered[holder] >= most:
+        for match in ordered | unordered:
+            name, marks = self.files[match]
+            min_shared_rows = max(MIN_SHARED_ROW_SHARE * len(marks.unordered), MIN_HASHES)
+            if ordered[match] >= MIN_SHARED_WINDOWS or unordered[match] >= min_shared_rows:
                 return name
         return None
 

@@ -1,4 +1,4 @@
-"""The only code that changes which version is served: publishing, and rolling back."""
+"""Publishes, routes and rolls back. No other module changes which version is served."""
 
 import time
 from collections.abc import Mapping
@@ -16,14 +16,14 @@ from pipeline.runtime.console import say
 
 REQUESTS = "assets.extra/requests"  # in an export
 RESULTS = ("metrics.json", "report.html")
-SEEN_AFTER_SECONDS = server_files.POLL_SECONDS + 2
+SEEN_AFTER_SECONDS = server_files.POLL_SECONDS + 2  # one poll of models.config, plus a margin
 
 
 def publish(run: Run, entry: Entry, export: Settings, staging: str) -> int:
     """Make a checked SavedModel the next version, and serve it."""
     expected = run.versions.served
 
-    def check_unmoved(versions: Versions) -> None:
+    def check_served_unchanged(versions: Versions) -> None:
         if versions.served != expected:
             raise UserError(
                 f"nothing was published: the run was rolled back to version {versions.served} "
@@ -31,16 +31,18 @@ def publish(run: Run, entry: Entry, export: Settings, staging: str) -> int:
             )
 
     with run.changing_versions() as versions:
-        check_unmoved(versions)
-        # A server that failed to load a number never tries it again, so none is used twice.
+        check_served_unchanged(versions)
+        # TF Serving never retries a version that failed to load, so numbers are not reused.
         number = max([versions.last_number, *run.folder.export_numbers()]) + 1
         versions.last_number = number
         versions.versions.append(Version(number=number, entry=entry.id, export=export))
     files.publish(staging, files.absolute(run.folder.export(number)), EXPORT_MARKER)
     with run.changing_versions() as versions:
-        check_unmoved(versions)
+        check_served_unchanged(versions)
         version = versions.versions[-1]
-        version.published, version.previous, versions.served = now(), expected, number
+        version.published = now()
+        version.previous = expected
+        versions.served = number
     refresh(run)
     return number
 
@@ -50,7 +52,7 @@ def roll_back(run: Run, to: int | None = None) -> int:
     if to is None:
         served = run.check_published()
         if (to := served.previous) is None:
-            raise UserError(f"version {served.number} is the first: nothing came before it")
+            raise UserError(f"version {served.number} is the first, so it cannot be rolled back")
     labels = read_models_config(run.folder).labels
     _serve(run, to, {label: to for label, number in labels.items() if number > to})
     return to
@@ -61,23 +63,27 @@ def route(run: Run, moves: Mapping[str, int]) -> dict[str, int]:
 
     Moving one label forward is a promotion, and never takes the served version back.
     """
-    served, before = run.check_published().number, read_models_config(run.folder).labels
-    labels, some = before | dict(moves), bool(before.keys() - moves.keys())
-    if moves and some and labels == before and max(labels.values()) < served:
+    served = run.check_published().number
+    before = read_models_config(run.folder).labels
+    labels = before | dict(moves)
+    if not moves:
+        return labels
+    is_partial = bool(before.keys() - moves.keys())  # some label is not being moved
+    if is_partial and labels == before and max(labels.values()) < served:
         raise UserError(
-            f"the label is there already. To leave version {served}, use `xfm rollback`"
+            f"the label is there already. To stop serving version {served}, use `xfm rollback`"
         )
-    if moves:
-        forward = some and all(number >= before.get(label, 0) for label, number in moves.items())
-        _serve(run, max(*labels.values(), served if forward else 0), moves)
+    is_promotion = is_partial and all(n >= before.get(label, 0) for label, n in moves.items())
+    highest = max(labels.values())
+    _serve(run, max(highest, served) if is_promotion else highest, moves)
     return labels
 
 
 def _serve(run: Run, number: int, moves: Mapping[str, int]) -> None:
     before = run.versions.served
     for wanted in {number, *moves.values()}:
-        run.version(wanted)
-    _have_server_load(run, {number, *moves.values()})
+        run.version(wanted)  # raises unless the version is usable
+    _preload(run, {number, *moves.values()})
     with run.changing_versions() as versions:
         if versions.served != before:
             raise UserError(f"version {versions.served} was published meanwhile. Run this again")
@@ -91,8 +97,8 @@ def _serve(run: Run, number: int, moves: Mapping[str, int]) -> None:
     refresh(run, moves)
 
 
-def _have_server_load(run: Run, wanted: set[int]) -> None:
-    """List these versions, and wait until they are loaded.
+def _preload(run: Run, wanted: set[int]) -> None:
+    """Add these versions to models.config, and wait until they are loaded.
 
     A server rejects a whole models.config that moves a label to a version it has not loaded. It
     also unloads old versions first, and answers with an even older one until the new one is ready.
@@ -109,29 +115,28 @@ def _have_server_load(run: Run, wanted: set[int]) -> None:
     address = server_status.status_address(run.folder, run.server, stored.name)
     if address and (run.server or server_status.states(address) is not None):
         return server_status.wait_until_loaded(address, wanted)
-    # With no server to ask, the one thing to be sure of is that any server has read the file.
+    # With no server to ask, wait long enough for any server to have polled the file.
     ages = (
         _age(run.version(n)) if n in stored.versions else 0
         for n in wanted - set(stored.labels.values())
     )
-    if (wait := SEEN_AFTER_SECONDS - min(ages, default=SEEN_AFTER_SECONDS)) > 0:
-        say(
-            "route",
-            f"no server to ask (export.server): waiting {wait:.0f} s, for any to see the file",
-        )
+    wait = SEEN_AFTER_SECONDS - min(ages, default=SEEN_AFTER_SECONDS)
+    if wait > 0:
+        say("route", f"export.server is not set: waiting {wait:.0f} s for servers to poll")
         time.sleep(wait)
     return None
 
 
 def _age(version: Version) -> float:
+    """Return the seconds since the version was published."""
     published = datetime.fromisoformat(version.published or now()).timestamp()
     return max(time.time() - published, 0)
 
 
-def _standing_by(run: Run, listed: set[int], name: str) -> set[int]:
-    """The versions before the served one, back to one that a server has surely loaded.
+def _fallback_versions(run: Run, listed: set[int], name: str) -> set[int]:
+    """Return the versions before the served one, back to one that is known to be loaded.
 
-    That one answers while the others load, and going back to the first takes no time.
+    That one answers requests while the others load, and a rollback by one version is immediate.
     """
     states = server_status.states(server_status.status_address(run.folder, run.server, name))
     earlier = set()
@@ -146,9 +151,9 @@ def _standing_by(run: Run, listed: set[int], name: str) -> set[int]:
 
 
 def refresh(run: Run, moves: Mapping[str, int] | None = None) -> None:
-    """Bring the server's files, and the copies at the top of the run, in line with the pointer.
+    """Update the server's files, and the copies at the top of the run, to the served version.
 
-    Every command that serves or publishes does this, so a kill just after a move is made good.
+    Every command that serves or publishes calls this, which repairs an interrupted change.
     """
     with run.changing_versions() as versions:
         if not (served := run.served):
@@ -160,7 +165,7 @@ def refresh(run: Run, moves: Mapping[str, int] | None = None) -> None:
             label: number if number in usable else served.number
             for label, number in (labels | dict(moves or {})).items()
         }
-        listed = {served.number} | _standing_by(run, usable & stored.versions, stored.name)
+        listed = {served.number} | _fallback_versions(run, usable & stored.versions, stored.name)
         write_server_files(run.folder, versions.written, listed, labels, usable)
         requests = f"{run.folder.export(served.number)}/{REQUESTS}"
         if names := files.children(requests):

@@ -13,8 +13,8 @@ from pipeline.runtime import files
 def prune(run: Run, keep: int) -> tuple[list[int], int]:
     """Keep the newest `keep` versions, the served and the labelled ones, and later trainings.
 
-    Returns the versions that went, and the bytes freed. Entries stay, so that files that were
-    learned stay known. The caller holds the run folder's lock.
+    Returns the deleted versions and the bytes freed. Ledger entries are kept, because they record
+    which files were learned. The caller holds the run folder's lock.
     """
     folder = run.folder
     with run.changing_versions() as versions:
@@ -24,7 +24,7 @@ def prune(run: Run, keep: int) -> tuple[list[int], int]:
         kept = {served, *newest, *read_models_config(folder).labels.values()}
         for version in versions.versions:
             version.pruned = version.pruned or version.number not in kept
-    pointer.refresh(run)  # the server lets go of them first
+    pointer.refresh(run)  # unlist them in models.config before deleting them
 
     exported = {version.entry for version in versions.versions}
     needed = {version.entry for version in versions.versions if not version.pruned}
@@ -43,7 +43,7 @@ def prune(run: Run, keep: int) -> tuple[list[int], int]:
 
 
 def _prune_records(run: Run, needed: set[str], released: set[str | None], since: str) -> int:
-    """Records that only pruned trainings used, and older ones that this run made and never used."""
+    """Delete records that only pruned trainings used, and this run's old unused ones."""
     workdir, freed = run.folder.workdir, 0
     others = [Run(folder) for folder in workdir.runs() if folder != run.folder]
     with files.locked(workdir.path, wait=True):

@@ -1,4 +1,4 @@
-"""Reading and writing a run's ledger."""
+"""Reads and writes a run's ledger."""
 
 import os
 from collections.abc import Iterator
@@ -14,14 +14,15 @@ from pipeline.runtime import files
 
 
 class Run:
-    """A run's ledger, as it was when it was read.
+    """A snapshot of a run's ledger.
 
-    Whoever trains holds the run folder's lock, and writes entries. `versions` has a short lock
-    of its own, so that a roll-back need not wait for a training.
+    A training holds the run folder's lock while it writes entries. `versions` has its own, briefly
+    held lock, so that a rollback need not wait for a training.
     """
 
     def __init__(self, folder: RunFolder, config: Config | None = None) -> None:
-        self.folder, self.server = folder, config.export.server if config else None
+        self.folder = folder
+        self.server = config.export.server if config else None
         self._entries: dict[str, Entry] = {}
         stored = files.read_json(folder.versions) if files.exists(folder.versions) else {}
         if stored.get("version") != VERSION:
@@ -30,16 +31,16 @@ class Run:
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        """The config's run, unless another config file has its name by accident."""
+        """Open the config's run. Fails if a different config file of the same name owns it."""
         if config.source.export:
             raise UserError(
-                f"{config.source.export} is an export. That will do for predict, explain, "
-                "evaluate --data, recommend and serve; this needs the run's config"
+                f"{config.source.export} is an export. An export works for predict, explain, "
+                "evaluate --data, recommend and serve; this command needs the run's config"
             )
         run = cls(RunFolder.of(config), config)
         source, owner = config.source, run._config_file()
         by_accident = source.path and not source.gives_name and owner not in (None, source.path)
-        if by_accident and _differ(str(owner), str(source.path)):
+        if by_accident and _configs_differ(str(owner), str(source.path)):
             raise UserError(
                 f"{run.folder.path} is the run of {owner}, whose file has the same name as this "
                 "config's. Give this one a run of its own with `name:` or --set name=..., or "
@@ -48,7 +49,7 @@ class Run:
         return run
 
     def open_for_writing(self, config: Config) -> None:
-        """Make sure that the ledger is on disk, and knows whose run this is."""
+        """Create the ledger if needed, and record which config file owns the run."""
         with self.changing_versions() as versions:
             if (source := config.source.path) and not self._config_file():
                 local = files.is_local(self.folder.path)
@@ -58,7 +59,7 @@ class Run:
 
     @contextmanager
     def changing_versions(self) -> Iterator[Versions]:
-        """The versions as they are now. Changes are stored in one step, or not at all."""
+        """Lock and reload the versions, and store any changes atomically on exit."""
         with files.locked(self.folder.ledger, wait=True):
             self._read()
             stored = files.exists(self.folder.versions) and self.versions.model_dump()
@@ -81,14 +82,14 @@ class Run:
         return entry
 
     def entries(self) -> list[Entry]:
-        """The oldest first."""
+        """Return all entries, oldest first."""
         stored = (name.removesuffix(".json") for name in files.children(self.folder.ledger))
         trainings = {name for name in stored if name.isalnum()} - {"versions"}
         entries = map(self.entry, trainings)
         return sorted(entries, key=lambda entry: entry.started)
 
     def lineage(self, entry: Entry | None) -> list[Entry]:
-        """The first training and each update, up to `entry`."""
+        """Return the first training and each update, up to `entry`."""
         lineage = []
         while entry:
             lineage.append(entry)
@@ -96,7 +97,7 @@ class Run:
         return lineage[::-1]
 
     def learned(self, entry: Entry) -> list[tuple[Entry, InputFile]]:
-        """Every file that the entry's model has learned, with the entry that brought it."""
+        """Return every file that the entry's model has learned, with the entry that added it."""
         lineage = self.lineage(entry)
         return [(each, file) for each in lineage for file in each.inherited + each.training_files]
 
@@ -113,11 +114,11 @@ class Run:
         return bool(self.served_entry and self.served_entry.parent)
 
     def find_model_entry(self) -> Entry | None:
-        """What other trainings build on: the served model, or with none, the last one trained."""
+        """Return the current model: the served one, or else the last valid training."""
         if self.served_entry:
             return self.served_entry
-        sound = (entry for entry in reversed(self.entries()) if not entry.faults)
-        return next((entry for entry in sound if self.folder.is_trained(entry.id)), None)
+        valid = (entry for entry in reversed(self.entries()) if not entry.faults)
+        return next((entry for entry in valid if self.folder.is_trained(entry.id)), None)
 
     def model_entry(self) -> Entry:
         if not (entry := self.find_model_entry()):
@@ -125,7 +126,7 @@ class Run:
         return entry
 
     def exported(self) -> list[int]:
-        """The versions that can be used."""
+        """Return the numbers of the versions that are complete and not pruned."""
         kept = (version.number for version in self.versions.versions if not version.pruned)
         return [number for number in kept if self.folder.is_exported(number)]
 
@@ -137,14 +138,14 @@ class Run:
         return self.served
 
     def withdrawn_version(self, entry: Entry) -> Version | None:
-        """The entry's last version, if that was rolled back."""
+        """Return the entry's last published version, if it was rolled back."""
         versions = [
             each for each in self.versions.versions if each.entry == entry.id and each.published
         ]
         return versions[-1] if versions and versions[-1].withdrawn else None
 
     def version(self, number: int | None = None) -> Version:
-        """A version that can be used; by default the served one."""
+        """Return a usable version, by default the served one."""
         served = self.check_published()
         version = served if number is None else self.versions.find(number)
         if version and not version.pruned and self.folder.is_exported(version.number):
@@ -157,7 +158,7 @@ class Run:
         raise UserError(f"{self.folder.path} has no version {number}. It has: {self.exported()}")
 
     def name_of(self, entry: Entry) -> str:
-        """For messages."""
+        """Return the entry's name for messages: its last version, or else its id."""
         numbers = [each.number for each in self.versions.versions if each.entry == entry.id]
         return f"version {numbers[-1]}" if numbers else f"training {entry.id}"
 
@@ -170,13 +171,13 @@ class Run:
             self.versions = Versions()
 
     def _config_file(self) -> str | None:
-        """The config that this run was made from, unless that has been moved or deleted."""
+        """Return the config file that owns this run, unless it was moved or deleted."""
         stored = self.versions.config_file
         path = stored and os.path.abspath(os.path.join(self.folder.path, stored))
         return path if path and files.exists(path) else None
 
 
-def _differ(path: str, other: str) -> bool:
+def _configs_differ(path: str, other: str) -> bool:
     try:
         return load_config(path) != load_config(other)
     except UserError:

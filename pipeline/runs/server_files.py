@@ -1,4 +1,4 @@
-"""The files that start TF Serving, and tell it which versions to load."""
+"""Writes the files that start TF Serving and tell it which versions to load."""
 
 import re
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from pipeline.runs.ledger import ServerListing
 from pipeline.runtime import files
 
 GRPC_PORT, REST_PORT = 8500, 8501
-POLL_SECONDS = 10
+POLL_SECONDS = 10  # how often the server rereads models.config, which bounds a roll-out's delay
 BATCHING = """\
 # Used only with --enable_batching. A request of over max_batch_size rows is then refused.
 max_batch_size { value: 1024 }
@@ -45,20 +45,21 @@ def parse_models_config(path: str) -> Any:
         raise UserError(f"{path}: {error}") from None
 
 
-def _stored(folder: RunFolder) -> tuple[Any, Any]:
-    """The whole file, and this run's model in it, which a user may have renamed."""
+def _parse_with_own_model(folder: RunFolder) -> tuple[Any, Any]:
+    """Return the parsed models.config and this run's model in it, which may have been renamed."""
     path = models_config_path(folder)
     server = parse_models_config(path) if files.exists(path) else ModelServerConfig()
-    models, exports = server.model_config_list.config, f"/{folder.name}/export"
-    own = [m for m in models if m.name == folder.name] or [
-        m for m in models if m.base_path.endswith(exports)
-    ]
-    own = own or [m for m in models if {"stable", "canary"} <= set(m.version_labels)]
+    models = server.model_config_list.config
+    own = (
+        [m for m in models if m.name == folder.name]
+        or [m for m in models if m.base_path.endswith(f"/{folder.name}/export")]
+        or [m for m in models if {"stable", "canary"} <= set(m.version_labels)]
+    )
     return server, own[0] if own else models.add(name=folder.name, model_platform="tensorflow")
 
 
 def read_models_config(folder: RunFolder) -> ModelsConfig:
-    _, model = _stored(folder)
+    _, model = _parse_with_own_model(folder)
     listed = set(model.model_version_policy.specific.versions)
     return ModelsConfig(listed, dict(model.version_labels), model.name)
 
@@ -70,15 +71,13 @@ def write_server_files(
     labels: dict[str, int],
     usable: set[int],
 ) -> None:
-    """Have the server load these versions, labelled ones, and `usable` ones that the user added.
+    """List `versions`, the labelled versions, and any `usable` ones that the user added.
 
-    All else that differs from what was last `written` is the user's too, and is kept.
+    Anything else that differs from `written` is a user's edit, and is kept. Updates `written`.
     """
-    (server, model), exports, path = (
-        _stored(folder),
-        files.absolute(folder.exports),
-        models_config_path(folder),
-    )
+    server, model = _parse_with_own_model(folder)
+    exports = files.absolute(folder.exports)
+    path = models_config_path(folder)
     for name, text in (("batching.config", BATCHING), ("monitoring.config", MONITORING)):
         if not files.exists(f"{folder.serving}/{name}"):
             files.write_bytes(f"{folder.serving}/{name}", text.encode())
@@ -86,18 +85,18 @@ def write_server_files(
     if not files.exists(compose := compose_path(folder)):
         files.write_bytes(compose, _compose(folder).encode())
     elif last_path not in ("", exports):
-        _follow_move(compose, last_path, exports)
-    before, listed = (
-        text_format.MessageToString(server),
-        model.model_version_policy.specific.versions,
-    )
-    added = usable & set(listed) - set(written.versions) if written.base_path else set()
-    written.versions, written.base_path = sorted((versions | set(labels.values())) - added), exports
-    listed[:] = sorted({*written.versions, *added})
+        _rewrite_paths(compose, last_path, exports)
+    before = text_format.MessageToString(server)
+    listed = model.model_version_policy.specific.versions
+    user_added = usable & (set(listed) - set(written.versions)) if written.base_path else set()
+    written.versions = sorted((versions | set(labels.values())) - user_added)
+    written.base_path = exports
+    listed[:] = sorted({*written.versions, *user_added})
     model.base_path = exports if model.base_path in ("", last_path) else model.base_path
     model.version_labels.update(labels)
     if (text := text_format.MessageToString(server)) != before:
         old = files.read_bytes(path).decode() if files.exists(path) else ""
+        # The parser drops comments, so collect those outside quotes and put them on top.
         comments = re.findall(r"""(?m)^(?:[^#"'\n]|"[^"\n]*"|'[^'\n]*')*(#.*)""", old)
         files.write_bytes(path, "\n".join([*comments, text]).encode())
 
@@ -130,8 +129,8 @@ def _compose(folder: RunFolder) -> str:
     return yaml.safe_dump({"services": {"model": service}}, sort_keys=False).replace("$", "$$")
 
 
-def _follow_move(compose: str, old_exports: str, new_exports: str) -> None:
-    """A copied project would otherwise serve the original's models."""
+def _rewrite_paths(compose: str, old_exports: str, new_exports: str) -> None:
+    """Update compose.yaml after a move, or a copied project would serve the original's models."""
     old, new = (
         path.removesuffix("export").replace("$", "$$") for path in (old_exports, new_exports)
     )

@@ -1,4 +1,4 @@
-"""`xfm status`: the ledger, for people and for programs."""
+"""`xfm status`: the ledger as a dict or as a printed table."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from pipeline.runtime.libraries import pd
 
 
 def status_of(run: Run) -> dict[str, Any]:
-    """`versions` are the exports, and `trainings` the models that never became one."""
+    """Describe the run. `versions` lists its exports, and `trainings` its unexported models."""
     versions, exported = run.versions.versions, set(run.exported())
     published = {version.entry for version in versions}
     return {
@@ -78,8 +78,9 @@ def _describe(run: Run, entry: Entry, version: Version | None) -> dict[str, Any]
 
 
 def show_status(status: dict[str, Any], config: Config) -> None:
-    """A table, in which "before" is the parent's result on logs that it had not learned."""
-    listed, key = status["versions"] + status["trainings"], config.task.monitor.name
+    """Print the status. The "before" column is the parent's result on the update's new rows."""
+    listed = status["versions"] + status["trainings"]
+    key = config.task.monitor.name
     if not listed:
         say("status", f"{status['name']} has no model yet")
         return
@@ -88,12 +89,15 @@ def show_status(status: dict[str, Any], config: Config) -> None:
         number, measured = each.get("version"), each["metrics"] or {}
         labels = [label for label, labelled in status["labels"].items() if labelled == number]
         names = [path.rpartition("/")[2] for path in each["data"]]
+        data = names[0] if names else ""
+        if len(names) > 1:
+            data += f" + {len(names) - 1:,}"
         rows.append(
             {
                 "version": cell(number),
                 "state": ", ".join([each["state"], *labels]),
                 "parent": cell(each["parent"]),
-                "data": "".join(names[:1]) + (f" + {len(names) - 1:,}" if names[1:] else ""),
+                "data": data,
                 "rows": cell(each["rows"]),
                 f"{key} before": measured.get("before_update", {}).get(key),
                 f"validation {key}": measured.get("validation", {}).get(key),
