@@ -74,7 +74,7 @@ def encode_table(table: pa.Table, fields: list[Field]) -> Rows:
             np.asarray(field_values).take(indices, 1, values[slots], "clip")
         if field.length:
             vectors.append(standardized(field, as_matrix(distinct)).numpy()[indices])
-    rows = {"ids": ids.T.copy()}
+    rows: Rows = {"ids": ids.T.copy()}
     if values is not None:
         rows["values"] = values.T.copy()
     if vectors:
