@@ -1,1 +1,1 @@
-"""The schema, the encoder from raw value to (id, value), and the records that hold them."""
+"""Field kinds, the schema, the encoder from raw values to (id, value), and encoded records."""

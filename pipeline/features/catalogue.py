@@ -1,4 +1,4 @@
-"""The items that can be recommended, or the users that are known, already encoded."""
+"""The encoded items that can be recommended, and the encoded users that are known."""
 
 from dataclasses import dataclass, replace
 
@@ -14,15 +14,17 @@ ITEMS, USERS = "catalogue.parquet", "users.parquet"
 
 @dataclass
 class Catalogue:
+    """Items or users ("members") with their encoded features, sorted by fingerprint."""
+
     names: pa.Array  # the cells of `data.item` or `data.group`
     keys: np.ndarray  # their fingerprints, sorted
-    counts: np.ndarray  # training rows
-    rows: Rows  # the features of their side, which mean nothing for a member named ""
+    counts: np.ndarray  # the number of training rows of each
+    rows: Rows  # their item or context features; undefined for a member whose name is ""
     listed: np.ndarray  # false for an item that a side table no longer has
 
     @classmethod
     def of_keys(cls, keys: np.ndarray, rows: Rows) -> "Catalogue":
-        """With no names."""
+        """Return a catalogue of members that have no names or counts."""
         count = len(keys)
         return cls(pa.repeat("", count), keys, np.zeros(count, int), rows, np.ones(count, bool))
 
@@ -30,28 +32,33 @@ class Catalogue:
         return len(self.keys)
 
     def index_of(self, keys: np.ndarray) -> np.ndarray:
-        """Each fingerprint's place, or -1."""
+        """Return each fingerprint's index, or -1 if it is absent."""
         if not len(self):
             return np.full(len(keys), -1)
         indices = np.searchsorted(self.keys, keys).clip(max=len(self) - 1)
         return np.where(self.keys[indices] == keys, indices, -1)
 
     def only(self, picks: np.ndarray) -> "Catalogue":
+        """Return the members at these indices."""
         parts = self.keys[picks], self.counts[picks], take(self.rows, picks), self.listed[picks]
         return Catalogue(self.names.take(picks), *parts)
 
     def paired_with(self, contexts: Rows, items: np.ndarray, columns: Rows) -> Rows:
-        """Each row of `contexts` with each of its `items`, `(rows, count)`, in those `columns`."""
+        """Return a row of features for each pair of a context and one of its items.
+
+        `items` has the shape `(contexts, count)`. `columns` locates the item features in a row.
+        """
         rows = features_of(contexts, np.arange(len(items)).repeat(items.shape[1]))
         for name, part in self.rows.items():
             rows[name][:, columns[name]] = part[items.ravel()]
         return rows
 
     def renumbered(self, ids: np.ndarray) -> "Catalogue":
+        """Return a copy in which each feature id `i` is replaced by `ids[i]`."""
         return replace(self, rows=self.rows | {"ids": ids[self.rows["ids"]]}) if self.rows else self
 
     def added_to(self, older: "Catalogue") -> "Catalogue":
-        """The members of both. One that is in both has its fields from this one."""
+        """Return the union, with counts summed. For a shared member, this one's features win."""
         if not len(older):
             return self
         arrays = (
@@ -60,9 +67,9 @@ class Catalogue:
         keys, counts, listed = map(np.concatenate, arrays)
         names = pa.concat_arrays([self.names, older.names])
         rows = concatenate([self.rows, older.rows or take(self.rows, np.zeros(len(older), int))])
-        _, picks, places = np.unique(keys, return_index=True, return_inverse=True)
+        _, picks, positions = np.unique(keys, return_index=True, return_inverse=True)
         both = Catalogue(names, keys, counts, rows, listed).only(picks)
-        return replace(both, counts=np.bincount(places, counts).astype(int))
+        return replace(both, counts=np.bincount(positions, counts).astype(int))
 
     def save(self, path: str) -> None:
         columns = {
@@ -78,7 +85,7 @@ class Catalogue:
 
     @classmethod
     def load(cls, path: str) -> "Catalogue":
-        """An empty one if there is no such file."""
+        """Read a catalogue, or return an empty one if the file does not exist."""
         if not files.exists(path):
             return cls.of_keys(np.zeros(0, np.int64), {})
         table = pq.read_table(files.open_file(path))

@@ -1,4 +1,4 @@
-"""One category a row."""
+"""Categorical fields, which have one value per row."""
 
 from collections.abc import Hashable
 from typing import Annotated, Any, Self
@@ -16,13 +16,18 @@ from pipeline.features.profiles import SKETCH_SIZE, FieldProfile
 from pipeline.features.schema import Field
 from pipeline.runtime.libraries import tf
 
-MAX_IDS, MAX_FILL = 1 << 24, 0.9
+MAX_IDS = 1 << 24  # the default `max_ids`, which bounds the embedding table's memory
+MAX_FILL = 0.9  # with more hash buckets in use, `known_share` is too noisy to estimate
 
 Size = Annotated[int, pydantic.Field(ge=1, le=limits.TABLE_ROWS)]
 
 
 class Categorical(FieldKind):
-    """Each admitted value owns an id, and the others share one. Or all are hashed to `buckets`."""
+    """A category, encoded with a vocabulary or with the hashing trick.
+
+    By default each value in the vocabulary has its own id, and all others share the
+    out-of-vocabulary (OOV) id. With `buckets`, values are hashed into that many ids instead.
+    """
 
     buckets: Size | None = None
     min_count: pydantic.PositiveInt | None = None
@@ -30,7 +35,7 @@ class Categorical(FieldKind):
 
     @pydantic.model_validator(mode="after")
     def _check_size(self) -> Self:
-        reason = "buckets gives every value a row, so it takes no min_count or max_ids"
+        reason = "buckets hashes values and has no vocabulary, so it takes no min_count or max_ids"
         require(not (self.buckets and (self.min_count or self.max_ids)), reason)
         return self
 
@@ -54,12 +59,12 @@ class Categorical(FieldKind):
         return {"table_rows": 1 + self.buckets} if self.buckets else {}
 
     def look_up(self, fields: list[Field], prepared: Any) -> Encoded:
-        if index := fields[0].index:
+        if index := fields[0].index:  # in an export
             return index([field.name for field in fields], prepared), None
         if fields[0].key_set:
             cells = np.asarray(prepared)
-            owned = [each.key_set.find(cells[i]) for i, each in enumerate(fields) if each.key_set]
-            return np.stack(owned) * (cells != MISSING), None
+            found = [each.key_set.find(cells[i]) for i, each in enumerate(fields) if each.key_set]
+            return np.stack(found) * (cells != MISSING), None
         if (vocabulary := fields[0].vocabulary) is None:
             ids = prepared % np.array([[field.table_rows - 1] for field in fields], np.int64) + 1
         else:
@@ -79,5 +84,5 @@ class Categorical(FieldKind):
     def known_share(self, field: Field, ids: np.ndarray, live: np.ndarray) -> float | None:
         if field.has_unknown_row:
             return float(np.mean((ids != UNKNOWN) & live[ids]))
-        fill = live[1:].mean()  # an unknown value lands on another's id this often
+        fill = live[1:].mean()  # the chance that a new value collides with a trained id
         return max(float((live[ids].mean() - fill) / (1 - fill)), 0) if fill < MAX_FILL else None

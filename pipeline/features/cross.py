@@ -1,4 +1,4 @@
-"""A category for each combination of other fields' values."""
+"""Feature crosses: a category for each combination of other fields' values."""
 
 from __future__ import annotations
 
@@ -19,11 +19,13 @@ from pipeline.runtime.libraries import tf
 if TYPE_CHECKING:
     from pipeline.config import Config
 
-Boundaries = dict[str, list[float]]  # of the parts that are numbers
+Boundaries = dict[str, list[float]]  # bin boundaries of the numeric parts
+# Odd multipliers and a shift for a multiply-xorshift hash. Stored models depend on them.
+FIRST_MULTIPLIER, SECOND_MULTIPLIER, SHIFT = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 29
 
 
 class Cross(Categorical):
-    """A number takes part by its bucket, and a missing value as any other."""
+    """A cross of the fields in `of`. Numbers are binned, and missing counts as a value."""
 
     derived: ClassVar = True
     family: ClassVar = None
@@ -45,12 +47,12 @@ class Cross(Categorical):
             )
             require(
                 can_be_crossed(config.fields[part]),
-                f"{key}.of: {part!r} is no category, number or time, and cannot be crossed",
+                f"{key}.of: {part!r} is not a category, number or time, so it cannot be crossed",
             )
         return self
 
     def combine(self, prepared: Mapping[str, Any], boundaries: Boundaries) -> tf.Tensor:
-        """Fingerprints `(1, batch)`, from each part's fingerprints or numbers."""
+        """Hash the parts' fingerprints or numbers into fingerprints of shape `(1, batch)`."""
         keys = tf.constant(0, tf.int64)
         for part in self.of:
             cells = tf.convert_to_tensor(prepared[part])
@@ -58,10 +60,9 @@ class Cross(Categorical):
                 edges = np.array([[*boundaries[part], np.inf]], np.float32)
                 below = tf.raw_ops.LowerBound(sorted_inputs=edges, values=cells, out_type=tf.int64)
                 cells = tf.where(tf.math.is_nan(cells), np.int64(0), below + 1)
-            keys = (keys + cells) * 0x2545F4914F6CDD1D
-            keys = (
-                tf.bitwise.bitwise_xor(keys, tf.bitwise.right_shift(keys, 29)) * 0x5851F42D4C957F2D
-            )
+            keys = (keys + cells) * FIRST_MULTIPLIER
+            keys = tf.bitwise.bitwise_xor(keys, tf.bitwise.right_shift(keys, SHIFT))
+            keys = keys * SECOND_MULTIPLIER
         return tf.bitwise.bitwise_and(keys, 2**63 - 1)
 
 
@@ -70,6 +71,7 @@ def can_be_crossed(kind: FieldKind) -> bool:
 
 
 def crossed_numbers(fields: Mapping[str, FieldKind]) -> dict[str, Numeric]:
+    """Return the numeric fields that are part of some cross."""
     parts = {part for kind in fields.values() for part in kind.parts}
     return {n: kind for n, kind in fields.items() if n in parts and isinstance(kind, Numeric)}
 
@@ -77,9 +79,9 @@ def crossed_numbers(fields: Mapping[str, FieldKind]) -> dict[str, Numeric]:
 def boundaries_of(
     fields: Mapping[str, FieldKind], profiles: Mapping[str, FieldProfile]
 ) -> Boundaries:
-    """The buckets that each number would have by itself."""
-    bucketed = {"encoding": "buckets", "interpolate": False}
+    """Return the bin boundaries that each crossed number would have as a field by itself."""
+    binned = {"encoding": "buckets", "interpolate": False}
     return {
-        name: kind.model_copy(update=bucketed).size(profiles[name])["boundaries"]
+        name: kind.model_copy(update=binned).size(profiles[name])["boundaries"]
         for name, kind in crossed_numbers(fields).items()
     }

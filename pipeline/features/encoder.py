@@ -1,4 +1,4 @@
-"""A request's raw values to a row's features, in TensorFlow ops. Each kind does its part."""
+"""Encodes a request's raw values as features, in TensorFlow ops, using each field's kind."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
@@ -13,12 +13,12 @@ from pipeline.features.schema import Field, Schema
 from pipeline.features.vector import standardized
 
 Tensors = dict[str, tf.Tensor]
-# From a key's fingerprints to the rows' `FIELD/ids`, `/values`, `/vectors` and `/prepared`.
+# Maps join key fingerprints to a side table's `FIELD/ids`, `/values`, `/vectors` and `/prepared`.
 Join = Callable[[tf.Tensor], Tensors]
 
 
 class Encoder:
-    """`keys` has the key column of each of the side `tables`."""
+    """The encoder in an export. `keys` names the join key column of each of the side `tables`."""
 
     def __init__(
         self, schema: Schema, keys: Mapping[str, str] = {}, tables: Mapping[str, Join] = {}
@@ -29,14 +29,13 @@ class Encoder:
     def __call__(
         self, raw: Mapping[str, tf.Tensor], side: str | None = None, shape: tf.Tensor | None = None
     ) -> Tensors:
-        """One vector per input -> `ids`, and perhaps `values` and `vectors`, of one side or both.
+        """Encode one vector per input as `ids`, plus `values` and `vectors` if there are any.
 
-        With `shape`, each item input is instead a matrix of that shape, read row by row.
+        `side` selects only the context or the item fields. With `shape`, each item input is a
+        matrix of that shape, which is flattened row by row.
         """
-        fields, request = (
-            self.schema.side(side) if side else self.schema.fields,
-            _Request(self, raw, shape),
-        )
+        fields = self.schema.side(side) if side else self.schema.fields
+        request = _Request(self, raw, shape)
         parts, vectors = [], []
         for _, neighbours in groupby(
             fields, lambda f: f.name if f.settings.table in self.tables else f.family
@@ -51,13 +50,12 @@ class Encoder:
                 )
                 vectors += [row[f"{field.name}/vectors"]] if field.length else []
             else:
-                parts.append(kind.look_up(family, prepared := request.prepared(family)))
+                prepared = request.prepared(family)
+                parts.append(kind.look_up(family, prepared))
                 vectors += [standardized(field, prepared[0])] if field.length else []
         offsets = [field.offset for field in fields for _ in range(field.slots)]
-        rows = {
-            "ids": tf.transpose(tf.concat([tf.cast(ids, tf.int32) for ids, _ in parts], 0))
-            + offsets
-        }
+        local_ids = tf.concat([tf.cast(ids, tf.int32) for ids, _ in parts], 0)
+        rows = {"ids": tf.transpose(local_ids) + offsets}
         if any(values is not None for _, values in parts):
             filled = [
                 tf.ones_like(i, tf.float32) if values is None else values for i, values in parts
@@ -67,6 +65,8 @@ class Encoder:
 
 
 class _Request:
+    """One request's inputs, with each side table joined at most once."""
+
     def __init__(
         self, encoder: Encoder, raw: Mapping[str, tf.Tensor], shape: tf.Tensor | None
     ) -> None:
@@ -74,7 +74,8 @@ class _Request:
         self._joined: dict[str, Tensors] = {}
 
     def joined(self, field: Field) -> Tensors:
-        if (table := str(field.settings.table)) not in self._joined:
+        table = str(field.settings.table)
+        if table not in self._joined:
             self._joined[table] = self.encoder.tables[table](fingerprint(self.cells([field])))
         return self._joined[table]
 
@@ -92,15 +93,18 @@ class _Request:
         return kind.combine(parts, field.crossed_boundaries)
 
     def cells(self, family: Sequence[Field]) -> tf.Tensor:
-        """`(fields, batch)`. A server does not check the shapes it feeds, so the graph does."""
+        """Stack raw inputs as `(fields, batch)`. TF Serving does not check shapes, so this does."""
         inputs = self.encoder.inputs
         names = [inputs.of[field.name] for field in family]
-        kind, cells = inputs.kinds[names[0]], tf.stack([self.raw[name] for name in names])
-        flat, cell = self.shape is None or kind.side == "context", kind.input_shape
-        cells = tf.raw_ops.EnsureShape(input=cells, shape=[len(names), *[None] * (2 - flat), *cell])
+        kind = inputs.kinds[names[0]]
+        cells = tf.stack([self.raw[name] for name in names])
+        flat = self.shape is None or kind.side == "context"
+        batch_shape = [None] if flat else [None, None]
+        expected = [len(names), *batch_shape, *kind.input_shape]
+        cells = tf.raw_ops.EnsureShape(input=cells, shape=expected)
         if flat:
             return cells
         message = "item fields must be shaped [B, N] and context fields [B]"
         fits = tf.reduce_all(tf.shape(cells)[1:3] == self.shape)
         with tf.control_dependencies([tf.raw_ops.Assert(condition=fits, data=[message])]):
-            return tf.reshape(cells, [len(names), -1, *cell])
+            return tf.reshape(cells, [len(names), -1, *kind.input_shape])

@@ -1,4 +1,4 @@
-"""Which items each user has had, on all the days that a model has learned."""
+"""The items that each user has interacted with, over all of a model's trainings."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,17 +17,20 @@ PAIRS, VERSION = "seen.parquet", 1
 
 @dataclass
 class Feedback:
-    """Takes 9 bytes for each distinct (user, item). Users and items are known by their places."""
+    """A sparse user-item matrix, at 9 bytes per pair. Users and items are catalogue indices."""
 
     catalogue: Catalogue
     users: Catalogue
     pairs: np.ndarray  # user * items + item, sorted
-    splits: np.ndarray  # the first of `SPLITS` that has the pair; earlier days count as training
-    records: str  # the id of those whose splits these are
+    splits: np.ndarray  # the first of `SPLITS` that has the pair; earlier trainings count as train
+    records: str  # the id of the records that `splits` refers to
 
     @classmethod
     def of(cls, records: Records, config: Config, older: "Feedback | None" = None) -> "Feedback":
-        """Of the log, which a file for validation or test is no part of. `older` has its ids."""
+        """Collect the log's pairs, leaving out separate validation and test files.
+
+        `older` is merged in, and must already use the feature ids of `records`.
+        """
         catalogue, users = (Catalogue.load(f"{records.folder}/{name}") for name in (ITEMS, USERS))
         if config.has_users and not len(users):  # the records know them only by fingerprint
             named = [rows["group"] for split in SPLITS for rows in records.stream(split)]
@@ -35,17 +38,16 @@ class Feedback:
         keys, splits = [np.zeros((2, 0), np.int64)], [np.zeros(0, np.int8)]
         if older:
             if config.data.catalogue_table:
-                older = replace(
-                    older, catalogue=replace(older.catalogue, listed=older.catalogue.listed & False)
-                )
+                unlisted = np.zeros_like(older.catalogue.listed)
+                older = replace(older, catalogue=replace(older.catalogue, listed=unlisted))
             catalogue, users = catalogue.added_to(older.catalogue), users.added_to(older.users)
-            places = np.divmod(older.pairs, len(older.catalogue))
-            keys.append(np.stack([older.users.keys[places[0]], older.catalogue.keys[places[1]]]))
-            splits.append(0 * older.splits)
+            old_users, old_items = np.divmod(older.pairs, len(older.catalogue))
+            keys.append(np.stack([older.users.keys[old_users], older.catalogue.keys[old_items]]))
+            splits.append(np.zeros_like(older.splits))
         for number, split in enumerate(SPLITS if config.has_users else ()):
-            for rows in (
-                records.stream(split) if not (number and getattr(config.data, split)) else ()
-            ):
+            if split != "train" and getattr(config.data, split):
+                continue
+            for rows in records.stream(split):
                 keys.append(np.stack([rows["group"], rows["item"]]))
                 splits.append(np.full(len(rows["item"]), number, np.int8))
         groups, items = np.concatenate(keys, axis=1)
@@ -60,12 +62,12 @@ class Feedback:
         )
 
     def before(self, split: str) -> "Feedback":
-        """With only the pairs of the splits before that one."""
+        """Keep only the pairs of earlier splits. Training pairs are always kept."""
         kept = self.splits < max(SPLITS.index(split), 1)
         return replace(self, pairs=self.pairs[kept], splits=self.splits[kept])
 
     def among(self, catalogue: Catalogue) -> "Feedback":
-        """With only the pairs whose item that catalogue has."""
+        """Keep only the pairs whose item is in `catalogue`, and index items by it."""
         users, items = np.divmod(self.pairs, len(self.catalogue))
         items = catalogue.index_of(self.catalogue.keys)[items]
         pairs = (users * len(catalogue) + items)[items >= 0]
@@ -73,16 +75,18 @@ class Feedback:
 
     @property
     def listed(self) -> "Feedback":
+        """The feedback without the items that the side table no longer lists."""
         listed = self.catalogue.listed
         return self if listed.all() else self.among(self.catalogue.only(np.flatnonzero(listed)))
 
     def chose(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+        """Return whether each user has interacted with the corresponding item."""
         pairs = users * len(self.catalogue) + items
         return self.pairs[np.searchsorted(self.pairs, pairs).clip(max=len(self.pairs) - 1)] == pairs
 
     @cached_property
     def starts(self) -> np.ndarray:
-        """Where each user's `items` are, and then their end."""
+        """The CSR row pointers: where each user's `items` start, followed by the end."""
         return np.searchsorted(self.pairs, np.arange(len(self.users) + 1) * len(self.catalogue))
 
     @cached_property
@@ -90,26 +94,26 @@ class Feedback:
         return (self.pairs % len(self.catalogue)).astype(np.int32)
 
     def counts(self, users: np.ndarray) -> np.ndarray:
-        """0 for the user -1, who is not known."""
+        """Return each user's number of items, or 0 for an unknown user (-1)."""
         return np.where(users < 0, 0, self.starts[users + 1] - self.starts[users])
 
     def save(self, folder: str) -> None:
         self.catalogue.save(f"{folder}/{ITEMS}")
         self.users.save(f"{folder}/{USERS}")
-        about = {"version": str(VERSION), "records": self.records}
+        metadata = {"version": str(VERSION), "records": self.records}
         with files.writing(f"{folder}/{PAIRS}") as stream:
             pq.write_table(
-                pa.table({"pair": self.pairs, "split": self.splits}, metadata=about), stream
+                pa.table({"pair": self.pairs, "split": self.splits}, metadata=metadata), stream
             )
 
     @classmethod
     def load(cls, folder: str) -> "Feedback | None":
-        """None if the model has no catalogue."""
+        """Read the feedback, or return None if the model has no catalogue."""
         if not files.exists(path := f"{folder}/{PAIRS}"):
             return None
         catalogue, users = (Catalogue.load(f"{folder}/{name}") for name in (ITEMS, USERS))
         table = pq.read_table(files.open_file(path))
-        about = table.schema.metadata
-        files.check_version(int(about[b"version"]), VERSION, path)
+        metadata = table.schema.metadata
+        files.check_version(int(metadata[b"version"]), VERSION, path)
         pairs, splits = table["pair"].to_numpy(), table["split"].to_numpy()
-        return cls(catalogue, users, pairs, splits, about[b"records"].decode())
+        return cls(catalogue, users, pairs, splits, metadata[b"records"].decode())

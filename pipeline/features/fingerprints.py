@@ -1,4 +1,4 @@
-"""From text to 64-bit numbers. Every stored model depends on these."""
+"""Hashes text to 63-bit fingerprints. Every stored model depends on these exact values."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from pipeline.runtime.libraries import tf
 
-# Fingerprints of "", "true" and "false", and of the spellings that pandas and Excel give them.
+# Fingerprints of "", "true" and "false", and of the spellings `True` (pandas) and `TRUE` (Excel).
 MISSING = 1936946117179621456
 BOOLEANS = {
     8572766038233537570: (7628988648237865897, 3964145480367437481),
@@ -16,7 +16,7 @@ BOOLEANS = {
 
 
 def as_tensor(cells: pa.Array) -> tf.Tensor:
-    """Float32, or strings cut from Arrow's buffer with no Python object for each."""
+    """Convert Arrow cells to a float32 or string tensor, without a Python object per string."""
     if not pa.types.is_string(cells.type):
         return tf.constant(cells.cast(pa.float32()).to_numpy())
     if not len(cells):
@@ -27,8 +27,10 @@ def as_tensor(cells: pa.Array) -> tf.Tensor:
 
 
 def fingerprint(text: tf.Tensor) -> tf.Tensor:
-    """FarmHash of the text as written, except that ` 7`, `7.0` and `7` agree, as do `True`,
-    `TRUE` and `true`: tools rewrite those without being asked."""
+    """Return the FarmHash of each string, after normalizing what tools rewrite silently.
+
+    ` 7`, `7.0` and `7` have the same fingerprint, as do `True`, `TRUE` and `true`.
+    """
     plain = tf.strings.regex_replace(
         tf.strings.strip(text), r"^(0|-?[1-9]\d*)\.0+$", r"\1", replace_global=False
     )

@@ -1,7 +1,8 @@
-"""`keys.arrow`: the fingerprints that own a table row, and what is known of each.
+"""`keys.arrow`: each field's vocabulary of fingerprints ("keys"), with their counts.
 
-The file lies beside its `schema.json`, and has a record batch for each field. A batch starts with
-the admitted keys in rising order: the n-th has the id n + 2. Keys that wait for a row follow.
+The file is next to its `schema.json`, and has one record batch per field. A batch starts with the
+keys in the vocabulary, in ascending order, and the n-th has the id n + 2. They are followed by the
+"waiting" keys, which are counted but have not reached `min_count`.
 """
 
 import posixpath
@@ -18,8 +19,10 @@ from pipeline.errors import UserError
 from pipeline.runtime import files
 
 FILE_NAME = "keys.arrow"
-UNKNOWN, FIRST_OWNED = 1, 2  # ids within a field; 0 means missing
-# A day is a training: 0 is the first, and 1 its first update. `since` is when the key got its row.
+# Ids within a field: 0 is missing, 1 is out of vocabulary (OOV), and the vocabulary starts at 2.
+UNKNOWN, FIRST_OWNED = 1, 2
+# `last_seen` and `since` (when the key joined the vocabulary) are training numbers: 0 is the first
+# training, and 1 is its first update.
 COLUMNS = pa.schema(
     {"key": pa.int64(), "count": pa.int32(), "last_seen": pa.int32(), "since": pa.int32()}
 )
@@ -28,16 +31,17 @@ Counts = dict[str, np.ndarray]
 
 
 class KeySet(BaseModel):
-    """One field's batch. The file is read when it is first needed."""
+    """One field's vocabulary: a batch of `keys.arrow`, which is read on first use."""
 
     batch: int
-    admitted: int
-    day: int
+    admitted: int  # the size of the vocabulary
+    day: int  # the number of the training that wrote it
     digest: str = ""  # of the whole file
     path: str = Field(default="", exclude=True)
-    held: Any = Field(default=None, exclude=True)  # the batch, once it must outlast the file
+    held: Any = Field(default=None, exclude=True)  # the in-memory copy made by `hold`
 
     def hold(self) -> None:
+        """Copy the vocabulary into memory, so that it outlives the file."""
         self.held = self._batch().take(np.arange(self.admitted))
 
     def _batch(self) -> pa.RecordBatch:
@@ -49,7 +53,7 @@ class KeySet(BaseModel):
         return isinstance(other, KeySet) and self.model_dump() == other.model_dump()
 
     def counts(self, waiting: bool = False) -> Counts:
-        """The columns of the admitted keys, or of the others."""
+        """Return the columns of the keys in the vocabulary, or of the waiting keys."""
         batch = self._batch()
         return columns_of(batch[self.admitted :] if waiting else batch[: self.admitted])
 
@@ -58,7 +62,7 @@ class KeySet(BaseModel):
         return self.counts()["key"]
 
     def find(self, fingerprints: np.ndarray, absent: int = UNKNOWN) -> np.ndarray:
-        """Each one's id within the field."""
+        """Return each fingerprint's id within the field, or `absent` if it is OOV."""
         if not len(keys := self.keys):
             return np.full(fingerprints.shape, absent)
         ranks = np.searchsorted(keys, fingerprints)
@@ -70,11 +74,12 @@ def columns_of(table: pa.Table | pa.RecordBatch) -> Counts:
 
 
 def beside(schema_path: str) -> str:
+    """Return the path of the `keys.arrow` that belongs to a `schema.json`."""
     return posixpath.join(posixpath.dirname(files.absolute(schema_path)), FILE_NAME)
 
 
 def write(path: str, fields: Iterable[pa.Table]) -> str:
-    """Returns the file's digest."""
+    """Write one batch per field, and return the file's digest."""
     with files.writing(path) as stream, pa.ipc.new_file(stream, COLUMNS) as writer:
         for table in fields:
             writer.write_batch(pa.record_batch([c.combine_chunks() for c in table], COLUMNS))
@@ -83,9 +88,11 @@ def write(path: str, fields: Iterable[pa.Table]) -> str:
 
 @lru_cache(maxsize=3)
 def _read(path: str, digest: str) -> pa.ipc.RecordBatchFileReader:
-    if not files.exists(path) or xxhash.xxh3_64_hexdigest(data := files.mapped(path)) != digest:
-        raise UserError(
-            f"{path} is missing, damaged or of another schema. A schema.json needs the {FILE_NAME} "
-            "that was beside it in the run's folder"
-        )
-    return pa.ipc.open_file(data)
+    if files.exists(path):
+        data = files.mapped(path)
+        if xxhash.xxh3_64_hexdigest(data) == digest:
+            return pa.ipc.open_file(data)
+    raise UserError(
+        f"{path} is missing, damaged or from another schema. Copy the {FILE_NAME} that is next to "
+        "the schema.json in the run's folder"
+    )

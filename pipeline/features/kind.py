@@ -1,4 +1,4 @@
-"""What a kind of field is."""
+"""`FieldKind`, the base class of all field types."""
 
 from __future__ import annotations
 
@@ -25,16 +25,25 @@ NUMBERS = ("number", "vector")
 
 
 class Admission(NamedTuple):
+    """The limits of a vocabulary: its frequency threshold and its maximum size."""
+
     min_count: int
     max_ids: int
 
 
 class FieldKind(Section):
-    """A field's settings, and all that is done with its cells.
+    """A field's settings, and the methods that read, profile and encode its cells.
 
-    Encoding has two halves, both in TensorFlow ops, which Beam and the export share. `prepare`
-    needs no schema, so that its results can be profiled. `look_up` turns those into ids. To add a
-    kind, write `size` and `look_up`, and name it as `module:Class` or in `config/registry.py`.
+    Encoding has two steps, both in TensorFlow ops that Beam and the export share. `prepare`
+    needs no schema, so its results can be profiled. `look_up` turns those results into ids. To
+    add a kind, implement `size` and `look_up`, and give `module:Class` as a field's `type` or
+    register it in `config/registry.py`.
+
+    Args:
+        type: the kind's registered name, or `module:Class`.
+        column: the column to read. It defaults to the field's name.
+        table: the side table that has the column, or None for the log.
+        side: whether the field describes the context or the item.
 
     Example:
         class Parity(FieldKind):
@@ -46,7 +55,7 @@ class FieldKind(Section):
     """
 
     reads: ClassVar[Kind] = "text"
-    derived: ClassVar = False  # from other values, so that it changes with them or with the day
+    derived: ClassVar = False  # computed from other values, as crosses and time parts are
 
     type: str
     column: str | None = None
@@ -55,12 +64,12 @@ class FieldKind(Section):
 
     @property
     def order(self) -> int:
-        """A row's slots are sorted by this, so that like fields are neighbours."""
+        """The sort key of the field's slots, which puts similar fields next to each other."""
         return 9
 
     @property
     def family(self) -> Hashable:
-        """Fields of one family are encoded together, by one set of ops. None stands alone."""
+        """A key shared by fields that one set of ops can encode together, or None."""
         return None
 
     @property
@@ -70,64 +79,126 @@ class FieldKind(Section):
 
     @property
     def admission(self) -> Admission | None:
-        """With this, the keys of its profile are counted, and those admitted own a table row."""
+        """The vocabulary's limits, if one should be built from the keys of the field's profile."""
         return None
 
     @property
     def parts(self) -> list[str]:
-        """The fields that it is made of, if it reads no column."""
+        """The fields that this one is computed from, if it reads no column."""
         return []
 
     def within(self, name: str, config: Config) -> Self:
-        """With what it takes from the rest of the config. Raises ValueError on a misfit."""
+        """Validate the field against the rest of the config.
+
+        Args:
+            name: the field's name.
+            config: the whole config.
+
+        Returns:
+            The kind, with any settings that it inherits from the config.
+
+        Raises:
+            ValueError: if the field conflicts with the config.
+        """
         return self
 
     def completed(self, name: str, first_cells: Callable[[], pa.Array]) -> Self:
-        """With any setting that reading needs, and that is found from the start of the data."""
+        """Fill in settings that reading needs and that are inferred from the data.
+
+        Args:
+            name: the field's name.
+            first_cells: a function that reads the first cells of the field's column.
+
+        Returns:
+            The kind, with those settings.
+        """
         return self
 
     def input_name(self, name: str) -> str:
-        """In an export."""
+        """Return the name of the export's input for the field called `name`."""
         return name
 
     def column_to_read(self, name: str) -> Column:
+        """Return the column that readers must provide for the field called `name`."""
         return Column(name, self.column or name, self.reads)
 
     def prepare(self, cells: tf.Tensor) -> Any:
-        """From the raw `(fields, batch)` of a family: float32 numbers, or else strings."""
+        """Run the first encoding step, which needs no schema.
+
+        Args:
+            cells: a family's raw cells, `(fields, batch)`, as float32 numbers or as strings.
+
+        Returns:
+            The input of `look_up`. By default these are the cells' fingerprints.
+        """
         return fingerprint(cells)
 
     def prepare_distinct(self, cells: pa.Array) -> pa.Array:
-        """`prepare`, from and to Arrow."""
+        """Apply `prepare` to an Arrow array of distinct cells, and return an Arrow array."""
         return pa.array(self.prepare(as_tensor(cells)[None]).numpy()[0])
 
     def profile(self, prepared: pa.Array, counts: np.ndarray, sample: np.ndarray) -> FieldProfile:
-        """Of a block's distinct cells, each in `counts` training rows. `sample` picks from them."""
+        """Summarize one block of training rows.
+
+        Args:
+            prepared: the block's distinct cells, after `prepare`.
+            counts: the number of training rows that have each of those cells.
+            sample: an index into `prepared` for each row of a random sample.
+
+        Returns:
+            A profile, which is merged with those of the other blocks.
+        """
         keys = prepared.to_numpy()
         return FieldProfile.of(keys, counts, absent=keys == MISSING)
 
     def size(self, profile: FieldProfile) -> dict[str, Any]:
-        """`slots`, `table_rows` unless it has an `admission`, and all else that `look_up` needs."""
+        """Derive the field's part of the schema.
+
+        Args:
+            profile: the merged profile of all training rows.
+
+        Returns:
+            Attributes of the schema's `Field`: `table_rows` (unless the kind has an `admission`),
+                `slots` if it is not 1, and anything else that `look_up` needs.
+        """
         raise NotImplementedError
 
     def look_up(self, fields: list[Field], prepared: Any) -> Encoded:
-        """For a family's fields, of which this is the first. The id 0 means missing."""
+        """Run the second encoding step, from prepared cells to ids and values.
+
+        Args:
+            fields: the fields of one family. `self` is the kind of the first.
+            prepared: the result of `prepare`.
+
+        Returns:
+            Ids within the field, where 0 means missing, and values, or None if all are 1. Each has
+                the shape `(slots, batch)`.
+        """
         raise NotImplementedError
 
     def look_up_distinct(self, field: Field, prepared: pa.Array) -> Encoded:
-        """`look_up`, from Arrow."""
+        """Apply `look_up` to an Arrow array of one field's distinct prepared cells."""
         return self.look_up([field], tf.constant(prepared.to_numpy()[None]))
 
     def row_names(self, field: Field) -> list[str]:
-        """For people: what the ids from 1 on stand for."""
+        """Return a display name for each of the field's ids, starting from id 1."""
         return [f"#{number}" for number in range(1, field.table_rows)]
 
     def collision_share(self, field: Field, profile: FieldProfile) -> float:
-        """The share of distinct values that would need an id to themselves, and have none."""
+        """Return the share of distinct values that collide with another in a hash bucket."""
         return 0.0
 
     def known_share(self, field: Field, ids: np.ndarray, live: np.ndarray) -> float | None:
-        """The share of these ids, within the field, that stand for a value seen in training."""
+        """Estimate the share of values that were seen in training.
+
+        Args:
+            field: the schema's field.
+            ids: ids within the field.
+            live: for each id of the field, whether it has been trained.
+
+        Returns:
+            The share, or None if the kind cannot tell.
+        """
         return None
 
     @property
@@ -136,31 +207,33 @@ class FieldKind(Section):
 
     @property
     def input_shape(self) -> list[int]:
-        """Of one cell."""
+        """The shape of one cell in a request."""
         return []
 
     def as_input(self, cells: pa.Array) -> tf.Tensor:
-        """Cells that have been read from a file, as a request holds them."""
+        """Convert cells that were read from a file to the tensor that a request would hold."""
         return as_tensor(cells)
 
     def shown(self, cell: Any) -> str:
-        """Such a cell, in an explanation."""
+        """Format a cell that was read from a file, for display in an explanation."""
         return cell[:40] if isinstance(cell, str) else f"{cell:.10g}"
 
     @property
     def missing(self) -> float | str:
+        """The cell that stands for a missing value in a request."""
         return float("nan") if self.reads in NUMBERS else ""
 
     def example_cells(self, count: int) -> np.ndarray:
-        """Cells for example requests."""
+        """Return `count` cells for example requests."""
         if self.reads == "number":
             return np.arange(1, count + 1, dtype=np.float32)
         return np.array([f"a{row}" for row in range(count)], object)
 
     def feature_spec(self) -> Any:
-        """How a `tf.train.Example` holds it."""
+        """Return the spec that parses the field from a `tf.train.Example`."""
         default = np.full(self.input_shape, self.missing).tolist()
         return tf.io.FixedLenFeature(self.input_shape, self.input_dtype, default)
 
     def from_example(self, parsed: Any) -> tf.Tensor:
+        """Convert the feature that `feature_spec` parsed to raw cells."""
         return parsed

@@ -1,4 +1,4 @@
-"""A list of categories a row, each perhaps with a weight."""
+"""Multi-valued fields, which have a list of optionally weighted categories per row."""
 
 from __future__ import annotations
 
@@ -23,14 +23,18 @@ from pipeline.reading.conversions import DECIMAL
 from pipeline.reading.dictionaries import distinct_of
 from pipeline.runtime.libraries import tf
 
-MAX_WEIGHT, MAX_SLOTS = 1e6, 256
-CACHED_VALUES = 1 << 17  # TensorFlow merges repeats several times faster within the cache
+MAX_WEIGHT = 1e6  # weights are clipped, so that their sums stay finite in float32
+# Every row pays for every slot, so by default the rare longest lists are truncated.
+LENGTH_QUANTILE = 0.999
+MAX_SLOTS = 256
+UNTRUNCATED_LENGTH = 16  # this many slots are cheap, so shorter lists are always kept whole
+CACHED_VALUES = 1 << 17  # `tf.unique` is several times faster on inputs that fit the CPU cache
 
 
 class Bag(NamedTuple):
-    """The values of a batch of lists, row after row."""
+    """A batch of lists in flattened (COO) form, ordered by row."""
 
-    batch: Any
+    batch: Any  # the number of lists
     rows: Any  # (values,), as are the next two
     fingerprints: Any
     weights: Any
@@ -42,7 +46,7 @@ class Bag(NamedTuple):
 
 
 class Multi(Categorical):
-    """Each value has a slot, and gets its id as a category does."""
+    """A list of categories. Each value takes one slot, and is encoded as in `Categorical`."""
 
     reads: ClassVar = "list"
 
@@ -65,7 +69,7 @@ class Multi(Categorical):
         return replace(super().column_to_read(name), separator=self.separator)
 
     def prepare(self, cells: tf.Tensor) -> Bag:
-        """Values that are empty, or have the weight 0, are left out."""
+        """Split cells into values and weights, dropping empty values and those of weight 0."""
         indices, tokens, _ = tf.raw_ops.StringSplitV2(input=cells[0], sep=self.separator)
         weights = tf.ones_like(tokens, tf.float32)
         if self.weighted:
@@ -81,7 +85,7 @@ class Multi(Categorical):
         return Bag(tf.size(cells), *parts)
 
     def prepare_distinct(self, cells: pa.Array) -> pa.Array:
-        """Lists rarely repeat, but their tokens do. Each is prepared as a list of one."""
+        """Prepare each distinct token once, since tokens repeat but whole lists rarely do."""
         lists = pc.split_pattern(cells, self.separator)
         tokens, indices = distinct_of(lists.values)
         _, kept, *parts = map(np.asarray, self.prepare(as_tensor(tokens)[None]))
@@ -105,22 +109,25 @@ class Multi(Categorical):
         return replace(values, lengths=lengths, magnitudes=weights, **totals)
 
     def size(self, profile: FieldProfile) -> dict[str, Any]:
-        # Every row pays for every slot, so a few very long lists do not set the size.
-        most = np.searchsorted(profile.lengths.cumsum(), 0.999 * profile.lengths.sum())
-        limit = limits.SLOTS if self.weighted else MAX_SLOTS  # weighted values are measurements
-        slots = int(np.clip(min(len(profile.lengths) - 1, max(most, 16)), 1, limit))
+        usual = np.searchsorted(profile.lengths.cumsum(), LENGTH_QUANTILE * profile.lengths.sum())
+        longest = len(profile.lengths) - 1
+        # Weighted values are measurements, so truncating them loses more.
+        limit = limits.SLOTS if self.weighted else MAX_SLOTS
+        slots = int(np.clip(min(longest, max(usual, UNTRUNCATED_LENGTH)), 1, limit))
         sized = super().size(profile) | {"slots": self.max_values or slots}
         if self.weighted and self.pooling == "sum":
-            middle = np.searchsorted(profile.magnitudes.cumsum(), profile.magnitudes.sum() / 2)
-            sized["scaling"] = {"typical": 2.0 ** (int(middle) - UNIT_MAGNITUDE)}
+            median = np.searchsorted(profile.magnitudes.cumsum(), profile.magnitudes.sum() / 2)
+            sized["scaling"] = {"typical": 2.0 ** (int(median) - UNIT_MAGNITUDE)}
         return sized
 
     def look_up(self, fields: list[Field], prepared: Bag) -> Encoded:
         ids = tf.reshape(super().look_up(fields, tf.expand_dims(prepared.fingerprints, 0))[0], [-1])
         ids = tf.cast(ids, tf.int64)
-        if fields[0].key_set:  # each unknown value keeps a slot, as it would if it were known
+        if fields[0].key_set:
+            # Distinct OOV values keep separate slots. Their temporary ids are negative as int32,
+            # so the `maximum` below turns them back into the OOV id.
             ids = tf.where(ids == UNKNOWN, prepared.fingerprints % 2**31 + 2**31, ids)
-        # Values with one id add their weights, or that id would be paired with itself.
+        # Sum the weights of repeated ids, or an id would interact with itself.
         pairs, pair_of = tf.unique(tf.bitwise.left_shift(prepared.rows, 32) + ids)
         rows = tf.bitwise.right_shift(pairs, 32)
         ids = tf.maximum(tf.cast(pairs, tf.int32), UNKNOWN)

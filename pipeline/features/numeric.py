@@ -1,4 +1,4 @@
-"""One number a row."""
+"""Numeric fields, which have one number per row."""
 
 from __future__ import annotations
 
@@ -16,16 +16,20 @@ from pipeline.features.profiles import FieldProfile
 from pipeline.features.schema import Field
 from pipeline.runtime.libraries import tf
 
-ROWS_A_KNOT = 600
-INTERPOLATED_ROWS = 250_000  # with more, buckets are fine enough, and take half the slots
+# The default resolution grows with the data, so that each embedding has enough rows to learn from.
+ROWS_PER_KNOT = 600
+MIN_KNOTS, MAX_KNOTS = 6, 64
+MIN_BINS, MAX_BINS = 8, 256
+INTERPOLATED_ROWS = 250_000  # with more rows, bins are fine enough, and take half the slots
+MAX_SCALED = 8  # a nearly constant column would otherwise scale its rare values to huge ones
 
 
 class Numeric(FieldKind):
-    """Shared between the ids of its two neighbouring knots, or the id of its bucket.
+    """A number, interpolated linearly between the ids of two knots, or encoded as its bin's id.
 
-    With `encoding: value`, one id, and the value
+    With `encoding: value`, the field has one id, and its value is
 
-    (clip(sign(x) log(1 + |x|), low, high) - center) / spread
+        (clip(sign(x) log(1 + |x|), low, high) - center) / spread
     """
 
     reads: ClassVar = "number"
@@ -69,17 +73,19 @@ class Numeric(FieldKind):
         if not len(values):
             values, counts = np.zeros(1, np.float32), np.ones(1)
         if self.has_values:
-            return {"table_rows": 2, "scaling": _scaling(_squash(values).numpy(), counts)}
+            return {"table_rows": 2, "scaling": _scaling(_signed_log(values).numpy(), counts)}
         smooth = not self.buckets and profile.rows <= INTERPOLATED_ROWS
         if self.interpolate or (smooth and self.interpolate is None):
-            count = self.buckets or int(np.clip(profile.rows / ROWS_A_KNOT, 6, 64))
+            count = self.buckets or int(np.clip(profile.rows / ROWS_PER_KNOT, MIN_KNOTS, MAX_KNOTS))
             if len(values) > count or (self.interpolate and len(values) > 1):
-                knots = _marks(values, counts, np.linspace(0, 1, max(count, 2))).tolist()
+                knots = _quantile_edges(values, counts, np.linspace(0, 1, max(count, 2))).tolist()
                 return {"table_rows": 1 + len(knots), "slots": 2, "knots": knots}
             edges = values
         else:
-            count = self.buckets or int(np.clip(profile.rows ** (1 / 3) / 2, 8, 256))
-            edges = _marks(values, counts, np.arange(1, count) / count, self.buckets)
+            count = self.buckets or int(np.clip(profile.rows ** (1 / 3) / 2, MIN_BINS, MAX_BINS))
+            edges = _quantile_edges(
+                values, counts, np.arange(1, count) / count, exact=bool(self.buckets)
+            )
             edges = edges if len(values) > count else values
         boundaries = edges[edges < values[-1]].tolist()
         return {"table_rows": 2 + len(boundaries), "boundaries": boundaries}
@@ -89,7 +95,7 @@ class Numeric(FieldKind):
         if self.has_values:
             scalings = [[(field.scaling or {})[key] for field in fields] for key in SCALING]
             low, high, center, spread = np.array(scalings)[..., None]
-            scaled = (tf.minimum(tf.maximum(_squash(prepared), low), high) - center) / spread
+            scaled = (tf.minimum(tf.maximum(_signed_log(prepared), low), high) - center) / spread
             return tf.where(missing, 0, 1), tf.where(missing, 1.0, tf.cast(scaled, tf.float32))
         if fields[0].knots:
             return _between_knots(fields, prepared, missing)
@@ -108,20 +114,24 @@ class Numeric(FieldKind):
 SCALING = ("low", "high", "center", "spread")
 
 
-def _marks(
-    values: np.ndarray, counts: np.ndarray, levels: np.ndarray, only: object = False
+def _quantile_edges(
+    values: np.ndarray, counts: np.ndarray, levels: np.ndarray, exact: bool = False
 ) -> np.ndarray:
-    """Quantiles in which the rows and the distinct values have an equal say, so that the rest of a
-    column that is nearly always 0 keeps its detail. Unless `only` those are wanted, a value that
-    takes several quantiles is set off by its two neighbours."""
+    """Return the quantiles of a mix that weights rows and distinct values equally.
+
+    The mix keeps detail in the tail of a column that is nearly always 0. Unless `exact`, a value
+    that spans several quantiles is isolated by adding its two neighbours as edges.
+    """
     weights = counts / counts.sum() + 1 / len(values)
     ranks = np.quantile(np.arange(len(values)), levels, weights=weights, method="inverted_cdf")
-    common = ranks[:0] if only else ranks[1:][np.diff(ranks) == 0]
-    return np.unique(values.take(np.concatenate([ranks, common - 1, common + 1]), mode="clip"))
+    if not exact:
+        repeated = ranks[1:][np.diff(ranks) == 0]
+        ranks = np.concatenate([ranks, repeated - 1, repeated + 1])
+    return np.unique(values.take(ranks, mode="clip"))
 
 
 def _between_knots(fields: list[Field], numbers: tf.Tensor, missing: tf.Tensor) -> Encoded:
-    """Two slots for each field: the knots below and above, each with its share of 1."""
+    """Return two slots per field: the knots below and above, with weights that sum to 1."""
     knots = np.full((len(fields), max(len(field.knots) for field in fields)), np.inf)
     for row, field in zip(knots, fields, strict=True):
         row[: len(field.knots)] = field.knots
@@ -137,15 +147,18 @@ def _between_knots(fields: list[Field], numbers: tf.Tensor, missing: tf.Tensor) 
     return tf.reshape(ids, shape), tf.reshape(tf.stack([1 - upper, upper], 1), shape)
 
 
-def _scaling(squashed: np.ndarray, counts: np.ndarray) -> dict[str, float]:
-    center = np.average(squashed, weights=counts)
-    spread = np.sqrt(np.average((squashed - center) ** 2, weights=counts))
-    # A value that is nearly always the same would otherwise be huge when it is not.
-    spread = max(spread, np.abs(squashed - center).max() / 8, 1e-30) if len(squashed) > 1 else 1
-    return dict(zip(SCALING, (squashed[0], squashed[-1], center, spread), strict=True))
+def _scaling(logs: np.ndarray, counts: np.ndarray) -> dict[str, float]:
+    center = np.average(logs, weights=counts)
+    spread = np.sqrt(np.average((logs - center) ** 2, weights=counts))
+    min_spread = max(np.abs(logs - center).max() / MAX_SCALED, 1e-30)
+    spread = max(spread, min_spread) if len(logs) > 1 else 1
+    return dict(zip(SCALING, (logs[0], logs[-1], center, spread), strict=True))
 
 
-def _squash(numbers: tf.Tensor) -> tf.Tensor:
-    """This tames counts. In float32 its last bit would depend on a number's position in a batch."""
+def _signed_log(numbers: tf.Tensor) -> tf.Tensor:
+    """Return sign(x) log(1 + |x|), which compresses heavy-tailed counts.
+
+    It uses float64, because in float32 the last bit depends on a number's position in the batch.
+    """
     numbers = tf.cast(numbers, tf.float64)
     return tf.sign(numbers) * tf.math.log1p(tf.abs(numbers))

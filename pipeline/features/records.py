@@ -22,11 +22,14 @@ VERSION = 2
 SPLITS = ("train", "validation", "test")
 
 # `ids` and `values` are (rows, slots), `vectors` (rows, their lengths) and the others (rows,).
-# Only `ids` and `label` are always there.
+# Only `ids` and `label` are always present.
 Rows = dict[str, np.ndarray]
 DTYPES = {"ids": "<i4", "group": "<i8", "item": "<i8"}
 DTYPES |= dict.fromkeys(["values", "vectors", "label", "weight"], "<f4")
 FEATURES = ("ids", "values", "vectors")
+BLOCK_IDS = 1 << 16  # 256 KB: large enough to read efficiently, small enough to shuffle well
+MIN_BLOCK_ROWS, MAX_BLOCK_ROWS = 16, 1024
+HEADER_BYTES, CHECKSUM_BYTES = 12, 4  # of a TFRecord, whose header is a length and its checksum
 
 
 class Targets(NamedTuple):
@@ -41,17 +44,17 @@ def take(rows: Rows, which: np.ndarray | slice) -> Rows:
 
 
 def features_of(rows: Rows, picks: np.ndarray) -> Rows:
-    """Those rows, with only what a model scores."""
+    """Return the picked rows with only their features, without labels or other targets."""
     return {name: rows[name].take(picks, 0) for name in FEATURES if name in rows}
 
 
 def shuffled(rows: Rows, columns: Rows) -> Rows:
-    """The rows' features, with those `columns` taken from other rows at random."""
+    """Return the features with `columns` permuted across rows, for permutation importance."""
     order = np.random.default_rng(0).permutation(len(rows["ids"]))
-    mixed = features_of(rows, np.arange(len(order)))
-    for name, part in mixed.items():
+    permuted = features_of(rows, np.arange(len(order)))
+    for name, part in permuted.items():
         part[:, columns[name]] = part[:, columns[name]][order]
-    return mixed
+    return permuted
 
 
 def concatenate(parts: Sequence[Rows]) -> Rows:
@@ -59,23 +62,26 @@ def concatenate(parts: Sequence[Rows]) -> Rows:
 
 
 def mean_label(split: dict) -> float:
-    """From a split's part of the report. A class of -1 counts as 0."""
+    """Return the mean label from a split's part of the report. A class of -1 counts as 0."""
     return float(split["positive_share" if split["binary"] else "label_mean"])
 
 
 def block_rows(schema: Schema) -> int:
-    """Rows in a block, the unit in which training reads and shuffles: about 256 KB of ids."""
-    return int(np.clip(2 ** (16 - (schema.width - 1).bit_length()), 16, 1024))
+    """Return the number of rows in a block, the unit in which training reads and shuffles."""
+    padded_width = 1 << (schema.width - 1).bit_length()  # the next power of two
+    return int(np.clip(BLOCK_IDS // padded_width, MIN_BLOCK_ROWS, MAX_BLOCK_ROWS))
 
 
 def serialize(block: Rows, schema: Schema, layout: str) -> bytes:
-    """One block, as part of a TFRecord file."""
+    """Serialize one block as TFRecords."""
     examples = [_pack(block)] if layout == "packed" else _one_per_row(block, schema)
     return b"".join(frame(example.SerializeToString(deterministic=True)) for example in examples)
 
 
 @dataclass(frozen=True)
 class BlockRange:
+    """The location of one block in a record file."""
+
     file: str
     offset: int
     size: int
@@ -86,15 +92,16 @@ class Records:
     """A published records folder."""
 
     def __init__(self, folder: str) -> None:
-        self.folder, path = folder, f"{folder}/manifest.json"
+        self.folder = folder
+        path = f"{folder}/manifest.json"
         if not files.exists(path):
             raise UserError(f"there are no records in {folder}. Run `xfm preprocess` first")
         self.manifest = files.read_versioned(path, VERSION)
         self.id: str = self.manifest["id"]
-        self.renumbering: np.ndarray | None = None  # for each stored id, the one to read it as
+        self.renumbering: np.ndarray | None = None  # maps stored ids to a model's ids
 
     def under(self, schema: Schema) -> Records:
-        """The same rows, for a model whose values own other ids."""
+        """Return a view of the same rows, with ids mapped to another schema's vocabularies."""
         if self.renumbering is None and schema == self.schema:
             return self
         view = copy.copy(self)
@@ -117,16 +124,16 @@ class Records:
 
     @cached_property
     def source(self) -> dict:
-        """What these were made from, and when."""
+        """The settings that these records were built from, and when."""
         return dict(files.read_json(f"{self.folder}/source.json"))
 
     @property
     def key(self) -> str:
-        """Their name in the workdir."""
+        """The records' cache key, which is their folder's name in the workdir."""
         return self.folder.rpartition("/")[2]
 
     def parsed(self, inputs: list[InputFile]) -> list[InputFile]:
-        """The files that these were made from, as parsed. `inputs` say where they are now."""
+        """Return the input files with their parse results, and the current paths from `inputs`."""
         if not files.exists(path := f"{self.folder}/inputs.json"):
             return inputs
         stored = [InputFile(**file) for file in files.read_json(path)]
@@ -143,19 +150,21 @@ class Records:
         return [split for split in SPLITS[1:] if self.rows(split)]
 
     def split_ids(self, split: str) -> set[str]:
-        """Names of a split's rows. Records that share one hold the same rows there."""
+        """Return identifiers of a split's rows. Records that share one have the same rows there."""
         return {f"{each}/{split}" for each in self._row_ids}
 
     @cached_property
     def _row_ids(self) -> list[str]:
-        """By the stored bytes, and by the files and their division, whatever the fields are."""
+        """One id from the stored bytes, and one from the inputs and splits, ignoring the fields."""
         inputs = [(file.split, file.content, file.learned_lines) for file in self.parsed([])]
         known = inputs and all(content for _, content, _ in inputs)
         return [self.id, files.digest(inputs, self.report["splits"])] if known else [self.id]
 
     def sample(self, split: str, limit: int) -> Rows:
-        """At most `limit` rows: every n-th of the split."""
-        stride, seen, parts = -(-self.rows(split) // limit), 0, []
+        """Return at most `limit` evenly spaced rows of the split."""
+        stride = -(-self.rows(split) // limit)
+        seen = 0
+        parts = []
         for rows in self.stream(split):
             parts.append(take(rows, np.arange(-seen % stride, len(rows["label"]), stride)))
             seen += len(rows["label"])
@@ -190,28 +199,32 @@ class Records:
 
 
 def _checksum(data: bytes) -> bytes:
+    """Return TFRecord's masked CRC-32C."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def frame(record: bytes) -> bytes:
+    """Wrap a record in TFRecord framing."""
     # TensorFlow's reader cannot start at an offset, nor its writer report one.
     length = struct.pack("<Q", len(record))
     return b"".join([length, _checksum(length), record, _checksum(record)])
 
 
 def _unframe(data: bytes, size: int) -> Iterator[bytes]:
-    at = 0
-    while at < size:
-        end = at + 12 + struct.unpack_from("<Q", data, at)[0]
-        record = data[at + 12 : end]
-        if data[end : end + 4] != _checksum(record):
+    position = 0
+    while position < size:
+        start = position + HEADER_BYTES
+        end = start + struct.unpack_from("<Q", data, position)[0]
+        record = data[start:end]
+        if data[end : end + CHECKSUM_BYTES] != _checksum(record):
             raise ValueError("a checksum does not match")
         yield record
-        at = end + 4
+        position = end + CHECKSUM_BYTES
 
 
 def _pack(rows: Rows) -> tf.train.Example:
+    """Store a whole block in one Example, with each column as raw bytes."""
     example = tf.train.Example()
     for name, column in rows.items():
         stored = np.asarray(column, DTYPES[name]).tobytes()
@@ -230,10 +243,11 @@ def _unpack(record: bytes, count: int) -> Rows:
 
 
 def _named_features(schema: Schema) -> Iterator[tuple[str, str, slice]]:
-    """The standard layout: each feature's name, and the column and slots that it holds."""
+    """Yield each feature of the one-Example-per-row layout: its name, column and slots."""
     start = 0
     for field in schema.fields:
-        slots, start = slice(start, start + field.slots), start + field.slots
+        slots = slice(start, start + field.slots)
+        start += field.slots
         yield field.name, "ids", slots
         if field.has_values:
             yield f"{field.name}/values", "values", slots
@@ -263,7 +277,8 @@ def _parse_rows(records: list[bytes], schema: Schema) -> Rows:
         )
         for name, column, slots in named
     }
-    parsed, rows = tf.io.parse_example(records, specs), {}
+    parsed = tf.io.parse_example(records, specs)
+    rows = {}
     for name, column, slots in named:
         if name.startswith("_"):
             rows[column] = parsed[name].numpy()[:, 0]

@@ -1,4 +1,4 @@
-"""`schema.json`: all that the encoder knows."""
+"""`schema.json`: the fields, their ids, and the statistics that encoding needs."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Annotated, Any
@@ -20,9 +20,9 @@ MAY_CHANGE = {"column", "min_count", "max_ids"}  # settings that no stored id de
 
 
 class Field(BaseModel):
-    """A field owns the ids `offset` to `offset + table_rows - 1`. The first means missing.
+    """A field with the ids `offset` to `offset + table_rows - 1`, where the first means missing.
 
-    The rest is what its kind learned from the training rows. A kind may add keys of its own.
+    The other attributes are what its kind learned from the training rows. A kind may add its own.
     """
 
     model_config = ConfigDict(frozen=True, extra="allow", validate_by_name=True)
@@ -33,22 +33,23 @@ class Field(BaseModel):
     table_rows: int = pydantic.Field(2, alias="rows")
     slots: int = 1
     key_set: KeySet | None = None
-    index: Any = pydantic.Field(default=None, exclude=True)  # finds those keys in an export
+    index: Any = pydantic.Field(default=None, exclude=True)  # the key lookup of an export
     vocabulary: list[int] | None = None  # sorted keys that never change, in place of a key set
     boundaries: list[float] = []
     knots: list[float] = []
     scaling: dict[str, float] | None = None
     crossed_boundaries: dict[str, list[float]] = {}  # a cross's, for its parts that are numbers
-    means: list[float] = []  # of a vector's numbers
+    means: list[float] = []  # of a vector's components
     spreads: list[float] = []
 
     @property
     def length(self) -> int:
-        """Of a vector, and otherwise 0."""
+        """The vector's length, or 0 if the field is not a vector."""
         return len(self.means)
 
     @property
     def has_unknown_row(self) -> bool:
+        """Whether the field has a vocabulary, and so an out-of-vocabulary (OOV) id."""
         return self.key_set is not None or self.vocabulary is not None
 
     @property
@@ -57,7 +58,7 @@ class Field(BaseModel):
 
     @property
     def family(self) -> Hashable:
-        """Neighbours of one family are encoded together."""
+        """A key that is equal for adjacent fields that can be encoded together."""
         kind = self.vocabulary is None and self.settings.family
         return (kind, self.key_set is None, self.slots) if kind else self.name
 
@@ -66,7 +67,7 @@ class Field(BaseModel):
         return slice(self.offset, self.offset + self.table_rows)
 
     def encodes_like(self, other: "Field") -> bool:
-        """Whether the two differ at most in which values own a row."""
+        """Return whether the two fields differ at most in their vocabularies."""
         ignored: Any = {"offset": True, "settings": MAY_CHANGE, "key_set": True}
         ignored |= {"table_rows": True} if self.key_set else {}
         alike = self.model_dump(exclude=ignored) == other.model_dump(exclude=ignored)
@@ -79,7 +80,7 @@ class Schema(BaseModel):
 
     @classmethod
     def of(cls, fields: Sequence[Field]) -> "Schema":
-        """With the fields' ids end to end."""
+        """Return a schema that gives the fields consecutive ranges of ids."""
         offsets = np.cumsum([0, *(field.table_rows for field in fields)]).tolist()
         return cls(
             fields=[f.model_copy(update={"offset": offsets[i]}) for i, f in enumerate(fields)]
@@ -90,21 +91,21 @@ class Schema(BaseModel):
         return same_count and all(map(Field.encodes_like, self.fields, other.fields))
 
     def ids_in(self, other: "Schema", drop: bool = False) -> np.ndarray:
-        """For each id, that of the same value in a schema that `encodes_like` this one.
+        """Map each id to the id of the same value in a schema that `encodes_like` this one.
 
-        A value with no row there gets its field's unknown row, or -1 with `drop`.
+        A value that is not in the other vocabulary gets its field's OOV id, or -1 with `drop`.
         """
         ids = np.empty(self.table_rows, np.int32)
         for ours, theirs in zip(self.fields, other.fields, strict=True):
             ids[ours.span] = theirs.offset + np.arange(ours.table_rows)
             if ours.key_set and theirs.key_set and ours.key_set != theirs.key_set:
                 absent = -1 - theirs.offset if drop else keys.UNKNOWN
-                owned = theirs.key_set.find(ours.key_set.keys, absent)
-                ids[ours.span][keys.FIRST_OWNED :] = theirs.offset + owned
+                mapped = theirs.key_set.find(ours.key_set.keys, absent)
+                ids[ours.span][keys.FIRST_OWNED :] = theirs.offset + mapped
         return ids
 
     def unknown_ids(self, ids: np.ndarray) -> np.ndarray:
-        """For each id its field's unknown row, or itself in a field with no keys."""
+        """Map each id to its field's OOV id, or to itself if the field has no key set."""
         fields = np.searchsorted([field.offset for field in self.fields], ids, "right") - 1
         unknown = np.array([f.offset + keys.UNKNOWN if f.key_set else -1 for f in self.fields])
         return np.where(unknown[fields] < 0, ids, unknown[fields])
@@ -135,14 +136,14 @@ class Schema(BaseModel):
         return {field.name: field.settings for field in self.fields}
 
     def with_columns(self, fields: Mapping[str, FieldKind]) -> dict[str, FieldKind]:
-        """The schema's settings, each reading the column that `fields` names for it now."""
+        """Return the schema's settings, with the column names that `fields` now gives."""
         return {
             name: kind.model_copy(update={"column": fields.get(name, kind).column})
             for name, kind in self.settings.items()
         }
 
     def columns(self, fields: Sequence[Field]) -> dict[str, np.ndarray]:
-        """Where these fields are in a row's `ids`, `values` and `vectors`."""
+        """Return the positions of these fields in a row's `ids`, `values` and `vectors`."""
         names = {field.name for field in fields}
         chosen = [field.name in names for field in self.fields]
         slots = np.flatnonzero(np.repeat(chosen, [field.slots for field in self.fields]))
@@ -159,7 +160,7 @@ class Schema(BaseModel):
 
     @property
     def width(self) -> int:
-        """About how many numbers a row has."""
+        """The number of slots and vector components in a row."""
         return len(self.slot_fields) + self.vector_length
 
     def side(self, side: str) -> list[Field]:
@@ -183,8 +184,9 @@ class Schema(BaseModel):
         return schema
 
     def differences(self, settings: Mapping[str, FieldKind], growing: bool) -> list[str]:
-        """How a config's fields depart from those that this schema was made with."""
-        stored_fields, free = self.settings, MAY_CHANGE if growing else {"column"}
+        """Describe how a config's fields differ from those that this schema was built with."""
+        stored_fields = self.settings
+        ignored_keys = MAY_CHANGE if growing else {"column"}
         problems = [
             f"{name} is only in the schema" for name in stored_fields if name not in settings
         ]
@@ -193,7 +195,8 @@ class Schema(BaseModel):
         ]
         for name in stored_fields.keys() & settings.keys():
             for key, stored in stored_fields[name]:
-                if key not in free and (given := getattr(settings[name], key, stored)) != stored:
+                given = getattr(settings[name], key, stored)
+                if key not in ignored_keys and given != stored:
                     problems.append(
                         f"{name}.{key} is {stored} in the schema and {given} in the config"
                     )
@@ -201,5 +204,5 @@ class Schema(BaseModel):
 
 
 def columns_of(fields: Mapping[str, FieldKind]) -> list[Column]:
-    """What must be read from a file to encode these fields."""
+    """Return the columns that must be read from a file to encode these fields."""
     return [kind.column_to_read(name) for name, kind in fields.items() if not kind.parts]

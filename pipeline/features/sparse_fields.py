@@ -1,4 +1,4 @@
-"""Working out the fields from the data."""
+"""Infers the fields of libsvm and libffm files."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -14,20 +14,19 @@ from pipeline.reading.sources import pieces_of, whole_file
 from pipeline.reading.sparse_text import Words
 from pipeline.runtime.threads import prefetch_map
 
-DENSE_INDICES = 256
+DENSE_INDICES = 256  # with more indices, a field for each would cost too many slots per row
 BAG = {"type": "multi", "separator": " ", "weighted": True, "pooling": "sum"}
 
 
 def sparse_fields(paths: Sequence[str], data: DataConfig) -> dict[str, FieldKind]:
-    """A field for each libffm field or libsvm index; one bag for libsvm with many indices."""
+    """Return a field per libffm field or libsvm index, or one bag for many libsvm indices."""
     bag = Multi.model_validate(BAG)
     keys: set[int] = set()
     file_format = format_of(paths[0], data.format)
-    for chunk in filter(
-        None, (whole_file(p, data, [Column("_label", "label", "label")]) for p in paths)
-    ):
-        taken_apart = partial(Words, file_format=file_format, labelled=chunk.labelled)
-        for numbers in map(Words.numbers_in_use, prefetch_map(taken_apart, pieces_of(chunk))):
+    chunks = (whole_file(path, data, [Column("_label", "label", "label")]) for path in paths)
+    for chunk in filter(None, chunks):
+        tokenize = partial(Words, file_format=file_format, labelled=chunk.labelled)
+        for numbers in map(Words.numbers_in_use, prefetch_map(tokenize, pieces_of(chunk))):
             keys.update(numbers)
             if file_format == "libsvm" and len(keys) > DENSE_INDICES:
                 return {"features": bag}

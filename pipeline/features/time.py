@@ -1,4 +1,4 @@
-"""A part of a time."""
+"""Time fields, which encode one part of a timestamp as a category."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Time(Categorical):
-    """A category, spelt as by pandas: the hour `13`, the weekday `0` for Monday, `2024-03-05`."""
+    """A time part, written as in pandas: hour `13`, weekday `0` for Monday, date `2024-03-05`."""
 
     reads: ClassVar = "time"
     derived: ClassVar = True
@@ -44,13 +44,15 @@ class Time(Categorical):
             ZoneInfo(self.zone)
         except (KeyError, ValueError, OSError):
             hint = suggest(self.zone, sorted(available_timezones()))
-            raise ValueError(f"{self.zone!r} is no time zone. {hint}") from None
+            raise ValueError(f"{self.zone!r} is not a time zone. {hint}") from None
         return self
 
     def within(self, name: str, config: Config) -> Self:
         data = config.data
-        splits = not self.table and (self.column or name).casefold() == (data.time or "").casefold()
-        inherited = data.time_format if splits else None
+        is_split_time = (
+            not self.table and (self.column or name).casefold() == (data.time or "").casefold()
+        )
+        inherited = data.time_format if is_split_time else None
         return self.model_validate(self.model_dump() | {"format": self.format or inherited})
 
     def completed(self, name: str, first_cells: Callable[[], pa.Array]) -> Self:
@@ -73,15 +75,16 @@ class Time(Categorical):
         return pa.array(self._fingerprints(tf.constant(cells.to_numpy()[None])).numpy()[0])
 
     def _fingerprints(self, times: tf.Tensor) -> tf.Tensor:
-        texts, picks = self._spelt(times)
+        texts, picks = self._part_texts(times)
         return tf.gather(fingerprint(texts), picks)
 
-    def _spelt(self, times: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Distinct texts, and the index of each time's."""
+    def _part_texts(self, times: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Return the time part as a list of texts, and each time's index in that list."""
         present = tf.math.is_finite(times)
         seconds = time_parsing.local_seconds(tf.where(present, times, 0), self.format, self.zone)[0]
         steps, picks = tf.unique(seconds // (3600 if self.part == "hour" else time_parsing.DAY))
         if self.part in ("hour", "weekday"):
+            # Day 0, 1970-01-01, was a Thursday, which is weekday 3.
             texts = tf.as_string(steps % 24 if self.part == "hour" else (steps + 3) % 7)
         else:
             year, month, day = time_parsing.civil_from_days(steps)
@@ -95,7 +98,7 @@ class Time(Categorical):
         return as_tensor(pc.if_else(pc.is_finite(cells), marked, ""))
 
     def shown(self, cell: Any) -> str:
-        texts, picks = self._spelt(tf.constant([[cell]], tf.float64))
+        texts, picks = self._part_texts(tf.constant([[cell]], tf.float64))
         return str(texts[picks[0, 0]].numpy().decode())
 
     def example_cells(self, count: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Times in TensorFlow's ops, so that an export can read them: text, time zones and the calendar."""
+"""Time parsing, time zones and calendar arithmetic in TensorFlow ops, for use in an export."""
 
 from __future__ import annotations
 
@@ -16,6 +16,9 @@ from pipeline.reading.times import UNIT_BOUNDS, UNITS
 from pipeline.runtime.libraries import tf
 
 DAY = 86400
+ROUNDING_SECONDS = 5e-7  # float64 rounds nanosecond times, which must not fall short of the hour
+OFFSET_YEARS = (1830, 2200)  # the span in which a zone's offset changes are tabulated
+SCAN_SECONDS = 4 * DAY  # a zone is assumed to change its offset at most once in this time
 OFFSET = r"Z|UTC|GMT|[-+]\d\d(?::?\d\d)?"
 ISO = (
     r"(?P<Y>\d{4})[-/](?P<m>\d\d?)[-/](?P<d>\d\d?)"
@@ -36,34 +39,41 @@ MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec"
 
 
 def pattern_of(time_format: str) -> str:
-    """A `strptime` format as a regular expression."""
+    """Translate a `strptime` format to a regular expression."""
     pieces = re.findall(r"%.?|\s+|.", time_format)
     unknown = [piece for piece in pieces if piece[0] == "%" and piece[1:] not in DIRECTIVES]
     if unknown or not {"%Y", "%y"} & set(pieces) or max(map(pieces.count, ("%Y", "%m", "%d"))) > 1:
         known = " ".join(f"%{key}" for key in DIRECTIVES)
         raise ValueError(f"a format is one of {', '.join(UNITS)}, or has a year and only {known}")
-    return "".join(
-        DIRECTIVES[p[1]] if p[0] == "%" else r"\s+" if p.isspace() else re.escape(p) for p in pieces
-    )
+
+    def translated(piece: str) -> str:
+        if piece[0] == "%":
+            return DIRECTIVES[piece[1]]
+        return r"\s+" if piece.isspace() else re.escape(piece)
+
+    return "".join(map(translated, pieces))
 
 
 def parse(text: tf.Tensor, time_format: str | None) -> tf.Tensor:
-    """As the readers of files give times: a number as it is, a date in seconds, and "" as NaN.
+    """Parse times as the file readers do: numbers unchanged, dates as Unix times, "" as NaN.
 
-    `@` before a number says that it is no date, whatever the format.
+    An `@` prefix marks a number as a Unix time, even if the format would read it as a date.
     """
-    text, dated = tf.strings.strip(text), bool(time_format and time_format not in UNITS)
-    is_number = tf.strings.regex_full_match(text, f"@{'' if dated else '?'}{DECIMAL}")
+    text = tf.strings.strip(text)
+    has_date_format = bool(time_format and time_format not in UNITS)
+    is_number = tf.strings.regex_full_match(text, f"@{'' if has_date_format else '?'}{DECIMAL}")
     numbers = tf.where(is_number, tf.strings.regex_replace(text, "^@", ""), "nan")
     times = tf.strings.to_number(numbers, tf.float64)
 
     def with_dates() -> tf.Tensor:
         found = times
-        for pattern in [pattern_of(time_format or ""), ISO] if dated else [ISO]:
+        for pattern in [pattern_of(time_format or ""), ISO] if has_date_format else [ISO]:
             seconds = _date(text, pattern) * UNITS.get(time_format or "", 1)
             found = tf.where(tf.math.is_nan(found), seconds, found)
         bad = tf.boolean_mask(text, tf.math.is_nan(found) & (text != ""))
-        hint = f"is no time. Send a Unix time, ISO 8601{f' or {time_format}' * dated}"
+        hint = "is not a time. Send a Unix time, ISO 8601"
+        if has_date_format:
+            hint += f" or {time_format}"
         with tf.control_dependencies(
             [tf.raw_ops.Assert(condition=tf.size(bad) == 0, data=[bad, hint])]
         ):
@@ -73,8 +83,9 @@ def parse(text: tf.Tensor, time_format: str | None) -> tf.Tensor:
 
 
 def _date(text: tf.Tensor, pattern: str) -> tf.Tensor:
-    """NaN where the text is no such date."""
-    groups, pattern = re.compile(pattern).groupindex, f"(?i)^{pattern}$"
+    """Parse dates to Unix seconds, with NaN where the text is not a valid date of this pattern."""
+    groups = re.compile(pattern).groupindex
+    pattern = f"(?i)^{pattern}$"
     matches = tf.strings.regex_full_match(text, pattern)
     text = tf.where(matches, text, "")
 
@@ -84,6 +95,7 @@ def _date(text: tf.Tensor, pattern: str) -> tf.Tensor:
     def number(key: str, absent: int = 0) -> tf.Tensor:
         return _integer(part(key)) if key in groups else tf.constant(absent, tf.int64)
 
+    # As in `strptime`, a two-digit year is in 1969 to 2068.
     year = number("Y") if "Y" in groups else (number("y") + 31) % 100 + 1969
     month, day, hour, minute = number("m", 1), number("d", 1), number("H"), number("M")
     if "b" in groups:
@@ -98,8 +110,8 @@ def _date(text: tf.Tensor, pattern: str) -> tf.Tensor:
         offset = _integer(tf.strings.substr(digits + "0000", 0, 4))
         sign = tf.where(tf.strings.regex_full_match(part("z"), "-.*"), np.int64(-60), np.int64(60))
         seconds -= sign * (offset // 100 * 60 + offset % 100)
-    real = (civil_from_days(days)[1] == month) & (hour < 24) & (minute < 60)
-    return tf.where(matches & real, tf.cast(seconds, tf.float64), np.float64("nan"))
+    valid = (civil_from_days(days)[1] == month) & (hour < 24) & (minute < 60)
+    return tf.where(matches & valid, tf.cast(seconds, tf.float64), np.float64("nan"))
 
 
 def _integer(digits: tf.Tensor) -> tf.Tensor:
@@ -107,7 +119,7 @@ def _integer(digits: tf.Tensor) -> tf.Tensor:
 
 
 def _days_from_civil(year: tf.Tensor, month: tf.Tensor, day: tf.Tensor) -> tf.Tensor:
-    """Years start in March here, so that a leap day is a year's last."""
+    """Return days since 1970. Years are counted from March, so that a leap day comes last."""
     year, month = year + (month - 3) // 12, (month - 3) % 12
     return (
         365 * year + year // 4 - year // 100 + year // 400 + (153 * month + 2) // 5 + day - 719469
@@ -115,7 +127,8 @@ def _days_from_civil(year: tf.Tensor, month: tf.Tensor, day: tf.Tensor) -> tf.Te
 
 
 def civil_from_days(days: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """The year, month and day, for days since 1970."""
+    """Return the year, month and day for days since 1970: the inverse of `_days_from_civil`."""
+    # Counted from 0000-03-01. 400 years have 146097 days, 4 years 1461, and 5 months 153.
     quarters = 4 * (days + 719468) + 3
     century, quarters = quarters // 146097, quarters % 146097 // 4 * 4 + 3
     fifths = 5 * (quarters % 1461 // 4) + 2
@@ -124,13 +137,12 @@ def civil_from_days(days: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
 
 
 def local_seconds(times: tf.Tensor, time_format: str | None, zone: str) -> tf.Tensor:
-    """Whole seconds on that zone's clocks. With no unit given, a number's size tells it."""
+    """Return whole seconds in local time. With no unit given, it is inferred from the size."""
     unit = UNITS.get(time_format or "")
     if unit is None:
         larger = tf.cast(tf.abs(times)[..., None] >= UNIT_BOUNDS, tf.int32)
         unit = tf.gather(np.array([*UNITS.values()], float), tf.reduce_sum(larger, -1))
-    # A float holds nanoseconds only roughly, and a whole hour must not fall short.
-    seconds = tf.cast(tf.floor(times / unit + 5e-7), tf.int64)
+    seconds = tf.cast(tf.floor(times / unit + ROUNDING_SECONDS), tf.int64)
     changes, offsets = _offsets(zone)
     if not len(changes):
         return seconds + offsets[0]
@@ -140,22 +152,18 @@ def local_seconds(times: tf.Tensor, time_format: str | None, zone: str) -> tf.Te
 
 @cache
 def _offsets(zone: str) -> tuple[np.ndarray, np.ndarray]:
-    """When the zone's clocks change, up to 2200, and their offsets before and after each change."""
-    epoch, clocks = datetime.fromisoformat("1970-01-01T00:00Z"), ZoneInfo(zone)
+    """Return the times at which the zone's UTC offset changes, and the offsets around them."""
+    epoch, zone_info = datetime.fromisoformat("1970-01-01T00:00Z"), ZoneInfo(zone)
 
     def offset(seconds: int) -> int:
-        prefetch_map = (epoch + timedelta(seconds=seconds)).astimezone(clocks).utcoffset()
-        return int(prefetch_map.total_seconds()) if prefetch_map else 0
+        utc_offset = (epoch + timedelta(seconds=seconds)).astimezone(zone_info).utcoffset()
+        return int(utc_offset.total_seconds()) if utc_offset else 0
 
-    first, last = (calendar.timegm((year, 1, 1, 0, 0, 0)) for year in (1830, 2200))
+    first, last = (calendar.timegm((year, 1, 1, 0, 0, 0)) for year in OFFSET_YEARS)
     changes, offsets = [], [offset(first)]
-    for start in range(first, first if zone == "UTC" else last, 4 * DAY):
-        if offset(start + 4 * DAY) != offsets[-1]:
-            changes.append(
-                start
-                + bisect(
-                    range(start, start + 4 * DAY), False, key=lambda s: offset(s) != offsets[-1]
-                )
-            )
+    for start in range(first, first if zone == "UTC" else last, SCAN_SECONDS):
+        if offset(start + SCAN_SECONDS) != offsets[-1]:
+            window = range(start, start + SCAN_SECONDS)
+            changes.append(start + bisect(window, False, key=lambda s: offset(s) != offsets[-1]))
             offsets.append(offset(changes[-1]))
     return np.array(changes, np.int64), np.array(offsets, np.int64)

@@ -1,4 +1,4 @@
-"""A list of floats of a fixed length, such as a text's or a picture's embedding."""
+"""Vector fields: dense floats of a fixed length, such as a text or image embedding."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ from pipeline.runtime.libraries import tf
 if TYPE_CHECKING:
     from pipeline.config import Config
 
-SQUARED_LENGTH = 8  # of a usual vector, once it is standardised
-FARTHEST = 10  # standard deviations
+MAX_SQUARED_NORM = 8  # expected after scaling, so that a long vector does not dominate other fields
+MAX_DEVIATIONS = 10  # standardized components are clipped, to limit the effect of outliers
 
 
 class Vector(FieldKind):
@@ -32,7 +32,7 @@ class Vector(FieldKind):
 
         v = v_present + sum_d x_d v_d
 
-    Each v_d is a row of the table, so that optimizers and penalties treat it as any other.
+    Each v_d is an embedding row, so optimizers and regularization treat it like any other.
     """
 
     reads: ClassVar = "vector"
@@ -66,13 +66,14 @@ class Vector(FieldKind):
         vectors, present = as_matrix(prepared), ~np.isnan(as_matrix(prepared)[:, 0])
         drawn = vectors[sample[present[sample]]].astype(float)
         moments = np.concatenate([drawn.sum(0), (drawn**2).sum(0), [len(drawn)]])
-        return replace(FieldProfile.of(present * 1, counts, ~present), magnitudes=moments)
+        return replace(FieldProfile.of(present.astype(int), counts, ~present), magnitudes=moments)
 
     def size(self, profile: FieldProfile) -> dict[str, Any]:
         means, squares = profile.magnitudes[:-1].reshape(2, -1) / max(profile.magnitudes[-1], 1)
         spreads = np.sqrt((squares - means**2).clip(0))
-        # A number that hardly varies would otherwise be huge when it does.
-        spreads = np.maximum(spreads, max(np.median(spreads) / 10, spreads.max() * 1e-6) or 1)
+        # Floor the spreads, or a nearly constant component would be huge when it does vary.
+        floor = max(np.median(spreads) / 10, spreads.max() * 1e-6)
+        spreads = np.maximum(spreads, floor or 1)
         return {"table_rows": 2 + len(means), "means": means.tolist(), "spreads": spreads.tolist()}
 
     def look_up(self, fields: list[Field], prepared: Any) -> Encoded:
@@ -96,15 +97,15 @@ class Vector(FieldKind):
 
 
 def standardized(field: Field, vectors: Any) -> tf.Tensor:
-    """`(batch, length)`, with zeros for a missing vector."""
+    """Standardize vectors of shape `(batch, length)`. A missing vector becomes zeros."""
     means, spreads = np.array([field.means, field.spreads], np.float32)
-    scaled = tf.clip_by_value((vectors - means) / spreads, -FARTHEST, FARTHEST)
+    scaled = tf.clip_by_value((vectors - means) / spreads, -MAX_DEVIATIONS, MAX_DEVIATIONS)
     present = tf.reduce_all(tf.math.is_finite(vectors), -1, keepdims=True)
-    return tf.where(present, scaled * min(SQUARED_LENGTH / field.length, 1) ** 0.5, 0)
+    return tf.where(present, scaled * min(MAX_SQUARED_NORM / field.length, 1) ** 0.5, 0)
 
 
 def places(fields: Sequence[Field]) -> Iterator[tuple[int, slice, np.ndarray]]:
-    """For each vector in a row of these fields: its slot, its columns of `vectors`, and its ids."""
+    """Yield, for each vector field, its slot, its columns in `vectors`, and its embedding ids."""
     slot = column = 0
     for field in fields:
         if field.length:
@@ -116,12 +117,13 @@ def places(fields: Sequence[Field]) -> Iterator[tuple[int, slice, np.ndarray]]:
 def gather(
     rows: dict[str, Any], fields: Sequence[Field], values_of: Callable[[Any], Any]
 ) -> list[Any]:
-    """The weights, factors and values of each slot, in NumPy or in TensorFlow."""
+    """Return the weights, factors and values of each slot, in NumPy or in TensorFlow."""
     parts = values_of(rows["ids"])
     for slot, columns, ids in places(fields):
-        here = (np.arange(rows["ids"].shape[1]) == slot).astype(np.float32)[:, None]
+        slot_mask = (np.arange(rows["ids"].shape[1]) == slot).astype(np.float32)[:, None]
         maps = zip(parts, values_of(ids[None]), strict=True)
         parts = [
-            part + here * (rows["vectors"][:, columns] @ each[0])[:, None] for part, each in maps
+            part + slot_mask * (rows["vectors"][:, columns] @ each[0])[:, None]
+            for part, each in maps
         ]
     return [*parts, rows.get("values")]
