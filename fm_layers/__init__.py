@@ -1,8 +1,10 @@
 """Keras 3 layers for the factorization-machine family.
 
-One notation holds throughout. A row has `slots`, each an id (a row of the table) and a value
-x; padding has the value 0. Each slot belongs to one of F `fields`. A feature's vector v has
-k = `dim` numbers, its embedding is e = x v, and E_f is the sum of the embeddings in field f.
+All docstrings use one notation. A row (one example) has m `slots`. Each slot holds a feature's id
+and its value x; padding has the value 0. Slot i belongs to the field f(i), one of F `fields`.
+The id selects a vector v of length k = `dim` from the embedding table. The slot's embedding is
+e = x v, and E_f is the sum of the embeddings in field f. <a, b> is a dot product, a * b is an
+element-wise product, and s is the score. Costs are per row.
 """
 
 from fm_layers.deepxfm import DeepXFM

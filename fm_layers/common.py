@@ -1,4 +1,4 @@
-"""What every layer shares: registration, and moving between slots and fields."""
+"""Shared helpers: Keras registration, and conversion between slots and fields."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -13,9 +13,12 @@ Shape = tuple[Any, ...]
 
 serializable = keras.saving.register_keras_serializable(package="fm_layers")
 
+# Lower than Keras's 0.99, so that the moving statistics catch up within a short training.
+BATCH_NORM_MOMENTUM = 0.9
+
 
 def constant(numbers: Any, like: Tensor) -> Tensor:
-    """In that tensor's type, whatever the backend and the dtype policy."""
+    """Convert `numbers` to a tensor with the dtype of `like`, on any backend."""
     return ops.cast(ops.convert_to_tensor(np.asarray(numbers, "float32")), like.dtype)
 
 
@@ -25,18 +28,19 @@ def pool(embeddings: Tensor, fields: Sequence[int], field_count: int) -> Tensor:
         return embeddings
     if list(fields) != sorted(fields):
         embeddings = ops.take(embeddings, np.argsort(fields, kind="stable"), axis=1)
-    # Neighbouring fields of one size are summed in one op.
-    runs = [
-        (size, len(list(run))) for size, run in groupby(np.bincount(fields, minlength=field_count))
-    ]
-    parts, start, width = [], 0, embeddings.shape[2]
-    for size, count in runs:
-        part, start = embeddings[:, start : start + size * count], start + size * count
-        if not size:
+    # Adjacent fields with the same number of slots are summed in one op.
+    slot_counts = np.bincount(fields, minlength=field_count)
+    width = embeddings.shape[2]
+    parts, start = [], 0
+    for size, run in groupby(slot_counts):
+        count = len(list(run))
+        part = embeddings[:, start : start + size * count]
+        start += size * count
+        if size == 0:
             part = ops.pad(part, [(0, 0), (0, count), (0, 0)])
-        parts.append(
-            ops.sum(ops.reshape(part, (-1, count, int(size), width)), 2) if size > 1 else part
-        )
+        elif size > 1:
+            part = ops.sum(ops.reshape(part, (-1, count, int(size), width)), 2)
+        parts.append(part)
     return ops.concatenate(parts, axis=1)
 
 

@@ -9,7 +9,7 @@ from keras.backend import standardize_dtype
 
 from fm_layers.common import Tensor, serializable
 from fm_layers.embedding import FeatureTable
-from fm_layers.head import Head, with_layers
+from fm_layers.head import Head, deserialize_layers
 from fm_layers.tower import Tower
 
 
@@ -21,16 +21,18 @@ class DeepXFM(keras.Model):
 
     Takes integer `ids`, or a pair `(ids, values)`, shaped `(batch, slots)`; returns
     `(batch, 1)`. Lists for a ranking loss, `(lists, size, slots)`, give `(lists, size)`. With no
-    `activation` the result is a logit. Guo et al. 2017, "DeepFM", with the FM made a choice.
+    `activation` the result is a logit. The cost is that of the interaction plus the tower's.
+    Guo et al. 2017, "DeepFM", generalized so that any interaction can replace the FM.
 
     Args:
-        rows: the size of the table; every id is below it.
+        rows: the number of rows in the embedding table; every id must be below it.
         fields: the number of fields, or the field of each slot, as in `[0, 1, 2, 2, 2]`.
-        dim: the length of a feature's vector.
-        interaction: such as `FM()`; None leaves a linear model, or Wide & Deep with a tower.
+        dim: the embedding dimension.
+        interaction: a layer such as `FM()`. None gives a linear model, or Wide & Deep with a tower.
         tower: a `Tower`, or None.
-        linear: the form of the `LinearTerm`.
-        init_scale: the standard deviation of new vectors.
+        linear: the `kind` of the `LinearTerm`.
+        init_scale: the standard deviation of the initial embeddings.
+        activation: the name of a Keras activation to apply to the logit, such as "sigmoid".
 
     Example:
         DeepXFM(100, 3, 8, FM(), Tower([32]))(np.array([[3, 41, 97]]))
@@ -50,8 +52,8 @@ class DeepXFM(keras.Model):
     ) -> None:
         super().__init__(**kwargs)
         self.activation = activation
-        slots = range(fields) if isinstance(fields, int) else fields
-        self.head = Head(slots, dim, interaction, tower, linear, dtype=self.dtype_policy)
+        slot_fields = range(fields) if isinstance(fields, int) else fields
+        self.head = Head(slot_fields, dim, interaction, tower, linear, dtype=self.dtype_policy)
         self.linear_table = FeatureTable(rows, self.head.linear_width, 0.0, dtype=self.dtype_policy)
         self.factor_table = FeatureTable(
             rows, self.head.factor_width, init_scale, dtype=self.dtype_policy
@@ -71,11 +73,11 @@ class DeepXFM(keras.Model):
         ]
         if ids.shape[-1] != slots:
             raise ValueError(f"expected {slots} slots per row, but ids has the shape {ids.shape}")
-        flat = ops.reshape(ids, (-1, slots))
+        flat_ids = ops.reshape(ids, (-1, slots))
         if values is not None:
             values = ops.reshape(ops.cast(values, self.compute_dtype), (-1, slots))
         scores = self.head(
-            self.linear_table(flat), self.factor_table(flat), values, training=training
+            self.linear_table(flat_ids), self.factor_table(flat_ids), values, training=training
         )
         scores = ops.reshape(scores, (-1, 1) if len(ids.shape) == 2 else ops.shape(ids)[:-1])
         return keras.activations.get(self.activation)(scores)
@@ -88,14 +90,18 @@ class DeepXFM(keras.Model):
         input_signature: Any = None,
         **kwargs: Any,
     ) -> None:
-        """By default for inputs like its last ones. Keras would take ids for floats."""
+        """Export like `keras.Model.export`, by default with the input dtypes of the last call.
+
+        Keras's own default signature would declare the ids as floats.
+        """
         shape = None, len(self.head.fields)
         specs = [
             keras.InputSpec(dtype, shape, name=name)
             for dtype, name in zip(self._input_dtypes, ("ids", "values"), strict=False)
         ]
-        given = input_signature or [tuple(specs) if specs[1:] else specs[0]]
-        super().export(filepath, format, verbose, given, **kwargs)
+        if not input_signature:
+            input_signature = [tuple(specs) if len(specs) > 1 else specs[0]]
+        super().export(filepath, format, verbose, input_signature, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
         table = self.factor_table
@@ -108,4 +114,4 @@ class DeepXFM(keras.Model):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(**with_layers(config))
+        return cls(**deserialize_layers(config))

@@ -1,4 +1,4 @@
-"""The table that all fields share."""
+"""The embedding table that all fields share."""
 
 from typing import Any
 
@@ -13,13 +13,13 @@ class FeatureTable(keras.layers.Layer):
     """Looks up one vector per id: v = table[id].
 
     Integer ids of any shape `(...)` give `(..., width)`. There are `rows * width` parameters,
-    drawn from N(0, init_scale^2). Float ids are refused: float32 cannot tell 16,777,217 from
-    its neighbour.
+    drawn from N(0, init_scale^2); cost O(width) per id. Float ids raise a `TypeError`, because
+    float32 cannot represent every integer above 2^24.
 
     Args:
-        rows: every id is below it.
+        rows: the number of embedding rows; every id must be below it.
         width: the length of a vector.
-        init_scale: the standard deviation of new vectors.
+        init_scale: the standard deviation of the initial vectors; 0 gives zeros.
 
     Example:
         FeatureTable(rows=100, width=8)(np.array([[3, 41, 97]]))

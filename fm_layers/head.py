@@ -1,4 +1,4 @@
-"""The whole model except its tables."""
+"""The scoring head: all of the model except its embedding tables."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -14,7 +14,7 @@ from fm_layers.tower import Tower
 
 
 class Gathered(NamedTuple):
-    """A batch's rows of the two tables, and its values (None when all are 1)."""
+    """A batch's looked-up linear weights and factors, and its values (None if all are 1)."""
 
     weights: Tensor  # (batch, slots, linear_width)
     factors: Tensor  # (batch, slots, factor_width)
@@ -25,40 +25,45 @@ class Gathered(NamedTuple):
         return self.factors if self.values is None else self.factors * self.values[..., None]
 
     def reduce(self, primitive: Primitive) -> Tensor:
-        numbers, values = getattr(self, primitive.of), self.values
+        """Compute a primitive over the slots of each row."""
+        vectors = getattr(self, primitive.of)
+        values = self.values
         if primitive.magnitudes:
-            numbers, values = (
-                ops.abs(numbers),
-                values if values is None else ops.abs(ops.sign(values)),
-            )
-        return primitive(numbers if values is None else numbers * values[..., None])
+            vectors = ops.abs(vectors)
+            if values is not None:
+                values = ops.abs(ops.sign(values))
+        return primitive(vectors if values is None else vectors * values[..., None])
 
 
 class Reduced(dict[Primitive, Tensor]):
-    """A batch as the results of primitives, which is all that most heads need."""
+    """A batch given as precomputed results of primitives, which is all that most heads need."""
 
     def reduce(self, primitive: Primitive) -> Tensor:
         return self[primitive]
 
 
-WEIGHT_SUM = PowerSums(1, of="weights")
+WEIGHT_SUM = PowerSums(1, of="weights")  # the linear term, sum_i w_i x_i
 
 
 @serializable
 class Head(keras.layers.Layer):
-    """Scores rows whose vectors have already been gathered.
+    """Scores rows whose embeddings have already been looked up.
 
         s = scale * (w0 + linear + interaction(e) + tower(E_1, ..., E_F)) + offset
 
-    Takes the three parts of `Gathered`; returns `(batch,)`. It never sees a table, so stock
-    `fit`, a step that updates single rows and a serving graph can all run this one equation.
-    `calibration` holds (scale, offset), which gradient descent leaves alone.
-
-    `interaction` is None, an `Interaction`, or any layer from `(batch, slots, dim)` to one
-    number per row. `fields` gives the field of each slot.
+    Takes the weights `(batch, slots, linear_width)`, the factors `(batch, slots, factor_width)`
+    and optionally the values `(batch, slots)`; returns `(batch,)`. The cost is that of the
+    interaction plus the tower's. The head does no lookups, so Keras's `fit`, a sparse training
+    step and a serving graph can all share it. The non-trainable weight `calibration` holds
+    (scale, offset).
 
     Args:
-        fields, dim, interaction, tower, linear: as for `DeepXFM`.
+        fields: the field of each slot.
+        dim: the embedding dimension.
+        interaction: None, an `Interaction`, or any layer that maps `(batch, slots, dim)` to one
+            number per row.
+        tower: a `Tower`, or None.
+        linear: the `kind` of the `LinearTerm`.
 
     Example:
         Head(range(5), 8, FM())(np.ones((32, 5, 1)), keras.random.normal((32, 5, 8)))
@@ -78,14 +83,15 @@ class Head(keras.layers.Layer):
         self.interaction, self.tower = interaction, tower
         self.linear = LinearTerm(fields, dim, linear, dtype=self.dtype_policy)
         self.linear_width = self.linear.width
-        self.factor_width = 0 if (interaction, tower, linear) == (None, None, "weight") else dim
+        needs_factors = interaction is not None or tower is not None or linear != "weight"
+        self.factor_width = dim if needs_factors else 0
         for layer in filter(None, (interaction, tower)):
             _adopt_policy(layer, self.dtype_policy)
         if isinstance(interaction, Interaction):
             if interaction.fields and tuple(interaction.fields) != self.fields:
                 raise ValueError(
-                    f"{interaction.name} has the fields {tuple(interaction.fields)}, and the model "
-                    f"{self.fields}. Give each model a layer of its own, with no fields"
+                    f"{interaction.name} has the fields {tuple(interaction.fields)}, but the model "
+                    f"has {self.fields}. Create a new layer for each model, without `fields`"
                 )
             interaction.fields = self.fields
             self.factor_width *= interaction.vectors_per_feature()
@@ -126,24 +132,27 @@ class Head(keras.layers.Layer):
         return self.calibrate(total)
 
     def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None) -> None:
-        """The slots are gone, and so is their mask."""
+        """Return no mask, because the output has no slot axis."""
 
     @property
     def primitives(self) -> list[Primitive] | None:
-        """What `Reduced` rows must hold. None if the head needs every slot."""
-        layer, found = self.interaction, list[Primitive]([WEIGHT_SUM])
+        """The primitives that a `Reduced` batch must hold, or None if the head needs every slot."""
+        layer = self.interaction
+        needed: list[Primitive] = [WEIGHT_SUM]
         if isinstance(layer, Interaction) and layer.has_primitive:
-            found.append(layer.primitive(self.fields))
+            needed.append(layer.primitive(self.fields))
         elif layer is not None:
             return None
-        found += [] if self.tower is None else [GroupSums(self.fields, self.dim)]
-        return found if self.linear.kind == "weight" else None
+        if self.tower is not None:
+            needed.append(GroupSums(self.fields, self.dim))
+        return needed if self.linear.kind == "weight" else None
 
     def score(self, rows: Gathered | Reduced, training: bool = False) -> Tensor:
-        """`call`, on either form of a batch."""
+        """Return the logits `(batch,)` of a `Gathered` or a `Reduced` batch."""
         if isinstance(rows, Gathered):
             return self(*rows, training=training)
-        layer, total = self.interaction, rows[WEIGHT_SUM][:, 0]
+        layer = self.interaction
+        total = rows[WEIGHT_SUM][:, 0]
         if layer is not None:
             total += layer.finish(rows[layer.primitive(self.fields)], training)
         if self.tower is not None:
@@ -151,22 +160,25 @@ class Head(keras.layers.Layer):
         return self.calibrate(total)
 
     def calibrate(self, total: Tensor) -> Tensor:
+        """Add the bias to the summed terms, then apply the calibration's scale and offset."""
         return (total + self.bias) * self.calibration[0] + self.calibration[1]
 
     def interact(self, embeddings: Tensor, training: bool = False) -> Tensor:
+        """Return the interaction's term as `(batch,)`."""
         assert self.interaction is not None
         return ops.reshape(self.interaction(embeddings, training=training), (-1,))
 
     def linear_contributions(self, rows: Gathered, fields: Sequence[int]) -> Tensor:
-        vectors = self._one_vector(rows.embeddings)
+        """Return each slot's linear term, `(batch, slots)`."""
+        vectors = self._mean_vector(rows.embeddings)
         return self.linear.contributions(rows.weights, vectors, rows.values, fields)
 
     def tower_input(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
-        """E_f of each of `fields` in rising order, side by side."""
+        """Concatenate the pooled embeddings E_f of `fields`, in ascending order of field."""
         return GroupSums(tuple(fields), self.dim)(embeddings)
 
-    def _one_vector(self, embeddings: Tensor) -> Tensor:
-        """Where a feature has several vectors (FFM, higher-order FM), their mean."""
+    def _mean_vector(self, embeddings: Tensor) -> Tensor:
+        """Average each feature's vectors, if it has several (FFM, higher-order FM)."""
         if self.factor_width <= self.dim:
             return embeddings
         shape = (-1, embeddings.shape[1], self.factor_width // self.dim, self.dim)
@@ -183,18 +195,19 @@ class Head(keras.layers.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        return cls(**with_layers(config))
+        return cls(**deserialize_layers(config))
 
 
 def _adopt_policy(layer: keras.layers.Layer, policy: keras.DTypePolicy) -> None:
-    """For a layer that has no weights yet, and only the global policy."""
-    if not layer.weights and layer.dtype_policy == keras.config.dtype_policy() != policy:
+    """Give `policy` to a layer and its sublayers, unless they have weights or their own policy."""
+    uses_global_policy = layer.dtype_policy == keras.config.dtype_policy()
+    if not layer.weights and uses_global_policy and layer.dtype_policy != policy:
         layer.dtype_policy = policy
         for inner in layer._layers:  # Keras has no public list, and torch hides them from `vars`
             _adopt_policy(inner, policy)
 
 
-def with_layers(config: dict[str, Any]) -> dict[str, Any]:
-    """`config` with its interaction and tower turned back into layers."""
+def deserialize_layers(config: dict[str, Any]) -> dict[str, Any]:
+    """Return `config` with its interaction and tower deserialized."""
     names = ("interaction", "tower")
     return config | {name: keras.saving.deserialize_keras_object(config[name]) for name in names}

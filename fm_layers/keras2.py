@@ -8,7 +8,7 @@ import keras
 def as_keras2(layer: keras.layers.Layer) -> Any:
     """Wrap a Keras 3 layer so that a Keras 2 model, such as a `tfrs.Model`, trains it.
 
-    Keras 2 runs a Keras 3 layer without complaint, but does not see its weights.
+    Keras 2 runs a Keras 3 layer without an error, but does not track or train its weights.
 
     Args:
         layer: any Keras 3 layer or model, on the TensorFlow backend.
@@ -24,7 +24,7 @@ def as_keras2(layer: keras.layers.Layer) -> Any:
     class Keras3Layer(tf_keras.layers.Layer):
         def call(self, inputs: Any, training: bool = False) -> Any:
             outputs = layer(inputs, training=training)
-            if not self.weights:  # they exist only after the first call
+            if not self.weights:  # the inner layer is only built by its first call
                 self.inner_variables = [variable.value for variable in layer.variables]
             return outputs
 

@@ -10,6 +10,8 @@ from keras import ops
 from fm_layers.common import Shape, Tensor, serializable
 
 KINDS = ("weight", "feature_vector", "field_vector")
+# Field vectors multiply small embeddings, so they start larger to give those a useful gradient.
+FIELD_VECTOR_STDDEV = 0.3
 
 
 @serializable
@@ -26,8 +28,8 @@ class LinearTerm(keras.layers.Layer):
 
     Args:
         fields: the field of each slot.
-        dim: the length of an embedding.
-        kind: one of the three forms.
+        dim: the embedding dimension.
+        kind: "weight", "feature_vector" or "field_vector".
 
     Example:
         LinearTerm(range(5), 8)(np.ones((32, 5, 1)), keras.random.normal((32, 5, 8)))
@@ -45,7 +47,7 @@ class LinearTerm(keras.layers.Layer):
             self.field_vectors = self.add_weight(
                 name="field_vectors",
                 shape=(max(self.fields) + 1, self.dim),
-                initializer=keras.initializers.RandomNormal(stddev=0.3),
+                initializer=keras.initializers.RandomNormal(stddev=FIELD_VECTOR_STDDEV),
             )
 
     def call(
@@ -59,12 +61,12 @@ class LinearTerm(keras.layers.Layer):
         return terms if embeddings_mask is None else terms * ops.cast(embeddings_mask, terms.dtype)
 
     def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None) -> None:
-        """Masked slots are already zero."""
+        """Return no mask, because the terms of masked slots are already zero."""
 
     def contributions(
         self, weights: Tensor, embeddings: Tensor, values: Tensor | None, fields: Sequence[int]
     ) -> Tensor:
-        """`call`, for a row that holds only the slots of `fields`."""
+        """Compute the terms for any subset of the slots; `fields` gives the field of each."""
         if self.kind == "weight":
             return ops.squeeze(weights, -1) if values is None else ops.squeeze(weights, -1) * values
         if self.kind == "field_vector":

@@ -1,1 +1,1 @@
-"""One module per equation."""
+"""The interaction layers, one per module."""

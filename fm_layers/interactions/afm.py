@@ -20,13 +20,13 @@ class AFM(Interaction):
 
     `(batch, slots, dim)` -> `(batch, 1)`. kA + 2A + k parameters, with A = `attention`; cost
     O(m^2 k A). Pairs with a zero embedding, such as padding, are masked before the softmax.
-    The factor P, the row's number of pairs, is not in the paper: with it, even attention is
-    exactly FM, so a trained FM is a good start. `dropout` acts on the pooled vector.
+    The factor P, the row's number of pairs, is not in the paper: with it, uniform attention
+    gives exactly FM, so a trained FM is a good warm start.
     Xiao et al. 2017, "Attentional Factorization Machines".
 
     Args:
         attention: the width of the attention network.
-        dropout: the rate, in training.
+        dropout: the dropout rate on the pooled vector.
 
     Example:
         AFM(attention=4)(keras.random.normal((32, 5, 8)))
@@ -38,7 +38,8 @@ class AFM(Interaction):
         self.dropout = keras.layers.Dropout(dropout, dtype=self.dtype_policy)
 
     def create_weights(self) -> None:
-        size, add = self.attention, self.add_weight
+        size = self.attention
+        add = self.add_weight
         self.kernel = add(name="kernel", shape=(self.dim, size), initializer="glorot_uniform")
         self.bias = add(name="bias", shape=(size,), initializer="zeros")
         self.query = add(name="query", shape=(size, 1), initializer="glorot_uniform")
@@ -54,14 +55,15 @@ class AFM(Interaction):
         return ops.sum(self.dropout(reduced, training=training) * self.projection, axis=-1)
 
     def field_pair_contributions(self, embeddings: Tensor) -> Tensor:
-        primitive, slots = self.primitive(self.fields), np.triu_indices(len(self.fields), 1)
-        pairs, membership = primitive.pairs(embeddings, *slots), np.eye(self.field_count)
-        first, second = (
-            ops.take(constant(membership, embeddings), np.take(self.fields, each), axis=0)
-            for each in slots
+        primitive = self.primitive(self.fields)
+        pair_slots = np.triu_indices(len(self.fields), 1)
+        pairs = primitive.pairs(embeddings, *pair_slots)
+        one_hot = constant(np.eye(self.field_count), embeddings)
+        first_field, second_field = (
+            ops.take(one_hot, np.take(self.fields, slots), axis=0) for slots in pair_slots
         )
-        shares = primitive.attention(pairs) * self.finish(pairs.products)
-        terms = ops.einsum("bpf,ph->bfh", shares[..., None] * first, second)
+        pair_terms = primitive.attention(pairs) * self.finish(pairs.products)
+        terms = ops.einsum("bpf,ph->bfh", pair_terms[..., None] * first_field, second_field)
         return (terms + ops.transpose(terms, (0, 2, 1))) / 2
 
     def get_config(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What an interaction is."""
+"""The base classes of interaction layers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,10 +12,14 @@ from fm_layers.primitives import Primitive
 
 
 class Interaction(keras.layers.Layer):
-    """Turns embeddings `(batch, slots, width)` into one number per row, `(batch, 1)`.
+    """Maps embeddings `(batch, slots, width)` to one number per row, `(batch, 1)`.
 
-    A padded slot's embedding is zero, or masked. `fields` gives the field of each slot; by default
-    every slot is a field, and a `Head` fills it in.
+    A padded slot's embedding must be zero or masked. A subclass implements either `score`, or
+    `primitive` and `finish`, and adds its weights in `create_weights`.
+
+    Args:
+        fields: the field of each slot. By default each slot is its own field; inside a `Head`,
+            the head sets it.
     """
 
     def __init__(self, fields: Sequence[int] | None = None, **kwargs: Any) -> None:
@@ -27,7 +31,7 @@ class Interaction(keras.layers.Layer):
         return max(self.fields) + 1
 
     def vectors_per_feature(self) -> int:
-        """A feature's row of the table holds this many vectors of `dim` numbers."""
+        """Return how many vectors of length `dim` a feature's embedding row holds."""
         return 1
 
     def build(self, input_shape: Shape) -> None:
@@ -41,7 +45,7 @@ class Interaction(keras.layers.Layer):
         self.create_weights()
 
     def create_weights(self) -> None:
-        """Add the layer's own weights; `dim` and `field_count` are known by now."""
+        """Add the layer's own weights. `dim` and `field_count` are set before this is called."""
 
     def call(
         self, embeddings: Tensor, mask: Tensor | None = None, training: bool = False
@@ -51,37 +55,50 @@ class Interaction(keras.layers.Layer):
         return self.score(embeddings, training)[:, None]
 
     def score(self, embeddings: Tensor, training: bool = False) -> Tensor:
-        """The layer's equation, as `(batch,)`. Write this, or `primitive` and `finish`."""
+        """Compute the layer's equation. Override either this, or `primitive` and `finish`.
+
+        Args:
+            embeddings: `(batch, slots, width)`, with zeros for padding.
+            training: whether dropout and batch normalization are in training mode.
+
+        Returns:
+            The scores, `(batch,)`.
+        """
         return self.finish(self.primitive(self.fields)(embeddings), training)
 
     def primitive(self, fields: Sequence[int]) -> Primitive:
-        """All that the equation needs to know of these slots."""
+        """Return the reduction that the equation needs, over slots with these `fields`."""
         raise NotImplementedError
 
     def finish(self, reduced: Tensor, training: bool = False) -> Tensor:
-        """From the primitive's result to `(batch,)`."""
+        """Map the primitive's result `(batch, size)` to the scores `(batch,)`."""
         return reduced[:, 0]
 
     @property
     def has_primitive(self) -> bool:
-        """A subclass does not inherit this, since it may have changed the equation."""
+        """Whether this class itself defines `primitive`.
+
+        An inherited one does not count, because the subclass may have changed the equation.
+        """
         return "primitive" in vars(type(self))
 
     def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None) -> None:
-        """The slots are gone, and so is their mask."""
+        """Return no mask, because the output has no slot axis."""
 
     def floats_per_row(self, width: int) -> int:
-        """The size of the largest thing computed for one row, by which callers size batches."""
+        """Return the size of the largest intermediate tensor per row, to choose a batch size by."""
         return len(self.fields) * width
 
     def from_fm(self, factors: np.ndarray) -> np.ndarray:
-        """Table rows with which this interaction starts out close to a trained FM."""
+        """Convert a trained FM's factors into embedding rows that warm-start this interaction."""
         return np.tile(factors, self.vectors_per_feature())
 
     def field_pair_contributions(self, embeddings: Tensor) -> Tensor | None:
-        """A layer's own account of its result, `(batch, F, F)`, each pair half on either side.
+        """Attribute the score to pairs of fields, for explanations.
 
-        None leaves it to the caller, which can measure each pair with the other fields absent.
+        Returns:
+            `(batch, F, F)`, with half of each pair's term at [f, h] and half at [h, f]. The
+            default, None, lets the caller derive the terms from gradients.
         """
         return None
 
@@ -92,17 +109,30 @@ class Interaction(keras.layers.Layer):
 class QuadraticInteraction(Interaction):
     """An interaction of the form s = sum_i <e_i, partner(e)_i> / 2.
 
-    A subclass writes `partner`, which must be linear and symmetric in e. That one function
-    gives the score, its gradient, and the exact split into context and item vectors.
+    A subclass implements `partner`, which must be linear and symmetric in e. The score, its
+    gradient and the exact split into context and item vectors are all derived from it.
+
+    Args:
+        fields: as for `Interaction`.
     """
 
-    tells_fields_apart = True
+    # False if the item fields are all treated alike, so that `Split` can sum them into one vector.
+    is_field_dependent = True
 
     def partner(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
-        """What each slot's embedding is multiplied by; `fields` may be any choice of slots."""
+        """Compute the vector that each slot's embedding is multiplied by, which is ds/de.
+
+        Args:
+            embeddings: `(batch, slots, width)`, for any subset of the model's slots.
+            fields: the field of each of those slots.
+
+        Returns:
+            A tensor with the shape of `embeddings`.
+        """
         raise NotImplementedError
 
     def pair_term(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
+        """Return the score `(batch,)` of any subset of slots; `fields` gives the field of each."""
         if self.has_primitive:
             return self.finish(self.primitive(fields)(embeddings))
         return _half_product(embeddings, self.partner(ops.stop_gradient(embeddings), fields))
@@ -113,11 +143,15 @@ class QuadraticInteraction(Interaction):
 
 @ops.custom_gradient
 def _half_product(embeddings: Tensor, partners: Tensor) -> Any:
-    """<e, partner(e)> / 2. By symmetry its gradient in e is the partner, so only the layer's own
-    weights need a backward pass through `partner`."""
+    """Compute <e, partner(e)> / 2 with a custom gradient.
+
+    By symmetry the gradient in e is the partner, so only the layer's own weights need a backward
+    pass through `partner`.
+    """
 
     def gradients(*arguments: Tensor, upstream: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        slope = (arguments[0] if upstream is None else upstream)[:, None, None]
-        return slope * partners, slope / 2 * embeddings
+        # Torch passes the upstream gradient by keyword, and the other backends by position.
+        grad = (arguments[0] if upstream is None else upstream)[:, None, None]
+        return grad * partners, grad / 2 * embeddings
 
     return ops.sum(embeddings * partners, axis=(1, 2)) / 2, gradients

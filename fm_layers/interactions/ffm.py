@@ -12,13 +12,16 @@ from fm_layers.primitives import FieldAwareDots
 
 @serializable
 class FFM(QuadraticInteraction):
-    """Each feature keeps a separate vector for every field that it may meet.
+    """FM in which each feature has a separate vector for each field that it interacts with.
 
         s = sum_{i<j} <e_i[f(j)], e_j[f(i)]>
 
-    `(batch, slots, F * dim)` -> `(batch, 1)`. The table is F times as wide as FM's; cost O(mFk).
-    Unlike libffm, rows are not scaled to unit length.
+    `(batch, slots, F * dim)` -> `(batch, 1)`. The embedding table is F times as wide as FM's;
+    cost O(mFk). Unlike libffm, rows are not scaled to unit length.
     Juan et al. 2016, "Field-aware Factorization Machines for CTR Prediction".
+
+    Args:
+        fields: the field of each slot; by default, each slot is its own field.
 
     Example:
         FFM()(keras.random.normal((32, 5, 5 * 4)))
@@ -36,6 +39,6 @@ class FFM(QuadraticInteraction):
     def partner(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
         count, dim = self.field_count, self.dim
         pooled = ops.reshape(pool(embeddings, fields, count), (-1, count, count, dim))
-        facing = ops.reshape(ops.transpose(pooled, (0, 2, 1, 3)), (-1, count, count * dim))
+        transposed = ops.reshape(ops.transpose(pooled, (0, 2, 1, 3)), (-1, count, count * dim))
         own_field = constant(np.eye(count)[list(fields)].repeat(dim, axis=1), embeddings)
-        return spread(facing, fields) - embeddings * own_field
+        return spread(transposed, fields) - embeddings * own_field

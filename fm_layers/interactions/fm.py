@@ -11,7 +11,7 @@ from fm_layers.primitives import PowerSums
 
 @serializable
 class FM(QuadraticInteraction):
-    """Every pair of features, through the dot product of their embeddings.
+    """Sums the dot products of the embeddings of all pairs of features.
 
         s = sum_{i<j} <e_i, e_j> = (|sum_i e_i|^2 - sum_i |e_i|^2) / 2
 
@@ -22,7 +22,7 @@ class FM(QuadraticInteraction):
         FM()(keras.random.normal((32, 5, 8)))
     """
 
-    tells_fields_apart = False
+    is_field_dependent = False
 
     def primitive(self, fields: Sequence[int]) -> PowerSums:
         return PowerSums(2)

@@ -9,20 +9,23 @@ from fm_layers.interactions.field_pairs import FieldPairInteraction
 
 @serializable
 class FvFM(FieldPairInteraction):
-    """FM with one learned vector of strengths for each pair of fields.
+    """FM with one learned vector of weights for each pair of fields.
 
         s = sum_{i<j} <e_i * d_f(i)f(j), e_j>
 
     `(batch, slots, dim)` -> `(batch, 1)`. kF(F+1)/2 parameters; cost O(F^2 k).
     Sun et al. 2021, "FM2: Field-matrixed Factorization Machines".
 
+    Args:
+        fields: the field of each slot; by default, each slot is its own field.
+
     Example:
         FvFM()(keras.random.normal((32, 5, 8)))
     """
 
-    within = "bsk,sk->bsk"
+    within_field_einsum = "bsk,sk->bsk"
 
-    def across(self, pooled: Tensor, kernels: Tensor) -> Tensor:
+    def across_fields(self, pooled: Tensor, kernels: Tensor) -> Tensor:
         return ops.einsum("bfk,fhk->bhk", pooled, kernels)
 
     def identity(self) -> np.ndarray:

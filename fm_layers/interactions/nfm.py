@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from fm_layers.common import Tensor, serializable
+from fm_layers.common import BATCH_NORM_MOMENTUM, Tensor, serializable
 from fm_layers.interactions.base import Interaction
 from fm_layers.primitives import PowerSums
 from fm_layers.tower import Tower
@@ -14,7 +14,7 @@ from fm_layers.tower import Tower
 
 @serializable
 class NFM(Interaction):
-    """A network over the element-wise sum of all pairs.
+    """An MLP over the sum of the element-wise products of all pairs (bi-interaction pooling).
 
         z = sum_{i<j} e_i * e_j;   s = tower(dropout(batch_norm(z)))
 
@@ -23,8 +23,10 @@ class NFM(Interaction):
     Predictive Analytics".
 
     Args:
-        layers, dropout, batch_norm: as for `Tower`.
-        pair_dropout: the rate on the pooled pairs.
+        layers: the width of each hidden layer.
+        dropout: the dropout rate after each hidden layer.
+        pair_dropout: the dropout rate on z.
+        batch_norm: whether to apply batch normalization to z and in each hidden layer.
 
     Example:
         NFM(layers=[16])(keras.random.normal((32, 5, 8)))
@@ -40,7 +42,9 @@ class NFM(Interaction):
     ) -> None:
         super().__init__(**kwargs)
         policy = {"dtype": self.dtype_policy}
-        self.norm = keras.layers.BatchNormalization(momentum=0.9, **policy) if batch_norm else None
+        self.norm = None
+        if batch_norm:
+            self.norm = keras.layers.BatchNormalization(momentum=BATCH_NORM_MOMENTUM, **policy)
         self.pair_dropout = keras.layers.Dropout(pair_dropout, **policy)
         self.network = Tower(layers, dropout, batch_norm, **policy)
 

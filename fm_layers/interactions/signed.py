@@ -1,4 +1,4 @@
-"""The model that Sketched FTRL learns."""
+"""The signed factorization machine, which the Sketched FTRL trainer learns."""
 
 from collections.abc import Sequence
 
@@ -22,11 +22,12 @@ class SignedFM(QuadraticInteraction):
         SignedFM()(keras.random.normal((32, 5, 8)))
     """
 
-    tells_fields_apart = False
+    is_field_dependent = False
 
     def vectors_per_feature(self) -> int:
         return 2
 
     def partner(self, embeddings: Tensor, fields: Sequence[int]) -> Tensor:
         signs = constant(np.repeat([2, -2], self.dim), embeddings)
-        return ops.sum(embeddings, axis=1, keepdims=True) * signs + ops.zeros_like(embeddings)
+        partner = ops.sum(embeddings, axis=1, keepdims=True) * signs
+        return partner + ops.zeros_like(embeddings)  # broadcast to every slot

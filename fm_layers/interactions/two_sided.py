@@ -1,4 +1,4 @@
-"""The model that alternating least squares learns."""
+"""The two-sided factorization machine, which alternating least squares (ALS) learns."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,13 +20,13 @@ class TwoSidedFM(QuadraticInteraction):
     Chen et al. 2012, "SVDFeature: A Toolkit for Feature-based Collaborative Filtering".
 
     Args:
-        item_fields: all others are the context.
+        item_fields: the fields that describe the item. All other fields are the context.
 
     Example:
         TwoSidedFM(item_fields=[3, 4])(keras.random.normal((32, 5, 8)))
     """
 
-    tells_fields_apart = False
+    is_field_dependent = False
 
     def __init__(self, item_fields: Sequence[int] = (0,), **kwargs: Any) -> None:
         super().__init__(**kwargs)

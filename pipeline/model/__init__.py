@@ -1,1 +1,1 @@
-"""A model in memory and on disk: its table, its architecture and its explanations."""
+"""The pipeline's model: its embedding table, architecture, checkpoints and explanations."""

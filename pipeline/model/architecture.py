@@ -1,4 +1,4 @@
-"""Which layers a model has."""
+"""The stored description of a model's layers, and stable names for their weights."""
 
 import pkgutil
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from pipeline.runtime.process import seeded
 
 
 class Architecture(BaseModel):
-    """A config's model with every default filled in, as it is stored beside checkpoints."""
+    """The model settings with every default filled in, as stored beside the checkpoints."""
 
     layer: str | None
     options: dict[str, Any]
@@ -24,19 +24,19 @@ class Architecture(BaseModel):
     tower: dict[str, Any] | None
     objective: str
     optimizer: str
-    sparse: bool = False  # the export leaves out ids whose numbers are all zero
+    sparse: bool = False  # the export leaves out ids whose parameters are all zero
     factor_encoding: str | None = None  # how the export stores factors, whatever its precision
 
     @classmethod
     def of(cls, config: Config, schema: Schema) -> "Architecture":
-        """The config's `model.dim` must be set."""
+        """Derive the architecture from a config whose `model.dim` is already set."""
         model = config.model.model_dump()
         layers = model | {"layer": config.model.entry.layer, "tower": model["deep"]}
-        named = {"objective": config.train.objective, "optimizer": config.optimizer_name}
-        return cls.model_validate(layers | named | config.trainer.architecture(config, schema))
+        training = {"objective": config.train.objective, "optimizer": config.optimizer_name}
+        return cls.model_validate(layers | training | config.trainer.architecture(config, schema))
 
     def layers(self) -> tuple[keras.layers.Layer | None, fm_layers.Tower | None]:
-        """A new interaction and tower."""
+        """Create a new interaction and a new tower; either may be None."""
         tower = fm_layers.Tower(**self.tower) if self.tower else None
         if self.layer is None:
             return None, tower
@@ -56,20 +56,23 @@ class Architecture(BaseModel):
 
 
 def weight_names(head: fm_layers.Head) -> dict[int, str]:
-    """By each weight's `id`, the attributes that lead to it, as in `tower.kernels.0`.
+    """Map each weight's `id()` to its attribute path, such as `tower.kernels.0`.
 
-    Keras's own names depend on how many layers the process has made before.
+    Keras's own names are not stable: they depend on how many layers the process has created.
     """
     names = {id(weight): f"unnamed.{index}" for index, weight in enumerate(head.weights)}
-    return names | dict(reversed(list(_weights_in(head, (), set()))))
+    paths = list(_weights_in(head, (), set()))
+    return names | dict(reversed(paths))  # reversed, so that a shared weight keeps its first path
 
 
 def _weights_in(holder: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[tuple[int, str]]:
+    """Yield the `id()` and path of each variable that is reachable through public attributes."""
     if isinstance(holder, keras.Variable):
         yield id(holder), ".".join(path)
     elif isinstance(holder, keras.layers.Layer | dict | list | tuple) and id(holder) not in seen:
         seen.add(id(holder))
         parts = vars(holder) if isinstance(holder, keras.layers.Layer) else holder
-        for name, part in parts.items() if isinstance(parts, dict) else enumerate(parts):
+        named_parts = parts.items() if isinstance(parts, dict) else enumerate(parts)
+        for name, part in named_parts:
             if not str(name).startswith("_"):
                 yield from _weights_in(part, (*path, str(name)), seen)

@@ -1,16 +1,17 @@
-"""Tuned kernels for `fm_layers.primitives`, which read a row's slots straight from a table.
+"""Numba kernels for `fm_layers.primitives`, which read embeddings directly from the table.
 
-Each is a forward and a backward function. `tests/test_primitives.py` holds them equal to the
-portable forms. Both take the same first three arguments:
+Each primitive has a forward and a backward function, which `tests/test_primitives.py` compares
+with the portable implementation:
 
-    slots      (indices, values), each (batch, slots): row `indices[b, s]` of the table, times that
-    table      any rows, each `width` long
-    own        (a vector of integers that `KERNELS` derives, the primitive's variables end to end)
+    forward(slots, table, params, out)
+    backward(slots, table, params, grad_out, grad_table, grad_variables)    adds to the last two
 
-    forward(slots, table, own, out)
-    backward(slots, table, own, of_out, of_table, of_variables)    adds to the last two
+    slots     (indices, values), each (batch, slots). An embedding is table[index] * value.
+    table     embedding rows, each `width` long
+    params    (the integer settings from `KERNELS`, the primitive's flattened variables)
 
-As in a schema, groups are numbered in the order of their slots.
+As in a schema, groups must be numbered in the order of their slots. A `line` in the kernels is a
+SIMD vector that holds one cache line of floats; see `pipeline.runtime.simd`.
 """
 
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from pipeline.model.primitives import attention, field_aware, sums, weighted
 Array = np.ndarray
 Slots = tuple[Array, Array]
 
+# Maps a primitive to its forward function, its backward function and its integer settings.
 KERNELS: dict[type, Callable[[Any], tuple[Any, Any, Any]]] = {
     primitives.PowerSums: lambda p: (sums.powers, sums.powers_backward, [p.degree]),
     primitives.GroupSums: lambda p: (sums.groups, sums.groups_backward, p.groups),
@@ -35,7 +37,7 @@ KERNELS: dict[type, Callable[[Any], tuple[Any, Any, Any]]] = {
 
 
 class Kernel:
-    """One primitive's two functions. `places` says where its variables are in a dense vector."""
+    """Runs one primitive's kernels. `places` has its variables' indices in `Model.dense`."""
 
     def __init__(self, primitive: Primitive, places: Array) -> None:
         self.primitive, self.of, self.places = primitive, primitive.of, places
@@ -43,24 +45,28 @@ class Kernel:
         self.settings = np.array(settings, np.int32)
 
     def shape(self, rows: int, slots: int, width: int) -> tuple[int, ...]:
+        """Return the shape of the `out` buffer."""
         return rows, self.primitive.size(width)
 
     def forward(self, slots: Slots, table: Array, dense: Array, out: Array) -> None:
         self._forward(*self._inputs(slots, table, dense), out)
 
     def backward(
-        self, slots: Slots, table: Array, dense: Array, of_out: Array, into: tuple[Array, Array]
+        self, slots: Slots, table: Array, dense: Array, grad_out: Array, into: tuple[Array, Array]
     ) -> None:
-        """Add to the gradients of the table and of `dense`."""
-        of_table = np.zeros_like(table) if self.primitive.magnitudes else into[0]
-        of_variables = np.zeros(len(self.places), np.float32)
-        self._backward(*self._inputs(slots, table, dense), of_out, of_table, of_variables)
+        """Accumulate the gradients of `table` and of `dense` in the two arrays of `into`."""
+        table_total, dense_total = into
+        grad_table = np.zeros_like(table) if self.primitive.magnitudes else table_total
+        grad_variables = np.zeros(len(self.places), np.float32)
+        self._backward(*self._inputs(slots, table, dense), grad_out, grad_table, grad_variables)
         if self.primitive.magnitudes:
-            into[0][:] += of_table * np.sign(table)
+            table_total += grad_table * np.sign(table)  # the chain rule through abs
         if len(self.places):
-            into[1][self.places] += of_variables
+            dense_total[self.places] += grad_variables
 
     def _inputs(self, slots: Slots, table: Array, dense: Array) -> tuple[Any, ...]:
         if self.primitive.magnitudes:
-            slots, table = (slots[0], (slots[1] != 0).astype(np.float32)), np.abs(table)
+            indices, values = slots
+            slots = indices, (values != 0).astype(np.float32)
+            table = np.abs(table)
         return slots, table, (self.settings, dense[self.places])

@@ -1,4 +1,4 @@
-"""The kernel for `AttendedProducts`. It holds one row's pairs at a time, and none for padding."""
+"""The kernels for `AttendedProducts` (AFM). They hold one row's pairs at a time."""
 
 import numpy as np
 
@@ -10,23 +10,32 @@ from pipeline.runtime.simd import load, read, store, total, where_positive, writ
 Array = np.ndarray
 Arrays = tuple[Array, ...]
 
+# exp(x) is computed as exp(x / 2^6)^(2^6), where a Taylor series of degree 5 is accurate enough.
+EXP_SQUARINGS, EXP_DEGREE = 6, 5
+EXP_SCALE = 1 / 2**EXP_SQUARINGS
+MIN_LOGIT = -40  # keeps the series in its accurate range; exp(-40) is negligible in a softmax
+
 
 @numba_kernel
 def _prepare(slots: Arrays, dim: int, variables: Array) -> tuple[Arrays, Arrays]:
-    """W, b and h, and room for a row's slots, embeddings, products, hidden units and attention."""
-    size, most = len(variables) // (dim + 2), (slots[1] != 0).sum(axis=1).max()
-    parts, pairs = variables.reshape(dim + 2, size), most * (most - 1) // 2
+    """Unpack the attention network (W, b, h), and allocate scratch arrays for one row."""
+    size = len(variables) // (dim + 2)
+    max_slots = (slots[1] != 0).sum(axis=1).max()
+    parts = variables.reshape(dim + 2, size)
+    pairs = max_slots * (max_slots - 1) // 2
     network = padded(parts[:dim]), padded(parts[dim : dim + 1]), padded(parts[dim + 1 :])
-    matrices = matrix(most, dim), matrix(pairs, dim), matrix(pairs, size)
-    return network, (np.zeros(most, np.int32), *matrices, np.zeros(pairs, np.float32))
+    matrices = matrix(max_slots, dim), matrix(pairs, dim), matrix(pairs, size)
+    return network, (np.zeros(max_slots, np.int32), *matrices, np.zeros(pairs, np.float32))
 
 
 @numba_kernel
-def _attend(slots: Arrays, row: int, table: Array, network: Arrays, room: Arrays) -> int:
-    """Fill the room. Returns how many slots count."""
-    (indices, values), (kernel, bias, query) = slots, network
-    active, embeddings, products, hidden, attention = room
-    width, size, count, pairs = products.shape[1], hidden.shape[1], 0, 0
+def _attend(slots: Arrays, row: int, table: Array, network: Arrays, scratch: Arrays) -> int:
+    """Run one row's forward pass into `scratch`, and return its number of non-padding slots."""
+    indices, values = slots
+    kernel, bias, query = network
+    active, embeddings, products, hidden, attention = scratch
+    width, size = products.shape[1], hidden.shape[1]
+    count = pairs = 0
     for slot in range(indices.shape[1]):
         if values[row, slot]:
             squares = zeros(LINE)
@@ -47,39 +56,45 @@ def _attend(slots: Arrays, row: int, table: Array, network: Arrays, room: Arrays
     multiply(products, kernel, hidden, pairs, table.shape[1], False)
     attention[:pairs] = 0
     for k in range(0, size, LINE):
-        shift, slopes = read(bias, k, LINE), read(query, k, LINE)
+        bias_line, query_line = read(bias, k, LINE), read(query, k, LINE)
         for pair in range(pairs):
-            line = read(hidden, pair * size + k, LINE) + shift
-            attention[pair] += total(where_positive(line, line) * slopes)
+            line = read(hidden, pair * size + k, LINE) + bias_line
+            attention[pair] += total(where_positive(line, line) * query_line)
     _softmax_times_length(attention[:pairs])
     return count
 
 
 @numba_kernel
-def _softmax_times_length(numbers: Array) -> None:
-    """exp(x) as the 64th power of a short series, which vectorises where a call would not."""
-    one, top, whole = np.float32(1), np.float32(-np.inf), np.float32(0)
-    for number in numbers:
-        top = number if number > top else top
-    for index in range(len(numbers)):
-        x = max(numbers[index] - top, np.float32(-40)) * np.float32(1 / 64)
-        power = one + x * np.float32(1 / 5)
-        for divisor in range(4, 0, -1):
+def _softmax_times_length(logits: Array) -> None:
+    """Replace `logits` with their softmax, multiplied by their number.
+
+    It approximates exp with a polynomial, which vectorizes where a call to `exp` would not.
+    """
+    one = np.float32(1)
+    largest = np.float32(-np.inf)
+    denominator = np.float32(0)
+    for logit in logits:
+        largest = logit if logit > largest else largest
+    for index in range(len(logits)):
+        x = max(logits[index] - largest, np.float32(MIN_LOGIT)) * np.float32(EXP_SCALE)
+        power = one + x * np.float32(1 / EXP_DEGREE)
+        for divisor in range(EXP_DEGREE - 1, 0, -1):
             power = one + x * np.float32(1 / divisor) * power
-        for _ in range(6):
+        for _ in range(EXP_SQUARINGS):
             power *= power
-        numbers[index], whole = power, whole + power
-    numbers *= np.float32(len(numbers)) / whole
+        logits[index] = power
+        denominator += power
+    logits *= np.float32(len(logits)) / denominator
 
 
 @numba_kernel
-def attend(slots: Arrays, table: Array, own: Arrays, out: Array) -> None:
-    network, room = _prepare(slots, table.shape[1], own[1])
-    products, attention = room[2], room[4]
+def attend(slots: Arrays, table: Array, params: Arrays, out: Array) -> None:
+    network, scratch = _prepare(slots, table.shape[1], params[1])
+    products, attention = scratch[2], scratch[4]
     for row in range(len(out)):
-        count = _attend(slots, row, table, network, room)
+        count = _attend(slots, row, table, network, scratch)
         for k in range(0, out.shape[1], LINE):
-            one = other = zeros(LINE)
+            one = other = zeros(LINE)  # two accumulators hide the latency of an addition
             for pair in range(count * (count - 1) // 2):
                 product = read(products, pair * products.shape[1] + k, LINE)
                 one, other = other, one + product * attention[pair]
@@ -88,62 +103,72 @@ def attend(slots: Arrays, table: Array, own: Arrays, out: Array) -> None:
 
 @numba_kernel
 def attend_backward(
-    slots: Arrays, table: Array, own: Arrays, of_out: Array, of_table: Array, of_variables: Array
+    slots: Arrays,
+    table: Array,
+    params: Arrays,
+    grad_out: Array,
+    grad_table: Array,
+    grad_variables: Array,
 ) -> None:
-    (indices, values), dim = slots, table.shape[1]
-    network, room = _prepare(slots, dim, own[1])
-    (kernel, bias, query), (active, embeddings, products, hidden, attention) = network, room
-    width, size, units = products.shape[1], hidden.shape[1], len(own[1]) // (dim + 2)
-    turned, of_logits = padded(kernel[:dim, :units].T), np.zeros_like(attention)
-    of_kernel, of_rest, of_embeddings = matrix(dim, size), matrix(2, size), matrix(len(active), dim)
-    for row in range(len(of_out)):
-        count = _attend(slots, row, table, network, room)
-        pairs, mean = count * (count - 1) // 2, np.float32(0)
-        of_logits[:pairs] = 0
+    indices, values = slots
+    dim = table.shape[1]
+    network, scratch = _prepare(slots, dim, params[1])
+    kernel, bias, query = network
+    active, embeddings, products, hidden, attention = scratch
+    width, size, units = products.shape[1], hidden.shape[1], len(params[1]) // (dim + 2)
+    kernel_transposed = padded(kernel[:dim, :units].T)
+    grad_attention = np.zeros_like(attention)
+    grad_kernel, grad_bias_query = matrix(dim, size), matrix(2, size)
+    grad_embeddings = matrix(len(active), dim)
+    for row in range(len(grad_out)):
+        count = _attend(slots, row, table, network, scratch)
+        pairs = count * (count - 1) // 2
+        mean = np.float32(0)
+        grad_attention[:pairs] = 0
         for k in range(0, width, LINE):
-            slope = load(of_out, row, k)
+            grad = load(grad_out, row, k)
             for pair in range(pairs):
-                of_logits[pair] += total(slope * read(products, pair * width + k, LINE))
+                grad_attention[pair] += total(grad * read(products, pair * width + k, LINE))
         for pair in range(pairs):
-            mean += attention[pair] * of_logits[pair]
+            mean += attention[pair] * grad_attention[pair]
         mean /= np.float32(pairs)
-        for k in range(0, size, LINE):  # the hidden units give way to their gradients
-            shift, slopes, of_bias, of_query = (
-                read(bias, k, LINE),
-                read(query, k, LINE),
-                zeros(LINE),
-                zeros(LINE),
-            )
+        for k in range(0, size, LINE):  # overwrite `hidden` with its gradient
+            bias_line, query_line = read(bias, k, LINE), read(query, k, LINE)
+            grad_bias = grad_query = zeros(LINE)
             for pair in range(pairs):
-                line = read(hidden, pair * size + k, LINE) + shift
-                passed = where_positive(
-                    line, zeros(LINE) + attention[pair] * (of_logits[pair] - mean)
-                )
-                of_bias, of_query = of_bias + passed, of_query + passed * line
-                write(hidden, pair * size + k, passed * slopes)
-            store(of_rest, 0, k, load(of_rest, 0, k) + of_bias * slopes)
-            store(of_rest, 1, k, load(of_rest, 1, k) + of_query)
-        multiply(products.T, hidden, of_kernel, dim, pairs, True)
-        multiply(hidden, turned, products, pairs, units, False)  # and so do the products
+                line = read(hidden, pair * size + k, LINE) + bias_line
+                grad_logit = attention[pair] * (grad_attention[pair] - mean)
+                masked_grad = where_positive(line, zeros(LINE) + grad_logit)
+                grad_bias, grad_query = grad_bias + masked_grad, grad_query + masked_grad * line
+                write(hidden, pair * size + k, masked_grad * query_line)
+            store(grad_bias_query, 0, k, load(grad_bias_query, 0, k) + grad_bias * query_line)
+            store(grad_bias_query, 1, k, load(grad_bias_query, 1, k) + grad_query)
+        multiply(products.T, hidden, grad_kernel, dim, pairs, True)
+        # Overwrite `products` with their gradient through the attention network.
+        multiply(hidden, kernel_transposed, products, pairs, units, False)
         for k in range(0, width, LINE):
-            slope, pair = load(of_out, row, k), 0
+            grad = load(grad_out, row, k)
+            pair = 0
             for i in range(count):
                 line, gradient = read(embeddings, i * width + k, LINE), zeros(LINE)
                 for j in range(i):
                     at = j * width + k
-                    of_pair = (
+                    grad_pair = (
                         read(products, (pair + j) * width + k, LINE)
-                        + slope * attention[np.uint64(pair + j)]
+                        + grad * attention[np.uint64(pair + j)]
                     )
-                    gradient = gradient + of_pair * read(embeddings, at, LINE)
-                    write(of_embeddings, at, read(of_embeddings, at, LINE) + of_pair * line)
-                write(of_embeddings, i * width + k, gradient)
+                    gradient = gradient + grad_pair * read(embeddings, at, LINE)
+                    write(grad_embeddings, at, read(grad_embeddings, at, LINE) + grad_pair * line)
+                write(grad_embeddings, i * width + k, gradient)
                 pair += i
             for i in range(count):
                 target, x = indices[row, active[i]], values[row, active[i]]
                 store(
-                    of_table, target, k, load(of_table, target, k) + load(of_embeddings, i, k) * x
+                    grad_table,
+                    target,
+                    k,
+                    load(grad_table, target, k) + load(grad_embeddings, i, k) * x,
                 )
-    of_parts = of_variables.reshape(dim + 2, units)
-    of_parts[:dim] += of_kernel[:dim, :units]
-    of_parts[dim:] += of_rest[:2, :units]
+    grad_parts = grad_variables.reshape(dim + 2, units)
+    grad_parts[:dim] += grad_kernel[:dim, :units]
+    grad_parts[dim:] += grad_bias_query[:2, :units]

@@ -1,7 +1,7 @@
-"""The kernel for `FieldAwareDots`.
+"""The kernels for `FieldAwareDots`, which FFM uses.
 
-A row's groups form a square of blocks, which is multiplied by its own transpose. A few
-neighbouring blocks are taken at a time, so that they fill a vector register.
+A row's pooled embeddings form a (groups, groups) matrix of blocks, which is multiplied element-wise
+by its own transpose. Several adjacent blocks are processed at once, to fill a SIMD register.
 """
 
 from functools import cache
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.model.primitives.scratch import matrix
+from pipeline.model.primitives.scratch import FLOAT_BYTES, matrix
 from pipeline.runtime.libraries import numba_kernel
 from pipeline.runtime.simd import LINE_FLOATS, load, prefetch, read, read_apart, total, write, zeros
 
@@ -18,89 +18,115 @@ Pair = tuple[Array, Array]
 
 
 @numba_kernel
-def _locate(slots: Pair, row: int, table: Array, group: Array, found: tuple[Any, ...]) -> None:
-    """Group g's sum is scales[g] times the numbers from table.flat[starts[g]] on.
+def _locate(slots: Pair, row: int, table: Array, group: Array, scratch: tuple[Any, ...]) -> None:
+    """Fill `starts` and `scales` so that group g's sum is scales[g] * table.flat[starts[g]:].
 
-    A group of one slot stays in the table. Others are added up in `pooled`, and their starts are
-    still counted from the table's.
+    A group with one slot is read from the table without a copy. Other groups are summed in
+    `pooled`, and their starts are also given as offsets from the table's address.
     """
-    (indices, values), (starts, scales, pooled, ones), last = slots, found, len(group) - 1
-    apart = (np.int64(pooled.ctypes.data) - np.int64(table.ctypes.data)) // 4
+    indices, values = slots
+    starts, scales, pooled, ones = scratch
+    last = len(group) - 1
+    pooled_offset = (np.int64(pooled.ctypes.data) - np.int64(table.ctypes.data)) // FLOAT_BYTES
     for slot in range(last + 1):
         g, x, index = group[slot], values[row, slot], indices[row, slot]
         prefetch(table, indices[min(row + 1, len(indices) - 1), slot])
-        first, at = slot == 0 or g != group[slot - 1], g * pooled.shape[1]
-        alone = first and (slot == last or g != group[slot + 1])
-        starts[g] = index * table.shape[1] if alone else apart + at
-        write(scales, g * scales.shape[1], ones * (x if alone else np.float32(1)))
-        for k in range(0, table.shape[1] if not alone and (x or first) else 0, LINE_FLOATS):
+        at = g * pooled.shape[1]
+        is_first = slot == 0 or g != group[slot - 1]
+        is_single = is_first and (slot == last or g != group[slot + 1])
+        starts[g] = index * table.shape[1] if is_single else pooled_offset + at
+        write(scales, g * scales.shape[1], ones * (x if is_single else np.float32(1)))
+        if is_single or (x == 0 and not is_first):
+            continue
+        for k in range(0, table.shape[1], LINE_FLOATS):
             line = load(table, index, k) * x
-            write(pooled, at + k, line if first else line + read(pooled, at + k, LINE_FLOATS))
+            write(pooled, at + k, line if is_first else line + read(pooled, at + k, LINE_FLOATS))
 
 
 @numba_kernel
-def _room(count: int, dim: int, lanes: int) -> tuple[Array, ...]:
-    """For `_locate`; and zeros, then ones, to blank the blocks that a last line repeats."""
+def _allocate(count: int, dim: int, lanes: int) -> tuple[Array, ...]:
+    """Allocate the scratch arrays of `_locate`, and a mask of `lanes` zeros and `lanes` ones.
+
+    The last SIMD vector of a row overlaps the one before it, and the mask zeroes the overlap.
+    """
     starts, scales = np.zeros(count, np.int64), np.zeros((count, dim), np.float32)
-    ramp = (np.arange(2 * lanes) >= lanes).astype(np.float32)
-    return starts, scales, matrix(count, count * dim), ramp
+    lane_mask = (np.arange(2 * lanes) >= lanes).astype(np.float32)
+    return starts, scales, matrix(count, count * dim), lane_mask
 
 
 def dots(dim: int, count: int) -> tuple[Any, Any]:
-    """For `count` groups."""
-    return _compiled_for(dim, 1 << max(min(LINE_FLOATS // dim, count), 1).bit_length() - 1)
+    """Return the forward and backward kernels for `count` groups with blocks of length `dim`."""
+    blocks_per_line = max(min(LINE_FLOATS // dim, count), 1)
+    power_of_two = 1 << (blocks_per_line.bit_length() - 1)
+    return _compiled_for(dim, power_of_two)
 
 
 @cache
 def _compiled_for(dim: int, blocks: int) -> tuple[Any, Any]:
+    """Specialize the kernels, because the width of a SIMD vector must be a constant."""
     lanes = dim * blocks
 
     @numba_kernel
-    def forward(slots: Pair, table: Array, own: Pair, out: Array) -> None:
-        (indices, values), group, length = slots, own[0], table.shape[1]
+    def forward(slots: Pair, table: Array, params: Pair, out: Array) -> None:
+        indices, values = slots
+        group = params[0]
+        length = table.shape[1]
         count = length // dim
-        starts, scales, pooled, ramp = _room(count, dim, lanes)
-        found = starts, scales, pooled, read(ramp, lanes, dim)
+        starts, scales, pooled, lane_mask = _allocate(count, dim, lanes)
+        scratch = starts, scales, pooled, read(lane_mask, lanes, dim)
         for row in range(len(indices)):
-            _locate(slots, row, table, group, found)
-            pairs, itself = zeros(lanes), zeros(dim)
+            _locate(slots, row, table, group, scratch)
+            pairs, self_term = zeros(lanes), zeros(dim)
             for low in range(0, count, blocks):
-                h, one, other = min(low, count - blocks), zeros(lanes), zeros(lanes)
-                for g in range(low, count):  # two sums in turn, so that no addition waits
+                h = min(low, count - blocks)
+                one = other = zeros(lanes)  # two accumulators hide the latency of an addition
+                for g in range(low, count):
+                    # A tile on the diagonal holds each of its pairs twice.
                     x = scales[np.uint64(g), 0] * np.float32(0.5 if g < low + blocks else 1)
                     line = read(table, starts[np.uint64(g)] + h * dim, lanes) * x
-                    facing = read_apart(table, starts, h, g * dim, dim, blocks)
-                    one, other = other, one + line * facing
-                scale = read(scales, h * dim, lanes) * read(ramp, lanes - (low - h) * dim, lanes)
+                    transposed = read_apart(table, starts, h, g * dim, dim, blocks)
+                    one, other = other, one + line * transposed
+                scale = read(scales, h * dim, lanes) * read(
+                    lane_mask, lanes - (low - h) * dim, lanes
+                )
                 pairs = pairs + (one + other) * scale
             for slot in range(indices.shape[1]):
                 block = read(table, indices[row, slot] * length + group[slot] * dim, dim)
-                itself = itself + block * block * values[row, slot] ** 2
-            out[row, 0] = total(pairs) - total(itself) / 2
+                self_term = self_term + block * block * values[row, slot] ** 2
+            out[row, 0] = total(pairs) - total(self_term) / 2
 
     @numba_kernel
     def backward(
-        slots: Pair, table: Array, own: Pair, of_out: Array, of_table: Array, _: Array
+        slots: Pair, table: Array, params: Pair, grad_out: Array, grad_table: Array, _: Array
     ) -> None:
-        (indices, values), group, length = slots, own[0], table.shape[1]
+        indices, values = slots
+        group = params[0]
+        length = table.shape[1]
         count = length // dim
-        starts, scales, pooled, ramp = _room(count, dim, lanes)
-        found = starts, scales, pooled, read(ramp, lanes, dim)
+        starts, scales, pooled, lane_mask = _allocate(count, dim, lanes)
+        scratch = starts, scales, pooled, read(lane_mask, lanes, dim)
         for row in range(len(indices)):
-            _locate(slots, row, table, group, found)
+            _locate(slots, row, table, group, scratch)
             for slot in range(indices.shape[1]):
-                prefetch(of_table, indices[min(row + 1, len(indices) - 1), slot])
-                slope = of_out[row, 0] * values[row, slot]
-                start, down = indices[row, slot] * length, group[slot] * dim
-                for h in range(0, count - blocks + 1 if slope else 0, blocks):
-                    at, facing = start + h * dim, read_apart(table, starts, h, down, dim, blocks)
-                    scale = read(scales, h * dim, lanes) * slope
-                    write(of_table, at, read(of_table, at, lanes) + facing * scale)
+                prefetch(grad_table, indices[min(row + 1, len(indices) - 1), slot])
+                grad = grad_out[row, 0] * values[row, slot]
+                start, own_block = indices[row, slot] * length, group[slot] * dim
+                stop = count - blocks + 1 if grad else 0  # skip the loop for padding
+                for h in range(0, stop, blocks):
+                    at = start + h * dim
+                    transposed = read_apart(table, starts, h, own_block, dim, blocks)
+                    scale = read(scales, h * dim, lanes) * grad
+                    write(grad_table, at, read(grad_table, at, lanes) + transposed * scale)
                 for h in range(count - count % blocks, count):
-                    at, block = start + h * dim, read(table, starts[np.uint64(h)] + down, dim)
-                    block = block * (slope * scales[np.uint64(h), 0])
-                    write(of_table, at, read(of_table, at, dim) + block)
-                itself = read(table, start + down, dim) * (-slope * values[row, slot])
-                write(of_table, start + down, read(of_table, start + down, dim) + itself)
+                    at = start + h * dim
+                    block = read(table, starts[np.uint64(h)] + own_block, dim)
+                    block = block * (grad * scales[np.uint64(h), 0])
+                    write(grad_table, at, read(grad_table, at, dim) + block)
+                self_term = read(table, start + own_block, dim) * (-grad * values[row, slot])
+                write(
+                    grad_table,
+                    start + own_block,
+                    read(grad_table, start + own_block, dim) + self_term,
+                )
 
     return forward, backward

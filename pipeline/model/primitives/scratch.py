@@ -1,4 +1,4 @@
-"""Small matrices that stay in the cache. Their rows are whole lines, and come in eights."""
+"""Small scratch matrices that stay in the cache, padded so that loops need no remainder."""
 
 import numpy as np
 
@@ -7,18 +7,24 @@ from pipeline.runtime.simd import LINE_FLOATS, read, write, zeros
 
 Array = np.ndarray
 
+TILE_ROWS = 8  # `multiply` is unrolled for this many rows, with one accumulator register each
+FLOAT_BYTES = 4
+LINE_BYTES = LINE_FLOATS * FLOAT_BYTES
+
 
 @numba_kernel
 def matrix(rows: int, columns: int) -> Array:
-    """Zeros, of at least that shape, starting on a cache line."""
-    rows, columns = -(-rows // 8) * 8, -(-columns // LINE_FLOATS) * LINE_FLOATS
-    room = np.zeros(rows * columns + LINE_FLOATS, np.float32)
-    start = (-np.int64(room.ctypes.data) % 64) // 4
-    return room[start : start + rows * columns].reshape(rows, columns)
+    """Allocate cache-aligned zeros, with the shape rounded up to whole tiles and cache lines."""
+    rows = (rows + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS
+    columns = (columns + LINE_FLOATS - 1) // LINE_FLOATS * LINE_FLOATS
+    buffer = np.zeros(rows * columns + LINE_FLOATS, np.float32)
+    start = (-np.int64(buffer.ctypes.data) % LINE_BYTES) // FLOAT_BYTES
+    return buffer[start : start + rows * columns].reshape(rows, columns)
 
 
 @numba_kernel
 def padded(numbers: Array) -> Array:
+    """Copy a matrix into a new scratch matrix."""
     larger = matrix(*numbers.shape)
     larger[: len(numbers), : numbers.shape[1]] = numbers
     return larger
@@ -26,9 +32,12 @@ def padded(numbers: Array) -> Array:
 
 @numba_kernel
 def multiply(left: Array, right: Array, out: Array, rows: int, inner: int, add: bool) -> None:
-    """out[:rows] = left[:rows, :inner] @ right[:inner], or += that. `left` may be transposed."""
+    """Compute left[:rows, :inner] @ right[:inner], and store it in `out` or `add` it to `out`.
+
+    `left` may be a transposed view.
+    """
     width = out.shape[1]
-    for row in range(0, rows, 8):
+    for row in range(0, rows, TILE_ROWS):
         r = np.uint64(row)
         for column in range(0, width, LINE_FLOATS):
             a = b = c = d = e = f = g = h = zeros(LINE_FLOATS)

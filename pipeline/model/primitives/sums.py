@@ -10,11 +10,13 @@ Pair = tuple[Array, Array]
 
 
 @numba_kernel
-def powers(slots: Pair, table: Array, own: Pair, out: Array) -> None:
-    (indices, values), degree, width = slots, own[0][0], table.shape[1]
+def powers(slots: Pair, table: Array, params: Pair, out: Array) -> None:
+    indices, values = slots
+    degree = params[0][0]
+    width = table.shape[1]
     sums = out.reshape(len(out) * degree, width)
     for row in range(len(indices)):
-        if width == degree == 1:
+        if width == degree == 1:  # the linear term
             number = np.float32(0)
             for slot in range(indices.shape[1]):
                 number += values[row, slot] * table[np.uint32(indices[row, slot]), 0]
@@ -35,62 +37,70 @@ def powers(slots: Pair, table: Array, own: Pair, out: Array) -> None:
 
 @numba_kernel
 def powers_backward(
-    slots: Pair, table: Array, own: Pair, of_out: Array, of_table: Array, _: Array
+    slots: Pair, table: Array, params: Pair, grad_out: Array, grad_table: Array, _: Array
 ) -> None:
-    (indices, values), degree, width = slots, own[0][0], table.shape[1]
-    of_sums = of_out.reshape(len(of_out) * degree, width)
+    indices, values = slots
+    degree = params[0][0]
+    width = table.shape[1]
+    grad_sums = grad_out.reshape(len(grad_out) * degree, width)
     for row in range(len(indices)):
-        if width == degree == 1:
-            slope = of_sums[row, 0]
+        if width == degree == 1:  # the linear term
+            grad = grad_sums[row, 0]
             for slot in range(indices.shape[1]):
-                of_table[np.uint32(indices[row, slot]), 0] += values[row, slot] * slope
+                grad_table[np.uint32(indices[row, slot]), 0] += values[row, slot] * grad
             continue
         for k in range(0, width, LINE_FLOATS):
             for low in range(0, degree, 2):
-                first = load(of_sums, row * degree + low, k) * (low + 1)
+                first = load(grad_sums, row * degree + low, k) * (low + 1)
                 second = zeros(LINE_FLOATS)
                 if low + 1 < degree:
-                    second = load(of_sums, row * degree + low + 1, k) * (low + 2)
+                    second = load(grad_sums, row * degree + low + 1, k) * (low + 2)
                 for slot in range(indices.shape[1]):
                     target, x = indices[row, slot], values[row, slot]
                     embedding = load(table, target, k) * x
                     gradient = first + second * embedding
                     for _power in range(low):
                         gradient = gradient * embedding
-                    store(of_table, target, k, load(of_table, target, k) + gradient * x)
+                    store(grad_table, target, k, load(grad_table, target, k) + gradient * x)
 
 
 @numba_kernel
-def groups(slots: Pair, table: Array, own: Pair, out: Array) -> None:
-    (indices, values), group, count = slots, own[0], own[0].max() + 1
+def groups(slots: Pair, table: Array, params: Pair, out: Array) -> None:
+    indices, values = slots
+    group = params[0]
+    count = group.max() + 1
     dim = out.shape[1] // count
     sums, blocks = out.reshape(len(out) * count, dim), table.shape[1] // dim
     vectors = table.reshape(len(table) * blocks, dim)
-    share = np.float32(1 / blocks)
+    block_scale = np.float32(1 / blocks)
     for row in range(len(indices)):
         for k in range(0, dim, LINE_FLOATS):
             for block in range(blocks):
-                last = -1
+                previous = -1
                 for slot in range(indices.shape[1]):
-                    at, x = row * count + group[slot], values[row, slot] * share
+                    at, x = row * count + group[slot], values[row, slot] * block_scale
                     line = load(vectors, indices[row, slot] * blocks + block, k) * x
-                    store(sums, at, k, line + load(sums, at, k) if block or at == last else line)
-                    last = at
+                    if block or at == previous:  # the first write overwrites stale output
+                        line = line + load(sums, at, k)
+                    store(sums, at, k, line)
+                    previous = at
 
 
 @numba_kernel
 def groups_backward(
-    slots: Pair, table: Array, own: Pair, of_out: Array, of_table: Array, _: Array
+    slots: Pair, table: Array, params: Pair, grad_out: Array, grad_table: Array, _: Array
 ) -> None:
-    (indices, values), group, count = slots, own[0], own[0].max() + 1
-    dim = of_out.shape[1] // count
-    of_sums, blocks = of_out.reshape(len(of_out) * count, dim), table.shape[1] // dim
-    of_vectors = of_table.reshape(len(of_table) * blocks, dim)
-    share = np.float32(1 / blocks)
+    indices, values = slots
+    group = params[0]
+    count = group.max() + 1
+    dim = grad_out.shape[1] // count
+    grad_sums, blocks = grad_out.reshape(len(grad_out) * count, dim), table.shape[1] // dim
+    grad_vectors = grad_table.reshape(len(grad_table) * blocks, dim)
+    block_scale = np.float32(1 / blocks)
     for row in range(len(indices)):
         for k in range(0, dim, LINE_FLOATS):
             for block in range(blocks):
                 for slot in range(indices.shape[1]):
-                    at, x = indices[row, slot] * blocks + block, values[row, slot] * share
-                    gradient = load(of_sums, row * count + group[slot], k) * x
-                    store(of_vectors, at, k, load(of_vectors, at, k) + gradient)
+                    at, x = indices[row, slot] * blocks + block, values[row, slot] * block_scale
+                    gradient = load(grad_sums, row * count + group[slot], k) * x
+                    store(grad_vectors, at, k, load(grad_vectors, at, k) + gradient)

@@ -1,4 +1,4 @@
-"""The kernel for `WeightedDots`."""
+"""The kernels for `WeightedDots`, which FwFM uses."""
 
 import numpy as np
 
@@ -12,68 +12,86 @@ Pair = tuple[Array, Array]
 
 @numba_kernel
 def _pool(slots: Pair, row: int, table: Array, group: Array, pooled: Array) -> None:
-    (indices, values), width = slots, pooled.shape[1]
+    """Sum one row's embeddings by group into `pooled`, and prefetch those of the next row."""
+    indices, values = slots
+    width = pooled.shape[1]
     for slot in range(indices.shape[1]):
         x, at = values[row, slot], group[slot] * width
-        starts = slot == 0 or group[slot] != group[slot - 1]
+        is_first = slot == 0 or group[slot] != group[slot - 1]
         prefetch(table, indices[min(row + 1, len(indices) - 1), slot])
-        for k in range(0, width if x or starts else 0, LINE_FLOATS):
+        if x == 0 and not is_first:
+            continue
+        for k in range(0, width, LINE_FLOATS):
             line = load(table, indices[row, slot], k) * x
-            write(pooled, at + k, line if starts else line + read(pooled, at + k, LINE_FLOATS))
+            write(pooled, at + k, line if is_first else line + read(pooled, at + k, LINE_FLOATS))
 
 
 @numba_kernel
 def _symmetric(triangle: Array, count: int) -> Array:
-    strengths, at = matrix(count, count), 0
+    """Expand a flattened upper triangle into a symmetric matrix."""
+    weights, at = matrix(count, count), 0
     for g in range(count):
         for h in range(g, count):
-            strengths[g, h] = strengths[h, g] = triangle[at]
+            weights[g, h] = weights[h, g] = triangle[at]
             at += 1
-    return strengths
+    return weights
 
 
 @numba_kernel
-def dots(slots: Pair, table: Array, own: Pair, out: Array) -> None:
-    (indices, values), group, count = slots, own[0], own[0].max() + 1
-    strengths, width = _symmetric(own[1], count), table.shape[1]
+def dots(slots: Pair, table: Array, params: Pair, out: Array) -> None:
+    indices, values = slots
+    group = params[0]
+    count = group.max() + 1
+    weights, width = _symmetric(params[1], count), table.shape[1]
     pooled, partners = matrix(count, width), matrix(count, width)
     for row in range(len(indices)):
         _pool(slots, row, table, group, pooled)
-        multiply(strengths, pooled, partners, count, count, False)
-        found = zeros(LINE_FLOATS)
+        multiply(weights, pooled, partners, count, count, False)
+        dot_sum = zeros(LINE_FLOATS)
         for slot in range(indices.shape[1]):
             g, x = group[slot], values[row, slot]
-            for k in range(0, width if x else 0, LINE_FLOATS):
+            if x == 0:  # padding
+                continue
+            for k in range(0, width, LINE_FLOATS):
                 embedding = load(table, indices[row, slot], k) * x
-                found = found + embedding * (load(partners, g, k) + embedding * -strengths[g, g])
-        out[row, 0] = total(found) / 2
+                dot_sum = dot_sum + embedding * (load(partners, g, k) + embedding * -weights[g, g])
+        out[row, 0] = total(dot_sum) / 2
 
 
 @numba_kernel
 def dots_backward(
-    slots: Pair, table: Array, own: Pair, of_out: Array, of_table: Array, of_triangle: Array
+    slots: Pair,
+    table: Array,
+    params: Pair,
+    grad_out: Array,
+    grad_table: Array,
+    grad_triangle: Array,
 ) -> None:
-    (indices, values), group, count = slots, own[0], own[0].max() + 1
-    strengths, width = _symmetric(own[1], count), table.shape[1]
+    indices, values = slots
+    group = params[0]
+    count = group.max() + 1
+    weights, width = _symmetric(params[1], count), table.shape[1]
     pooled, partners, squares = matrix(count, width), matrix(count, width), matrix(count, 1)
-    turned, of_strengths = matrix(width, count), matrix(count, count)
+    scaled_transpose, grad_weights = matrix(width, count), matrix(count, count)
     for row in range(len(indices)):
         _pool(slots, row, table, group, pooled)
-        multiply(strengths, pooled, partners, count, count, False)
-        slope = of_out[row, 0]
+        multiply(weights, pooled, partners, count, count, False)
+        grad = grad_out[row, 0]
         for slot in range(indices.shape[1]):
             g, x, target = group[slot], values[row, slot], indices[row, slot]
-            for k in range(0, width if x else 0, LINE_FLOATS):
+            if x == 0:  # padding
+                continue
+            for k in range(0, width, LINE_FLOATS):
                 embedding = load(table, target, k) * x
-                partner = load(partners, g, k) + embedding * -strengths[g, g]
-                store(of_table, target, k, load(of_table, target, k) + partner * (slope * x))
-                store(squares, g, 0, load(squares, g, 0) + embedding * embedding * slope)
+                partner = load(partners, g, k) + embedding * -weights[g, g]
+                store(grad_table, target, k, load(grad_table, target, k) + partner * (grad * x))
+                store(squares, g, 0, load(squares, g, 0) + embedding * embedding * grad)
         for g in range(count):
             for k in range(width):
-                turned[k, g] = pooled[g, k] * slope
-        multiply(pooled, turned, of_strengths, count, width, True)
+                scaled_transpose[k, g] = pooled[g, k] * grad
+        multiply(pooled, scaled_transpose, grad_weights, count, width, True)
     at = 0
     for g in range(count):
-        of_strengths[g, g] = (of_strengths[g, g] - total(load(squares, g, 0))) / 2
-        of_triangle[at : at + count - g] += of_strengths[g, g:count]
+        grad_weights[g, g] = (grad_weights[g, g] - total(load(squares, g, 0))) / 2
+        grad_triangle[at : at + count - g] += grad_weights[g, g:count]
         at += count - g
