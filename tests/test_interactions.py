@@ -1,4 +1,4 @@
-"""One suite for every interaction in the registry, on any of Keras's backends."""
+"""Tests that run on every registered interaction, on any Keras backend."""
 
 import importlib
 import itertools
@@ -28,16 +28,16 @@ BACKEND = keras.backend.backend()
 tensorflow_only = pytest.mark.skipif(BACKEND != "tensorflow", reason="it needs TensorFlow")
 
 
-def assert_close(found, expected, **tolerances):
-    found, expected = (
+def assert_close(actual, expected, **tolerances):
+    actual, expected = (
         each if isinstance(each, list | np.ndarray) else ops.convert_to_numpy(each)
-        for each in (found, expected)
+        for each in (actual, expected)
     )
-    np.testing.assert_allclose(np.asarray(found, float), np.asarray(expected, float), **tolerances)
+    np.testing.assert_allclose(np.asarray(actual, float), np.asarray(expected, float), **tolerances)
 
 
 def gradients(function, arrays):
-    """Of a function's sum."""
+    """Return the gradients of the sum of `function`'s result, on the current backend."""
     tensors = list(map(ops.convert_to_tensor, arrays))
     if BACKEND == "jax":
         return importlib.import_module("jax").grad(lambda each: function(*each).sum())(tensors)
@@ -50,22 +50,22 @@ def gradients(function, arrays):
     return tape.gradient(result, tensors, unconnected_gradients="zero")
 
 
-def randomise(layer, random):
+def randomize(layer, random):
     for weight in layer.trainable_weights:
         weight.assign(random.normal(0, 0.5, weight.shape))
 
 
-def built(name, fields=FIELDS, dim=DIM, batch=5, seed=0, **options):
+def build_layer(name, fields=FIELDS, dim=DIM, batch=5, seed=0, **options):
     random, layer = np.random.default_rng(seed), LAYERS[name](fields=fields, **options)
     shape = (batch, len(fields), dim * layer.vectors_per_feature())
     embeddings = random.normal(0, 0.6, shape).astype("float32")
     layer(embeddings)
-    randomise(layer, random)
+    randomize(layer, random)
     return layer, embeddings
 
 
-def by_loop(name, layer, row):
-    """The published equations, one pair at a time."""
+def reference_score(name, layer, row):
+    """Compute one row's score from the published equation, one pair at a time."""
     fields, dim, row = layer.fields, layer.dim, row.astype(float)
     active = [slot for slot in range(len(row)) if row[slot].any()]
     pairs = list(itertools.combinations(active, 2))
@@ -74,9 +74,9 @@ def by_loop(name, layer, row):
     if name == "fm":
         return sum(row[i] @ row[j] for i, j in pairs)
     if name == "signed":
-        both_ways = itertools.product(active, active)
+        ordered_pairs = itertools.product(active, active)
         return sum(
-            vectors[i, 0] @ vectors[j, 0] - vectors[i, 1] @ vectors[j, 1] for i, j in both_ways
+            vectors[i, 0] @ vectors[j, 0] - vectors[i, 1] @ vectors[j, 1] for i, j in ordered_pairs
         )
     if name == "two_sided":
         return sum(row[i] @ row[j] for i, j in pairs if (fields[i] == 0) != (fields[j] == 0))
@@ -116,42 +116,42 @@ def by_loop(name, layer, row):
     [(FIELDS, 3), ((0, 1, 2, 3, 4), 2), ((0, 1, 2, 3), 6), ((0, 0), 1), ((0,), 2)],
 )
 def test_equals_a_plain_loop(name, fields, dim):
-    layer, embeddings = built(name, fields, dim)
+    layer, embeddings = build_layer(name, fields, dim)
     embeddings[1, -1] = embeddings[2, 1:] = embeddings[3] = 0
-    expected = [by_loop(name, layer, row) for row in embeddings]
+    expected = [reference_score(name, layer, row) for row in embeddings]
     assert_close(layer(embeddings)[:, 0], expected, rtol=1e-4, atol=2e-5)
 
 
 def test_fourth_order_equals_enumeration():
-    layer, embeddings = built("hofm", order=4)
-    expected = [by_loop("hofm", layer, row) for row in embeddings]
+    layer, embeddings = build_layer("hofm", order=4)
+    expected = [reference_score("hofm", layer, row) for row in embeddings]
     assert_close(layer(embeddings)[:, 0], expected, rtol=1e-4, atol=1e-4)
 
 
 @every_layer
 def test_gradients_equal_finite_differences_of_the_loop(name):
-    layer, embeddings = built(name, batch=1)
+    layer, embeddings = build_layer(name, batch=1)
     variables, random = layer.trainable_weights, np.random.default_rng(1)
     starts = [embeddings, *map(ops.convert_to_numpy, variables)]
     others = [each.value for each in layer.non_trainable_variables]
-    found = gradients(lambda e, *weights: layer.stateless_call(weights, others, e)[0], starts)
-    for at, gradient in enumerate(found):
-        direction, ends = random.normal(size=starts[at].shape), []
+    actual = gradients(lambda e, *weights: layer.stateless_call(weights, others, e)[0], starts)
+    for index, gradient in enumerate(actual):
+        direction, scores = random.normal(size=starts[index].shape), []
         for step in (1e-4, -1e-4):
             row, *weights = (
-                each + (step * direction if i == at else 0) for i, each in enumerate(starts)
+                each + (step * direction if i == index else 0) for i, each in enumerate(starts)
             )
             for variable, weight in zip(variables, weights, strict=True):
                 variable.assign(weight.astype("float32"))
-            ends.append(by_loop(name, layer, row[0]))
+            scores.append(reference_score(name, layer, row[0]))
         slope = np.sum(ops.convert_to_numpy(gradient) * direction)
-        assert slope == pytest.approx((ends[0] - ends[1]) / 2e-4, rel=0.02, abs=0.01)
+        assert slope == pytest.approx((scores[0] - scores[1]) / 2e-4, rel=0.02, abs=0.01)
 
 
 @pytest.mark.parametrize("name", sorted(LAYERS.keys() & INTERACTIONS.keys()))
 def test_reduces_to_fm(name):
     options = {"hofm": {"order": 2}, "nfm": {"layers": ()}}.get(name, {})
-    fm, embeddings = built("fm")
+    fm, embeddings = build_layer("fm")
     layer = LAYERS[name](fields=FIELDS, **options)
     wide = layer.from_fm(embeddings.reshape(-1, DIM)).reshape(5, len(FIELDS), -1)
     layer(wide)
@@ -166,7 +166,7 @@ def model_of(name, fields=FIELDS, tower=True, **options):
     deep = Tower((6, 5), dropout=0.1, batch_norm=True) if tower else None
     model = DeepXFM(50, fields, DIM, LAYERS[name](), deep, **options)
     model.build()
-    randomise(model, np.random.default_rng(2))
+    randomize(model, np.random.default_rng(2))
     return model
 
 
@@ -230,7 +230,7 @@ def test_quadratic_models_split_into_two_vectors(name, linear):
 def test_linear_terms(kind):
     model = DeepXFM(50, FIELDS, DIM, None, linear=kind)
     model.build()
-    randomise(model, np.random.default_rng(0))
+    randomize(model, np.random.default_rng(0))
     (ids, values), expected = some_rows(), np.full(6, model.head.bias.numpy())
     linear, factors = model.linear_table.table.numpy(), model.factor_table.table.numpy()
     for (row, slot), feature in np.ndenumerate(ids):
@@ -245,10 +245,39 @@ def test_linear_terms(kind):
 
 
 def test_any_keras_layer_can_be_the_interaction():
-    own = keras.Sequential([keras.layers.Flatten(), keras.layers.Dense(1)])
-    head = Head((0, 1), 3, own)
+    custom = keras.Sequential([keras.layers.Flatten(), keras.layers.Dense(1)])
+    head = Head((0, 1), 3, custom)
     factors = np.random.default_rng(0).normal(size=(4, 2, 3)).astype("float32")
-    assert_close(head(np.zeros((4, 2, 1)), factors), own(factors)[:, 0])
+    assert_close(head(np.zeros((4, 2, 1)), factors), custom(factors)[:, 0])
+
+
+@pytest.mark.parametrize("shape", [(7, 3), (7, 1), (2, 4, 3), (21,)])
+def test_tower_flattens_everything_after_the_batch_axis(shape):
+    random = np.random.default_rng(0)
+    inputs = random.normal(size=(5, *shape)).astype("float32")
+    tower = Tower([4])
+    tower(inputs)
+    randomize(tower, random)
+    first, last, bias = tower.get_weights()
+    expected = np.maximum(inputs.reshape(5, -1) @ first + bias, 0) @ last
+    assert tuple(tower(inputs).shape) == (5, 1)
+    assert_close(tower(inputs), expected, atol=1e-5)
+
+
+def test_tower_and_interaction_add_up_in_a_functional_model(tmp_path):
+    inputs = keras.Input((len(FIELDS), DIM))
+    model = keras.Model(inputs, fm_layers.FM()(inputs) + Tower([4])(inputs))
+    embeddings = build_layer("fm")[1]
+    expected = model.predict(embeddings, verbose=0)
+    assert model.output_shape == (None, 1)
+    assert expected.shape == (5, 1)
+    model.save(tmp_path / "model.keras")
+    assert_close(keras.models.load_model(tmp_path / "model.keras")(embeddings), expected, atol=1e-5)
+
+
+def test_tower_refuses_a_variable_number_of_slots():
+    with pytest.raises(ValueError, match="needs a fixed size"):
+        Tower([4])(keras.Input((None, DIM)))
 
 
 def test_float_ids_and_wrong_widths_are_refused():
@@ -259,7 +288,7 @@ def test_float_ids_and_wrong_widths_are_refused():
         model(np.zeros((1, 6), "int32"))
 
 
-def test_the_library_stands_alone(tmp_path):
+def test_the_library_imports_no_pipeline_code_and_sets_no_environment(tmp_path):
     model = model_of("fwfm")
     model(some_rows())
     model.save(tmp_path / "model.keras")
@@ -283,13 +312,15 @@ def test_masked_slots_are_left_out_and_the_result_adds_to_a_dense_layer(name):
     inputs = keras.Input((len(FIELDS),), dtype="int32")
     zero = keras.layers.Dense(1, kernel_initializer="zeros")(ops.cast(inputs, "float32"))
     ids = np.random.default_rng(0).integers(3, size=(6, len(FIELDS)))
-    found = keras.Model(inputs, layer(table(inputs)) + zero).predict(ids, verbose=0)
+    actual = keras.Model(inputs, layer(table(inputs)) + zero).predict(ids, verbose=0)
     rows = ops.convert_to_numpy(table.embeddings)[ids] * (ids > 0)[..., None]
-    assert_close(found, [[by_loop(name, layer, row)] for row in rows], rtol=1e-3, atol=1e-3)
+    assert_close(
+        actual, [[reference_score(name, layer, row)] for row in rows], rtol=1e-3, atol=1e-3
+    )
     head = Head(FIELDS, DIM, layer)
     assert_close(
         head(ops.ones((6, len(FIELDS), 1)), table(ids)),
-        found[:, 0] + (ids > 0).sum(1),
+        actual[:, 0] + (ids > 0).sum(1),
         rtol=1e-3,
         atol=1e-3,
     )
@@ -313,10 +344,10 @@ def test_dtype_policies(name, policy, error, globally, request):
     finally:
         keras.config.set_dtype_policy("float32")
     model.set_weights(plain.get_weights())
-    expected, found = ops.convert_to_numpy(plain(rows)), model(rows)
+    expected, actual = ops.convert_to_numpy(plain(rows)), model(rows)
     assert {weight.dtype for weight in model.weights} == {model.dtype_policy.variable_dtype}
-    assert keras.backend.standardize_dtype(found.dtype) == policy.removeprefix("mixed_")
-    assert_close(ops.cast(found, "float32"), expected, atol=error * np.abs(expected).max())
+    assert keras.backend.standardize_dtype(actual.dtype) == policy.removeprefix("mixed_")
+    assert_close(ops.cast(actual, "float32"), expected, atol=error * np.abs(expected).max())
     model.compile("sgd", "mse", run_eagerly=True)
     assert np.isfinite(model.train_on_batch(rows, np.zeros(6)))
 
