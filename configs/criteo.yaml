@@ -46,5 +46,5 @@ fields:
   c24: {type: categorical}
   c25: {type: categorical}
   c26: {type: categorical}
-# So few rows cannot support interactions: a strong penalty keeps them small.
+# The sample is too small to learn interactions from, so strong L2 keeps them small.
 train: {l2: 0.5, learning_rate: 0.05, average: 0.8}

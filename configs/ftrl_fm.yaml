@@ -1,4 +1,4 @@
-# FTRL-FM: one pass, and a small export with no rows for features that earn no weight.
+# FTRL-FM: trains in one pass. The export is small, as it omits features whose weights are zero.
 model: {interaction: fm}
 train:
   optimizer: ftrl

@@ -1,4 +1,4 @@
-# Frappe's positives alone.
+# Frappe as implicit feedback: only its positive rows are used.
 extends: ../data.yaml
 workdir: runs/frappe-implicit
 data: {implicit: true, group: user, item: item}
