@@ -1,1 +1,1 @@
-"""Records to a trained model."""
+"""Training a model on preprocessed records."""

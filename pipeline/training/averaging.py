@@ -7,7 +7,7 @@ from pipeline.model.kernels import swap_blending
 from pipeline.model.table import VALUES
 from pipeline.runtime.threads import parallel_starmap
 
-SPAN_IDS = 1 << 17  # in one thread's task
+IDS_PER_TASK = 1 << 17  # large enough that handing a task to a thread costs little
 
 
 class Average:
@@ -21,22 +21,26 @@ class Average:
         self.model, self.decay = state.model, decay
         self.dense = np.zeros_like(self.model.dense)
         state.add_dense("unaveraged_dense", self.dense, inherited=False)
-        self.pairs = [
-            (values, state.add_per_id(f"unaveraged_{part}", values.shape[1], inherited=False))
-            for part, values in [(part, self.model.table.arrays[part]) for part in VALUES]
-        ]
+        self.pairs = []  # each array of the embedding table, and the copy that it is swapped with
+        for part in VALUES:
+            values = self.model.table.arrays[part]
+            copy = state.add_per_id(f"unaveraged_{part}", values.shape[1], inherited=False)
+            self.pairs.append((values, copy))
 
     def begin(self, epoch: int) -> None:
+        """Put the raw weights back into the model."""
         if epoch:
             self._swap(1.0)
 
     def end(self, epoch: int) -> None:
-        self._swap(min(self.decay, epoch / (epoch + 2)))  # the first epochs are soon forgotten
+        """Update the average, and put it into the model."""
+        # The decay warms up, so that the poor first epochs soon leave the average.
+        self._swap(min(self.decay, epoch / (epoch + 2)))
 
     def _swap(self, weight: float) -> None:
         """Set the model's weights aside, and blend them with those that were set aside."""
         table = self.model.table
         swap_blending(self.model.dense[None], self.dense[None], np.ones(1, bool), weight)
-        spans = [slice(at, at + SPAN_IDS) for at in range(0, len(table), SPAN_IDS)]
+        spans = [slice(at, at + IDS_PER_TASK) for at in range(0, len(table), IDS_PER_TASK)]
         tasks = [(a[s], b[s], table.live[s], weight) for a, b in self.pairs for s in spans]
         parallel_starmap(swap_blending, tasks, table.factors.size)

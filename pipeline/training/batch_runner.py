@@ -1,4 +1,4 @@
-"""One thread's part of a step: a batch's ids out of the table, through XLA, and back."""
+"""One thread's part of a step: gather a batch's embeddings, and compute their gradients."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -17,16 +17,16 @@ from pipeline.runtime.simd import aligned_zeros
 from pipeline.training.objectives.base import Batch, Objective
 from pipeline.training.updates import RowGradients, Updater
 
-NOISE_ROWS = 4096
+NOISE_ROWS = 4096  # drawn once and reused, which is faster than sampling; must be a power of two
 
 
 class BatchRunner:
-    """Holds the buffers of a step. `rows` are copies of its distinct ids' rows."""
+    """Holds one thread's buffers. `rows` are copies of the batch's distinct embedding rows."""
 
     def __init__(
         self, updater: Updater, objective: Objective, shards: int, like: Any = None
     ) -> None:
-        """Runners after the first are `like` it, and share what it has compiled and drawn."""
+        """`like` is an earlier runner, whose compiled function and noise this one shares."""
         model = self.model = updater.model
         self.updater, self.objective, self.shards = updater, objective, shards
         shape = (objective.batch_rows, len(model.head.fields))
@@ -35,18 +35,18 @@ class BatchRunner:
         self.marks = np.zeros(len(model.table), np.int32)
         self.places = list(vector.places(model.schema.fields))
         self.vectors = np.zeros((shape[0], model.schema.vector_length), np.float32)
-        room = min(self.indices.size + model.schema.vector_length, len(model.table))
+        max_ids = min(self.indices.size + model.schema.vector_length, len(model.table))
         widths = {part: model.table.arrays[part].shape[1] for part in VALUES}
-        self.rows, self.gradients = (
-            {part: aligned_zeros((room, widths[part])) for part in VALUES} for _ in range(2)
-        )
+        self.rows = {part: aligned_zeros((max_ids, widths[part])) for part in VALUES}
+        self.gradients = {part: aligned_zeros((max_ids, widths[part])) for part in VALUES}
         self.targets = aligned_zeros((len(objective.targets), shape[0]))
         self.dense, self.seed = aligned_zeros(model.dense.shape), aligned_zeros((2,), np.int64)
         self.reductions = None if objective.needs_slots else model.kernels(objective.primitives)
-        self.kernels: Sequence[Any] = self.reductions or [EverySlot(of, self) for of in VALUES]
+        self.kernels: Sequence[Any] = self.reductions or [GatherKernel(of, self) for of in VALUES]
         self.buffers = [aligned_zeros(k.shape(*shape, widths[k.of])) for k in self.kernels]
         inputs = [self.targets, self.dense, self.seed, *self.buffers]
-        inputs += [self.values] if model.schema.has_values and not self.reductions else []
+        if model.schema.has_values and not self.reductions:
+            inputs.append(self.values)
         self.call = xla.Call(like.call if like else self._gradients, inputs, model.device)
         self.noise: Array = like.noise if like else _noise(widths["factors"])
 
@@ -59,16 +59,20 @@ class BatchRunner:
             self.values[:] = batch.rows["values"]
         given, weights = batch.rows["ids"].ravel(), batch.targets["weight"]
         ids, bounds = kernels.find_distinct(given, self.indices.ravel(), self.marks, self.shards)
-        penalties = self.objective.slot_penalties
-        uses = kernels.count_uses(self.indices, self.values, weights, penalties, len(ids))
-        for slot, _, more in self.places:  # these are in the last shard
-            self.vectors, ids = batch.rows["vectors"], np.append(ids, more)
-            uses = np.append(uses, np.full(len(more), weights.sum() * penalties[slot], np.float32))
-        self.ids, self.uses, bounds[-1] = ids, uses, len(ids)
+        l2_scales = self.objective.slot_l2_scales
+        uses = kernels.count_uses(self.indices, self.values, weights, l2_scales, len(ids))
+        for slot, _, vector_ids in self.places:  # vector fields' ids go in the last partition
+            self.vectors = batch.rows["vectors"]
+            ids = np.append(ids, vector_ids)
+            vector_uses = np.full(len(vector_ids), weights.sum() * l2_scales[slot], np.float32)
+            uses = np.append(uses, vector_uses)
+        self.ids, self.uses = ids, uses
+        bounds[-1] = len(ids)
         self.spans = [slice(*pair) for pair in pairwise(bounds.tolist())]
 
-    def fetch(self, shard: int) -> None:
-        span = self.spans[shard]
+    def fetch(self, partition: int) -> None:
+        """Copy the batch's embedding rows from one table partition."""
+        span = self.spans[partition]
         ids = self.ids[span]
         self.updater.start(ids)
         if self.updater.before_use:
@@ -76,25 +80,30 @@ class BatchRunner:
         self.model.table.copy_into(ids, self.rows["weights"][span], self.rows["factors"][span])
 
     def compute(self) -> "Computed":
-        count, slots = len(self.ids), (self.indices, self.values)
-        rows, of_rows = (
-            {of: each[of][:count] for of in each} for each in (self.rows, self.gradients)
-        )
-        penalties, noise = self.updater.penalties(self.ids, self.uses)
+        """Run the forward and backward passes on the fetched rows."""
+        count = len(self.ids)
+        slots = self.indices, self.values
+        rows = {part: self.rows[part][:count] for part in VALUES}
+        row_gradients = {part: self.gradients[part][:count] for part in VALUES}
+        l2, noise = self.updater.l2_and_noise(self.ids, self.uses)
         if self.updater.learned_l2.learns_factors:
             start = hash(tuple(self.seed.tolist())) % NOISE_ROWS
             kernels.add_noise(rows["factors"], noise, self.noise, start)
         for kernel, buffer in zip(self.kernels, self.buffers, strict=True):
             kernel.forward(slots, rows[kernel.of], self.dense, buffer)
-        dense, *of_buffers = self.call()
+        dense, *buffer_gradients = self.call()
         dense = dense.copy()  # kernels add to it
-        for gradients in of_rows.values():
+        for gradients in row_gradients.values():
             gradients.fill(0)
-        for kernel, of_buffer in zip(self.kernels, of_buffers, strict=True):
+        for kernel, buffer_gradient in zip(self.kernels, buffer_gradients, strict=True):
             kernel.backward(
-                slots, rows[kernel.of], self.dense, of_buffer, (of_rows[kernel.of], dense)
+                slots,
+                rows[kernel.of],
+                self.dense,
+                buffer_gradient,
+                (row_gradients[kernel.of], dense),
             )
-        whole = self.ids, self.uses, *penalties, *of_rows.values()
+        whole = self.ids, self.uses, *l2, *row_gradients.values()
         return Computed(
             dense, [RowGradients(*(part[span] for part in whole)) for span in self.spans]
         )
@@ -102,7 +111,7 @@ class BatchRunner:
     def _gradients(
         self, targets: tf.Tensor, dense: tf.Tensor, seed: tf.Tensor, *buffers: tf.Tensor
     ) -> list[tf.Tensor]:
-        """A pure function: `Computed.dense`, then the gradients of the buffers."""
+        """The function that XLA compiles. Returns `Computed.dense` and the buffers' gradients."""
         model, watched = self.model, buffers[: len(self.kernels)]
         rows: Gathered | Reduced = (
             Reduced(zip((kernel.primitive for kernel in self.reductions), buffers, strict=True))
@@ -115,24 +124,26 @@ class BatchRunner:
             tape.watch([parts[:count], watched])
             with model.bound_to(parts, seed) as scope:
                 loss = self.objective.loss(rows, named)
-                penalised = loss + sum(model.head.losses) * tf.reduce_sum(named["weight"])
-        of_dense, of_rows = tape.gradient(
-            penalised, [parts[:count], watched], unconnected_gradients="zero"
+                regularized = loss + sum(model.head.losses) * tf.reduce_sum(named["weight"])
+        dense_gradients, row_gradients = tape.gradient(
+            regularized, [parts[:count], watched], unconnected_gradients="zero"
         )
         changes = [
             tf.reshape(scope.get_current_value(variable), [-1]) - before
             for variable, before in zip(model.variables[count:], parts[count:], strict=True)
         ]
-        return [tf.concat([*of_dense, *changes, [loss]], 0), *of_rows]
+        return [tf.concat([*dense_gradients, *changes, [loss]], 0), *row_gradients]
 
 
 class Computed(NamedTuple):
-    dense: Array  # gradients, then changes to the untrained variables, then the loss
+    """The result of one batch."""
+
+    dense: Array  # gradients, then changes to the non-trainable variables, then the loss
     shards: list[RowGradients]
 
 
-class EverySlot(NamedTuple):
-    """In a `Kernel`'s place, for a head that needs each slot's numbers."""
+class GatherKernel(NamedTuple):
+    """Acts as a `Kernel` that only gathers, for a head that needs each slot's embedding."""
 
     of: str
     runner: BatchRunner
@@ -143,18 +154,25 @@ class EverySlot(NamedTuple):
     def forward(self, slots: Slots, table: Array, dense: Array, out: Array) -> None:
         kernels.gather(table, slots[0].ravel(), out.reshape(slots[0].size, out.shape[2]), True)
         for slot, columns, _ in self.runner.places:
-            out[:, slot] += self.runner.vectors[:, columns] @ self._maps(table)[columns]
+            out[:, slot] += self.runner.vectors[:, columns] @ self._projections(table)[columns]
 
     def backward(
-        self, slots: Slots, table: Array, dense: Array, of_out: Array, into: tuple[Array, Array]
+        self,
+        slots: Slots,
+        table: Array,
+        dense: Array,
+        out_gradient: Array,
+        into: tuple[Array, Array],
     ) -> None:
-        by_slot = of_out.reshape(slots[0].size, of_out.shape[2])
+        by_slot = out_gradient.reshape(slots[0].size, out_gradient.shape[2])
         kernels.sum_by_index(by_slot, slots[0].ravel(), into[0])
         for slot, columns, _ in self.runner.places:
-            self._maps(into[0])[columns] = self.runner.vectors[:, columns].T @ of_out[:, slot]
+            self._projections(into[0])[columns] = (
+                self.runner.vectors[:, columns].T @ out_gradient[:, slot]
+            )
 
-    def _maps(self, table: Array) -> Array:
-        """The rows of the vectors' numbers, which follow the batch's distinct ids."""
+    def _projections(self, table: Array) -> Array:
+        """The rows that project vector fields' components. They follow the batch's other ids."""
         return table[len(table) - self.runner.vectors.shape[1] :]
 
 

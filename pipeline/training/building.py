@@ -1,4 +1,4 @@
-"""From a config and records to a new model and its trainer, with every setting resolved."""
+"""Building a new model and its trainer from a config and records, with all defaults resolved."""
 
 from functools import reduce
 from typing import Any
@@ -18,15 +18,22 @@ from pipeline.runtime.console import say, size
 from pipeline.runtime.process import memory_limit
 from pipeline.training.trainers.base import Trainer
 
-MAX_MEMORY_SHARE = 0.9  # for the table; the libraries and a window of rows need the rest
+MAX_MEMORY_SHARE = 0.9  # for the embedding table; libraries and a window of rows need the rest
+# The default `train.epochs` visits about this many rows, since a small log needs more epochs.
+ROW_BUDGET, EPOCHS_RANGE = 20_000_000, (20, 100)
+# The default `train.patience` is sqrt(PATIENCE_ROWS / rows), since a small log's epochs are short
+# and its validation is noisy.
+PATIENCE_ROWS, PATIENCE_RANGE = 2_000_000, (2, 15)
 
 
 def build_trainer(
     config: Config, records: Records, parent: Trained | None = None, cluster: Cluster = ONE_WORKER
 ) -> Trainer:
-    """Its model predicts the mean label. Raises UserError if the labels or memory do not allow."""
+    """Build a trainer for a new model. Raises UserError for unusable labels or lack of memory."""
     if cluster.size > 1 and not config.trainer.distributed:
-        raise UserError(f"{config.optimizer_name} is sequential, and cannot use several workers")
+        raise UserError(
+            f"{config.optimizer_name} does not support distributed training. Run it on one worker"
+        )
     config = with_dim(config, records, parent)
     model = _new_model(config, records, parent, cluster)
     trainer: Trainer = config.trainer(
@@ -36,7 +43,7 @@ def build_trainer(
 
 
 def with_dim(config: Config, records: Records, parent: Trained | None = None) -> Config:
-    """The only place where `model.dim` is derived. A model that starts from another has its dim."""
+    """Resolve `model.dim`: the config's value, else the parent's, else the trainer's default."""
     if config.model.dim:
         return config
     derived = config.trainer.default_dim(
@@ -46,16 +53,17 @@ def with_dim(config: Config, records: Records, parent: Trained | None = None) ->
 
 
 def table_bytes(config: Config, records: Records, stage: str, workers: int = 1) -> int:
-    """Print, and return, the memory of the table and of all that training keeps for each id."""
+    """Print, and return, the memory of the embedding table and its training state."""
     schema = records.schema
     head = Architecture.of(config, schema).build_head(schema)
     floats = config.trainer.floats_per_id(config, (head.linear_width, head.factor_width), workers)
     needed = int(4 * floats * schema.table_rows)
-    say(stage, f"{schema.table_rows:,} table rows take {size(needed)} in training")
+    say(stage, f"{schema.table_rows:,} embedding rows take {size(needed)} in training")
     return needed
 
 
 def _new_model(config: Config, records: Records, parent: Trained | None, cluster: Cluster) -> Model:
+    """Build a model that predicts the mean label, and measure the rows for its defaults."""
     labels, schema = records.report["splits"]["train"], records.schema
     scale, offset = config.objective.start(labels, config)
     config.task.check_records(records)
@@ -63,7 +71,7 @@ def _new_model(config: Config, records: Records, parent: Trained | None, cluster
     if needed > MAX_MEMORY_SHARE * memory:
         raise UserError(
             f"the table needs {size(needed)}, and this machine has {size(memory)}. Lower "
-            "model.dim, or give the largest fields a max_ids, or fewer buckets"
+            "model.dim, or set a lower `max_ids` or `buckets` on the largest fields"
         )
     architecture = Architecture.of(config, schema)
     model = Model(architecture, schema, architecture.build_head(schema, config.train.seed))
@@ -79,18 +87,18 @@ def _new_model(config: Config, records: Records, parent: Trained | None, cluster
     rows = records.read(records.blocks("train")[:1])
     values = rows.get("values", np.ones(rows["ids"].shape))
     model.row_width = max(model.row_width, float(np.square(values).sum(axis=1).mean()))
-    sums = np.bincount(np.unique(rows["ids"].ravel(), return_inverse=True)[1], values.ravel())
-    model.overlap = float(np.square(sums / len(values)).sum())
+    _, id_indices = np.unique(rows["ids"].ravel(), return_inverse=True)
+    mean_row = np.bincount(id_indices, values.ravel()) / len(values)
+    model.overlap = float(np.square(mean_row).sum())
     return model
 
 
 def _with_defaults(config: Config, model: Model, records: Records) -> Config:
-    """With a value for every key that training reads. Values that it has are kept."""
+    """Fill in every unset key that training reads."""
     layer, rows = model.head.interaction, records.rows("train")
     defaults: dict[str, Any] = {
-        "train.epochs": int(np.clip(20_000_000 / rows, 20, 100)),
-        # An epoch of a small log is short, and its validation noisy.
-        "train.patience": int(np.clip((2_000_000 / rows) ** 0.5, 2, 15)),
+        "train.epochs": int(np.clip(ROW_BUDGET / rows, *EPOCHS_RANGE)),
+        "train.patience": int(np.clip((PATIENCE_ROWS / rows) ** 0.5, *PATIENCE_RANGE)),
         "train.monitor": config.objective.own_metric,
         "train.sampler.kind": config.objective.default_sampler,
         "train.threads": 1,

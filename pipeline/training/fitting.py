@@ -24,8 +24,8 @@ def fit(
     """Train with early stopping, or resume.
 
     Args:
-        trainer: a new one. It ends with the state of the result's checkpoint.
-        folder: for the checkpoints.
+        trainer: an unused trainer. It ends with the state of the result's checkpoint.
+        folder: where checkpoints are written.
         on_epoch: called after each epoch.
         parent: a model to start from.
         backlog: the parent's own held-out rows, if it has yet to learn them.
@@ -74,9 +74,11 @@ def fit(
 
 
 def _announce(trainer: Trainer, progress: Progress) -> None:
+    """Print which epoch was kept and, in distributed training, the network traffic."""
     records, cluster = trainer.records, trainer.cluster
     kept = f"kept epoch {progress.best + 1} of {progress.epoch}"
-    if progress.best + 1 == trainer.config.train.epochs != 1 and records.rows("validation"):
+    max_epochs = trainer.config.train.epochs
+    if progress.best + 1 == max_epochs and max_epochs != 1 and records.rows("validation"):
         kept += "; more train.epochs may help"
     if cluster.size > 1:
         rows = max(progress.epoch * records.rows("train") // cluster.size, 1)

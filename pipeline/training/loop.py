@@ -13,14 +13,16 @@ from pipeline.model.checkpoints import DamagedCheckpoint, Progress, Snapshot
 from pipeline.runtime import files
 from pipeline.runtime.console import progress_bar, say
 from pipeline.runtime.process import memory_limit, stop_requests
+from pipeline.training.early_stopping import stale_epochs
 from pipeline.training.trainers.base import Trainer
 
-CHECKPOINT_SECONDS, BETWEEN_EPOCHS_SECONDS = 300, 30
-SMALLEST_GAIN, PLATEAU_EPOCHS = 5e-4, 10
+CHECKPOINT_SECONDS = 300  # within an epoch; bounds the work that a crash loses
+BETWEEN_EPOCHS_SECONDS = 30  # writing after every short epoch would take longer than training
+SNAPSHOT_MEMORY_FACTOR = 16  # an in-memory copy may take at most 1/16 of the memory
 DIVERGED_LOSS = 1e4  # per row; an untrained model's is about 1
 STOPPED = "stopped and saved. The same command continues from here"
 
-OnEpoch = Callable[[int, dict[str, Any]], None]  # the epoch and its part of the history
+OnEpoch = Callable[[int, dict[str, Any]], None]  # called with the epoch and its history entry
 
 
 class Loop:
@@ -36,7 +38,7 @@ class Loop:
         self.best_is_stored = True
 
     def resume(self) -> bool:
-        """Load the newest whole checkpoint, if there is any. Training repeats exactly from it."""
+        """Load the newest undamaged checkpoint, and return whether there was one."""
         trainer, problems = self.trainer, []
         for name in reversed(self._stored()):
             try:
@@ -54,6 +56,7 @@ class Loop:
         return False
 
     def run(self) -> Progress:
+        """Train until early stopping or the last epoch. Raises Interrupted on a stop signal."""
         epochs, patience = self.config.train.epochs or 0, self.config.train.patience or 0
         with stop_requests() as stop:
             while self.progress.epoch < epochs and self._stale_epochs() < patience:
@@ -69,6 +72,7 @@ class Loop:
         return self.progress
 
     def prune(self, keep_latest: int, keep_best: bool = True) -> None:
+        """Delete old checkpoints."""
         names = self._stored()
         for name in names[: max(len(names) - keep_latest, 0)]:
             if not (keep_best and name == self.progress.best_file_name):
@@ -96,6 +100,7 @@ class Loop:
                 started = time.perf_counter()
 
     def _finish_epoch(self) -> None:
+        """Validate, add the epoch to the history, and checkpoint it."""
         progress = self.progress
         entry = {"loss": progress.loss / progress.rows, "seconds": progress.seconds}
         entry |= self.cluster.all_gather(self._validate())[0]
@@ -105,18 +110,20 @@ class Loop:
         if not entry["validation"] or self.monitor.gain(value, best) > 0:
             progress.best = progress.epoch
         line = f"epoch {progress.epoch + 1:<3} loss {entry['loss']:.4f}"
-        line += f"  validation {self.monitor.name} {value:.4f}" if entry["validation"] else ""
+        if entry["validation"]:
+            line += f"  validation {self.monitor.name} {value:.4f}"
         say("train", f"{line}  {progress.rows / progress.seconds:,.0f} rows/s")
         progress.epoch += 1
         progress.window, progress.rows, progress.loss, progress.seconds = 0, 0, 0.0, 0.0
-        self._keep_epoch()
+        self._checkpoint_epoch()
 
-    def _keep_epoch(self) -> None:
-        """Short epochs are not each written. The best of them waits in memory, if that is ample."""
-        model, is_best = self.trainer.model, self.progress.best + 1 == self.progress.epoch
-        small = 16 * sum(array.nbytes for array in model.table.arrays.values()) < memory_limit()
+    def _checkpoint_epoch(self) -> None:
+        """Write a checkpoint, or for short epochs of a small model, keep the best in memory."""
+        is_best = self.progress.best + 1 == self.progress.epoch
+        table_bytes = sum(array.nbytes for array in self.trainer.model.table.arrays.values())
+        is_small = SNAPSHOT_MEMORY_FACTOR * table_bytes < memory_limit()
         self.best_is_stored |= is_best
-        if time.monotonic() - self.saved_at >= BETWEEN_EPOCHS_SECONDS or not small:
+        if time.monotonic() - self.saved_at >= BETWEEN_EPOCHS_SECONDS or not is_small:
             self._save()
         elif is_best and self.cluster.is_chief:
             self.snapshot = self.snapshot or Snapshot(self.trainer.state)
@@ -124,7 +131,9 @@ class Loop:
             self.best_is_stored = False
 
     def _store_best(self) -> None:
-        if (best := self.snapshot) and not self.best_is_stored:
+        """Write the in-memory snapshot of the best epoch, unless it is on disk."""
+        best = self.snapshot
+        if best and not self.best_is_stored:
             path = f"{self.folder}/{best.progress.file_name}"
             checkpoints.save(path, best.progress, best.state)
             self.best_is_stored = True
@@ -138,7 +147,8 @@ class Loop:
             raise self._diverged()
         entry: dict[str, Any] = {}
         if not self.config.trains_calibrated and (calibration := self.task.calibration(rows)):
-            entry["calibration"] = scale, offset = calibration
+            entry["calibration"] = calibration
+            scale, offset = calibration
             rows = replace(rows, outputs=rows.outputs * scale + offset)
         entry["validation"] = self.task.measure(rows)
         if entry["validation"][self.monitor.name] is None:
@@ -149,32 +159,22 @@ class Loop:
         return entry
 
     def _value(self, epoch: int) -> float:
+        """The monitored validation metric of an epoch, or NaN without validation rows."""
         return float(self.progress.history[epoch]["validation"].get(self.monitor.name, math.nan))
 
     def _stale_epochs(self) -> int:
-        """Since the last gain that was worth an epoch.
-
-        Factors grow slowly at first, and then fast. So while the training loss falls ever faster
-        and validation is no worse than it began, the run has not started yet.
-        """
-        gain, history = self.monitor.gain, self.progress.history
+        history = self.progress.history
         if not (history and history[-1]["validation"]):
             return 0
-        last = 0
-        for epoch in range(len(history)):
-            reached = self._value(last)
-            if gain(self._value(epoch), reached) > SMALLEST_GAIN * abs(reached):
-                last = epoch
-        losses = [entry["loss"] for entry in history[-3:]]
-        quickening = len(losses) == 3 and losses[1] - losses[2] > 1.2 * max(
-            losses[0] - losses[1], 0
-        )
-        level = gain(self._value(-1), self._value(0)) > -0.02 * abs(self._value(0))
-        return 0 if quickening and level and last < PLATEAU_EPOCHS else len(history) - 1 - last
+        values = [self._value(epoch) for epoch in range(len(history))]
+        return stale_epochs(self.monitor, values, [entry["loss"] for entry in history])
 
     def _stored(self) -> list[str]:
+        """The checkpoints' file names, oldest first."""
         names = [name for name in files.children(self.folder) if name.startswith("epoch-")]
-        return sorted(names, key=lambda name: [int(part) for part in name[:-4].split("-")[1:]])
+        return sorted(
+            names, key=lambda name: [int(part) for part in name.removesuffix(".npz").split("-")[1:]]
+        )
 
     def _save(self) -> None:
         if self.cluster.is_chief:

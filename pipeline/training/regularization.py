@@ -12,23 +12,26 @@ from pipeline.model.checkpoints import State
 from pipeline.model.table import VALUES
 from pipeline.runtime.libraries import numba_kernel
 from pipeline.runtime.threads import parallel_starmap
+from pipeline.training import id_dropout
 
-INITIAL_PRECISION = 10.0  # a standard deviation of 0.3, which is a typical effect on a logit
-PRECISION_RANGE = 0.01, 1e5  # from all but free to all but zero
-MAX_CHANGE = 10  # of a precision's target in one epoch, as a factor; early estimates are rough
-NOISE_SCALE = (
-    0.75  # of the noise on factors, relative to their uncertainty; tuned on validation rows
-)
-COLLINEARITY = 0.8  # the share of a common id's factors that co-occurring ids could equally explain
-ID_DROPOUT_SHARE = 1 / 32  # at most this share of a field's occurrences goes to the unknown id
+INITIAL_PRECISION = 10.0  # a standard deviation of about 0.3, a plausible size for one id's effect
+PRECISION_RANGE = 0.01, 1e5  # standard deviations from 10 to 0.003; keeps the estimates finite
+MAX_CHANGE = 10
+NOISE_SCALE = 0.75  # below 1, so the noise on factors stays within their posterior uncertainty
+# Common ids occur together and explain the same rows, so a well-determined parameter counts for
+# this much less. Without it, validation loss is 0.7% higher on Coupon and 0.2% on Adult.
+COLLINEARITY = 0.8
+# Id dropout gives the OOV id up to this share of a field's occurrences. Not counting them
+# regularizes it too hard: validation RMSE is 0.2% higher on MovieTweetings.
+ID_DROPOUT_SHARE = id_dropout.MAX_DROP_SHARE / id_dropout.BATCH_PERIOD
 LARGE_LOG_ROWS, WIDE_ROW = 500_000, 100  # from either size, factors start at their full precision
-SPECTRUM_IDS = 20_000  # sampled for the factors' covariance
-EARLIER, TODAY = 0, 1  # the columns of an id's counts
+SPECTRUM_IDS = 20_000  # occurrences sampled for the factors' covariance, which is only dim x dim
+EARLIER, NEW = 0, 1  # the columns of an id's counts: in earlier trainings, and in this one
 NOISE = len(VALUES)  # the column of `by_id` after those for the weights and the factors
 
 
 class LearnedL2:
-    """Each field's weights have a normal prior with the precision l, and its factors another.
+    """Learns the precision l of a normal prior on each field's weights, and on its factors.
 
     An id that is in n rows adds l / n to the L2 of each. Its squared gradients estimate h, the
     loss's curvature in one of its parameters t. After each epoch, MacKay's evidence update moves
@@ -42,7 +45,7 @@ class LearnedL2:
     Args:
         state: holds the model, and is given this component's arrays.
         parts: those of `weights` and `factors` whose L2 is learned.
-        rows: in an epoch.
+        rows: the number of rows in an epoch.
         pair_prior: the factors' initial precision on a large log, over a row's squared width.
     """
 
@@ -52,11 +55,12 @@ class LearnedL2:
         self.offsets = [field.offset for field in self.fields]
         self.parts = [part for part in parts if model.table.arrays[part].size]
         self.learns_factors = "factors" in self.parts
-        # Each of a wide row's many pairs can add little. A small log has enough epochs to find
-        # that out, so it starts with less regularization.
+        # With many pairs in a row, each can add only a little. A small log has enough epochs to
+        # learn that, and starting it at full precision costs 0.6% of validation loss on Coupon.
+        # Very wide rows start there anyway, which gains up to 1.6% on 90 random flags.
         strength = min(max(rows / LARGE_LOG_ROWS, (model.row_width / WIDE_ROW) ** 4), 1)
-        of_factors = max(INITIAL_PRECISION, strength * model.row_width**2 * pair_prior)
-        self.initial = {"weights": INITIAL_PRECISION, "factors": of_factors}
+        factor_precision = max(INITIAL_PRECISION, strength * model.row_width**2 * pair_prior)
+        self.initial = {"weights": INITIAL_PRECISION, "factors": factor_precision}
 
         def by_part_and_field(name: str) -> dict[str, np.ndarray]:
             array = state.add(name, np.zeros((len(VALUES), len(self.fields))))
@@ -67,7 +71,7 @@ class LearnedL2:
         self.squares_before = by_part_and_field("prior_squares")  # gradients, at the epoch's start
         self.dispersion = state.add("prior_dispersion", np.zeros(1))
         self.counts = state.add_per_id("prior_counts", 2)
-        self.today = np.zeros(len(self.table), np.float32)
+        self.new_counts = np.zeros(len(self.table), np.float32)
         # For each id: the L2 on its weights and on its factors for each occurrence, and the noise.
         self.by_id = np.zeros((len(self.table), NOISE + 1), np.float32)
 
@@ -76,25 +80,27 @@ class LearnedL2:
         for rows in parts:
             weights = rows.get("weight", np.ones(len(rows["ids"]), np.float32))
             weights = weights / np.float32(mean_weight)
-            kernels.add_counts(rows["ids"], rows.get("values"), weights, self.today)
+            kernels.add_counts(rows["ids"], rows.get("values"), weights, self.new_counts)
             for _, _, ids in vector.places(self.fields):
-                self.today[ids] += weights.sum()
+                self.new_counts[ids] += weights.sum()
 
     def store_counts(self) -> None:
         """Put this training's counts in the table, so that checkpoints hold them."""
-        self.counts[:, TODAY] = self.today * self.table.live
+        self.counts[:, NEW] = self.new_counts * self.table.live
 
     def on_continue(self) -> None:
-        self.counts[:, EARLIER] += self.counts[:, TODAY]
-        self.counts[:, TODAY] = 0
+        """Move the parent training's counts to the earlier ones."""
+        self.counts[:, EARLIER] += self.counts[:, NEW]
+        self.counts[:, NEW] = 0
 
-    def spread_over_ids(self) -> None:
+    def fill_by_id(self) -> None:
         """Fill `by_id` from the fields' precisions."""
-        for part in (part for part in VALUES if not self.precisions[part].any()):
-            self.precisions[part][:] = self.initial[part]
+        for part in VALUES:
+            if not self.precisions[part].any():
+                self.precisions[part][:] = self.initial[part]
         dispersion = self.dispersion[0] or 1
         for index, field in enumerate(self.fields):
-            counts = np.maximum(self.counts[field.span, EARLIER] + self.today[field.span], 1)
+            counts = np.maximum(self.counts[field.span, EARLIER] + self.new_counts[field.span], 1)
             if field.key_set:
                 counts[UNKNOWN] += counts.sum() * ID_DROPOUT_SHARE
             for part in self.parts:
@@ -106,7 +112,7 @@ class LearnedL2:
                 self.by_id[field.span, NOISE] = NOISE_SCALE * float(prior) ** 0.5 / posterior
 
     def new_squares(self, squared_gradients: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """By field, how much the ids' sums of squared gradients have grown since the last call."""
+        """Return each field's sum of squared gradients since the last call."""
         growth = {}
         for part, by_id in squared_gradients.items():
             totals = np.add.reduceat(by_id, self.offsets, dtype=float)
@@ -115,46 +121,52 @@ class LearnedL2:
         return growth
 
     def learn(self, squares: dict[str, np.ndarray], dispersion: float, epoch: int) -> None:
-        """After an epoch, from its `new_squares` and the variance of its labels' noise."""
+        """Update the precisions after an epoch, from `new_squares` and the noise variance."""
         self.store_counts()
-        occurrences = np.maximum(np.add.reduceat(self.today, self.offsets, dtype=float), 1)
+        occurrences = np.maximum(np.add.reduceat(self.new_counts, self.offsets, dtype=float), 1)
         self.dispersion[:] = dispersion
         for part in VALUES:
             self.curvatures[part][:] = squares[part] / occurrences / dispersion**2
-        for part in self.parts if epoch else ():  # the first epoch shows mostly the random start
+        if epoch == 0:  # the parameters still mostly reflect their random initialization
+            return
+        for part in self.parts:
             ratio = self._evidence_precisions(part) / self.precisions[part]
             self.precisions[part] *= np.sqrt(np.clip(ratio, 1 / MAX_CHANGE, MAX_CHANGE))
 
     def _evidence_precisions(self, part: str) -> np.ndarray:
-        values, is_factors = self.table.arrays[part], part == "factors"
-        spectrum = self._spectrum(values) if is_factors else np.ones(1, np.float32)
+        """Return MacKay's estimate of each field's precision."""
+        values = self.table.arrays[part]
+        spectrum, discount = np.ones(1, np.float32), 0.0
+        if part == "factors":
+            spectrum, discount = self._spectrum(values), COLLINEARITY
         fields = zip(self.fields, self.curvatures[part], self.precisions[part], strict=True)
         tasks = [
-            (
-                values[f.span],
-                self.counts[f.span],
-                h * spectrum,
-                precision,
-                COLLINEARITY * is_factors,
-            )
-            for f, h, precision in fields
+            (values[field.span], self.counts[field.span], curvature * spectrum, precision, discount)
+            for field, curvature, precision in fields
         ]
         effective, squares = np.transpose(parallel_starmap(_evidence, tasks, values.size))
-        # A field with few values says little by itself, so it gets one pseudo-value of all fields.
+        # A field with few ids gives a noisy estimate, so each gets one pseudo-id with the pooled
+        # variance. Validation loss is 0.2% lower for it on Coupon and Criteo, 2% higher on Adult.
         pooled = squares.sum() / max(effective.sum(), 1e-9)
         return np.clip((effective + 1) / np.maximum(squares + pooled, 1e-30), *PRECISION_RANGE)
 
     def _spectrum(self, factors: np.ndarray) -> np.ndarray:
-        """Relative curvatures. The data says nothing along a direction that no other id uses."""
-        total = np.cumsum(self.counts[:, TODAY], dtype=float)
+        """Return the relative curvature along each principal direction of the factors.
+
+        The data says nothing about a direction that no other id uses. Assuming equal curvatures
+        instead makes validation loss 1.8% higher on Coupon and 0.8% on Adult.
+        """
+        total = np.cumsum(self.counts[:, NEW], dtype=float)
         ids = np.searchsorted(total, np.linspace(0, total[-1], SPECTRUM_IDS, False), "right")
         sample = factors[ids].reshape(-1, self.dim).astype(float)
-        if not np.isfinite(moments := sample.T @ sample).all():
+        moments = sample.T @ sample
+        if not np.isfinite(moments).all():
             return np.ones(1, np.float32)  # training has diverged, which the loop reports
-        sizes = np.linalg.eigvalsh(moments).clip(1e-30)
-        return (sizes / sizes.mean()).astype(np.float32)
+        eigenvalues = np.linalg.eigvalsh(moments).clip(1e-30)
+        return (eigenvalues / eigenvalues.mean()).astype(np.float32)
 
     def figures(self) -> dict[str, dict[str, float]]:
+        """Return the precisions by field and part, for the metrics."""
         return {
             field.name: {part: float(self.precisions[part][index]) for part in self.parts}
             for index, field in enumerate(self.fields)
@@ -169,22 +181,22 @@ def _evidence(
     precision: float,
     discount: float,
 ) -> tuple[float, float]:
-    """Over today's ids, the effective number of parameters, sum(h / (h + l)), and sum(t^2).
+    """Return the effective number of parameters, sum(h / (h + l)), and sum(t^2).
 
-    Each is a mean over an id's parameters. Common ids occur together, so those that seem wholly
-    determined count for less, by `discount`.
+    The sums are over this training's ids, and each term is a mean over an id's parameters.
+    Parameters that seem fully determined count for less, by `discount`.
     """
     effective = squares = 0.0
     for row in range(len(values)):
-        if counts[row, TODAY]:
-            count = counts[row, EARLIER] + counts[row, TODAY]
-            known, length = np.float32(0), np.float32(0)
+        if counts[row, NEW]:
+            count = counts[row, EARLIER] + counts[row, NEW]
+            determined, squared_norm = np.float32(0), np.float32(0)
             for curvature in curvatures:
                 total = np.float32(curvature) * count
                 share = total / (total + np.float32(precision))
-                known += share - np.float32(discount) * share * (share * share) ** 2
+                determined += share - np.float32(discount) * share * (share * share) ** 2
             for k in range(values.shape[1]):
-                length += values[row, k] * values[row, k]
-            effective += float(known) / len(curvatures)
-            squares += float(length) / values.shape[1]
+                squared_norm += values[row, k] * values[row, k]
+            effective += float(determined) / len(curvatures)
+            squares += float(squared_norm) / values.shape[1]
     return effective, squares

@@ -9,20 +9,21 @@ from pipeline.training.batch_runner import BatchRunner, Computed
 from pipeline.training.objectives.base import Batch, Objective
 from pipeline.training.updates import Updater
 
+MAX_PARTITIONS = 4  # with more, the extra calls hold the GIL for longer than a turn takes
+
 
 def shards_for(threads: int) -> int:
-    """Two threads seldom meet at the table. Beyond four shards, the calls that each one costs hold
-    the interpreter for longer than a turn at a shard takes."""
-    return min(threads, 4) if threads > 2 else 1
+    """The number of table partitions. Two threads seldom contend, so they need only one."""
+    return min(threads, MAX_PARTITIONS) if threads > 2 else 1
 
 
 class Stepper:
-    """Runs steps on several threads, with one result for one seed.
+    """Runs steps on several threads, deterministically.
 
-    The model is in parts: the dense weights, and shards of the table. At each part the threads take
-    turns, always in the same order: apply my last update, fetch what I need next. So they are at
-    different parts, or compute, at the same time. A gradient is `threads - 1` steps old when it is
-    applied, as in lock-free SGD, but nothing depends on timing or on the number of shards.
+    The model is divided into the dense weights and the partitions of the embedding table. Threads
+    take turns at each part in a fixed order: a thread applies its last gradients there, and fetches
+    what its next batch needs. Meanwhile the others work on other parts, or compute. As in Hogwild,
+    a gradient is `threads - 1` steps stale, but no result depends on timing or on the partitions.
     """
 
     def __init__(self, updater: Updater, objective: Objective, threads: int) -> None:
@@ -33,28 +34,33 @@ class Stepper:
 
     def run(self, batch_at: Callable[[int], Batch], steps: Sequence[int], seed: int) -> float:
         """Take these steps and return the summed loss, each batch's from before its update."""
-        count, updater, losses, failed = len(self.runners), self.updater, [], threading.Event()
+        count, updater = len(self.runners), self.updater
+        losses = []
+        failed = threading.Event()
+        # For each thread, a queue for each partition and a last one for the dense weights.
         turns = [[SimpleQueue[None]() for _ in range(1 + self.shards)] for _ in range(count)]
 
-        def pass_on(index: int) -> None:
+        def give_turns(index: int) -> None:
             for turn in turns[index]:
                 turn.put(None)
 
         def visit(index: int, done: Computed | None, fetching: bool) -> None:
-            runner, mine, next_ones = self.runners[index], turns[index], turns[(index + 1) % count]
-            mine[-1].get()
+            """Take a turn at each part: apply the `done` gradients, and fetch the next rows."""
+            runner = self.runners[index]
+            own_turns, next_turns = turns[index], turns[(index + 1) % count]
+            own_turns[-1].get()
             if done:
                 step = updater.apply_dense(done.dense)
                 losses.append(float(done.dense[-1]))
             runner.dense[:] = updater.model.dense
-            next_ones[-1].put(None)
-            for shard in range(self.shards):
-                mine[shard].get()
+            next_turns[-1].put(None)
+            for partition in range(self.shards):
+                own_turns[partition].get()
                 if done:
-                    updater.apply(done.shards[shard], step)
+                    updater.apply(done.shards[partition], step)
                 if fetching:
-                    runner.fetch(shard)
-                next_ones[shard].put(None)
+                    runner.fetch(partition)
+                next_turns[partition].put(None)
 
         def work(index: int) -> None:
             runner, done = self.runners[index], None
@@ -62,20 +68,21 @@ class Stepper:
                 for at in range(index, len(steps) + count, count):
                     if failed.is_set():
                         return
-                    if fetching := at < len(steps):
+                    fetching = at < len(steps)  # the last visit only applies gradients
+                    if fetching:
                         runner.load(batch_at(steps[at]), seed, steps[at])
                     visit(index, done, fetching)
                     done = runner.compute() if fetching else None
             except BaseException:
-                abandon()
+                abort()
                 raise
 
-        def abandon() -> None:
+        def abort() -> None:
             failed.set()
             for index in range(count):
-                pass_on(index)
+                give_turns(index)
 
-        pass_on(0)
+        give_turns(0)
         if count == 1:
             work(0)
             return sum(losses)
@@ -83,5 +90,5 @@ class Stepper:
             try:
                 list(pool.map(work, range(count)))
             finally:  # on a second Ctrl-C, this keeps the threads from finishing the window
-                abandon()
+                abort()
         return sum(losses)

@@ -1,4 +1,4 @@
-"""Shuffling in bounded memory."""
+"""Shuffling in bounded memory: an epoch is cut into windows that are each shuffled whole."""
 
 from collections.abc import Iterator
 
@@ -7,13 +7,13 @@ import numpy as np
 from pipeline.features.records import BlockRange, Records, Rows
 from pipeline.runtime.threads import prefetch_map
 
-WINDOW_BLOCKS = 128
+WINDOW_BLOCKS = 128  # about 130,000 rows: enough to mix well, and small beside the model
 
 
 def plan_windows(
     blocks: list[BlockRange], seed: int, epoch: int, workers: int = 1
 ) -> list[list[BlockRange]]:
-    """The blocks of each window, whose rows are then shuffled in memory.
+    """Assign the blocks to windows at random.
 
     Every window takes one block from each part of the log, so that each has the whole log's
     mix even when the log is sorted by label or by time.
@@ -29,5 +29,5 @@ def plan_windows(
 
 
 def read_ahead(records: Records, windows: list[list[BlockRange]]) -> Iterator[Rows | None]:
-    """Each window's rows (None if it has no block), read while the one before is in use."""
+    """Yield each window's rows, or None if it has no block, and prefetch the next window."""
     return prefetch_map(lambda blocks: records.read(blocks) if blocks else None, windows, threads=1)

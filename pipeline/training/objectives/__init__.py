@@ -1,1 +1,1 @@
-"""What training minimises. A module for each objective; see `base.py`."""
+"""Training losses and their batches. Each implements `base.Objective`."""

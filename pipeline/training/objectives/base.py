@@ -1,4 +1,4 @@
-"""What an objective is."""
+"""The interface of an objective."""
 
 from __future__ import annotations
 
@@ -21,11 +21,13 @@ else:
     kernels = LazyModule("pipeline.model.kernels")
 
 
-NARROW_ROW = 10
+UNDAMPED_ROW_WIDTH = 10  # a wider row's bias gradient is scaled down to that of this many fields
 
 
 class Batch(NamedTuple):
-    rows: Rows  # their features
+    """The inputs of one training step."""
+
+    rows: Rows  # the features
     targets: dict[str, np.ndarray]  # a vector under each of the objective's `targets`
 
 
@@ -37,7 +39,9 @@ class Objective:
     write `loss` and `row_losses`, and name it as `module:Class` or in `config/registry.py`.
 
     Args:
-        model, config, records: what is being trained, and on what.
+        model: the model that is being trained.
+        config: the config, with all defaults resolved.
+        records: the preprocessed training data.
         size: the rows in a batch.
 
     Example:
@@ -53,17 +57,17 @@ class Objective:
     """
 
     task: type[Task] = Task  # what its labels mean
-    own_metric = "ndcg"  # what early stopping follows
-    row_losses: Any = None  # from scores and labels; their mean defines `own_metric`
-    loss_is_own_metric = False  # so that the two can be shown side by side
-    compares_rows = False  # whether its loss sets the rows of a batch against each other
-    on_implicit_data: type[Objective] | None = None  # its form for that, if it has another
-    trainer = "sgd"  # in `config/registry.py`
+    own_metric = "ndcg"  # the default metric for early stopping
+    row_losses: Any = None  # a function of scores and labels, whose mean defines `own_metric`
+    loss_is_own_metric = False  # whether the training loss is comparable with `own_metric`
+    compares_rows = False  # whether its loss compares the rows of a batch with each other
+    on_implicit_data: type[Objective] | None = None  # the class to use for a log of positives
+    trainer = "sgd"  # a name in `config/registry.py`
     default_sampler: str | None = None
     targets: tuple[str, ...] = ("label", "weight")
     needs_slots = False  # whether the loss needs each slot's vector, and not just primitives
-    primitives: tuple[Any, ...] = ()  # those that it needs beyond the head's
-    reads_model = False  # whether making a batch looks at the current scores
+    primitives: tuple[Any, ...] = ()  # the primitives that the loss needs beyond the head's
+    reads_model = False  # whether making a batch uses the model's current scores
 
     @classmethod
     def check(cls, config: Config) -> None:
@@ -71,47 +75,57 @@ class Objective:
 
     @classmethod
     def suits(cls, config: Config) -> bool:
-        """Whether it is a good default, where it is allowed."""
+        """Return whether it is a good default for a config that passes `check`."""
         return True
 
     @classmethod
     def metrics(cls, config: Config) -> Sequence[str | Metric]:
-        """Those to report: by name, or as objects that define new ones."""
+        """Return the metrics to report: by name, or as objects that define new ones."""
         return cls.task.metric_names(config)
 
     @classmethod
     def start(cls, labels: dict[str, Any], config: Config) -> tuple[float, float]:
-        """The scale and offset of an untrained model's logit, from the data report's `labels`."""
+        """Return an untrained model's logit scale and offset, from the data report's `labels`."""
         return cls.task.start(labels, config)
 
     @classmethod
     def link(cls, logits: tf.Tensor, label_range: tuple[float, float]) -> tf.Tensor:
-        """From logit to served score."""
+        """Convert logits to served scores."""
         return cls.task.link(logits, label_range)
 
     @staticmethod
     def from_mean_loss(mean: float) -> float:
-        """`own_metric`, from the mean of `row_losses`."""
+        """Convert the mean of `row_losses` to `own_metric`."""
         return mean
 
     def __init__(self, model: Model, config: Config, records: Records, size: int) -> None:
         self.model, self.config, self.records = model, config, records
         self.size = self.batch_rows = size
         self.mean_weight = records.report["splits"]["train"]["mean_weight"]
-        self.slot_penalties = np.ones(len(model.head.fields), np.float32)
+        self.slot_l2_scales = np.ones(len(model.head.fields), np.float32)
         self.prepare()
 
     def prepare(self) -> None:
         """Set up whatever `batch` and `loss` need."""
 
     def plan(self, window: Rows, random: np.random.Generator) -> list[np.ndarray]:
-        """The window's rows that make up each batch."""
+        """Shuffle a window, and return the row indices of each of its batches."""
         order = random.permutation(len(window["label"]))
         return [order[start : start + self.size] for start in range(0, len(order), self.size)]
 
     def batch(self, window: Rows, picks: np.ndarray, seed: tuple[int, ...]) -> Batch:
-        """A short batch is filled up with repeats of no weight, so that XLA sees one shape."""
-        real, picks = len(picks), self.filled(picks)
+        """Make one batch.
+
+        Args:
+            window: the rows that were given to `plan`.
+            picks: one of the index arrays that `plan` returned.
+            seed: for any random sampling.
+
+        Returns:
+            The batch. A short one is padded with rows of weight 0, so that XLA sees one shape.
+        """
+        real = len(picks)
+        picks = self.padded(picks)
         weights = np.ones(self.size, np.float32)
         if "weight" in window:
             weights[:] = window["weight"][picks] / self.mean_weight
@@ -120,21 +134,35 @@ class Objective:
         names = window.keys() & FEATURES
         return Batch({name: kernels.rows_at(window[name], picks) for name in names}, targets)
 
-    def filled(self, picks: np.ndarray) -> np.ndarray:
+    def padded(self, picks: np.ndarray) -> np.ndarray:
+        """Repeat the indices until they make a whole batch."""
         return picks if len(picks) == self.size else np.resize(picks, self.size)
 
     def score(self, rows: Gathered | Reduced) -> tf.Tensor:
-        """The logits. In a wide row many values are the same in most rows, and would all chase the
-        batch's mean error at once. So most of that part of the gradient is taken out."""
+        """Return the logits, with the gradient of the batch's mean error damped for wide rows.
+
+        Many ids of a wide row occur in most rows. Each would correct the whole mean error, and
+        together they would overshoot it.
+        """
         logits = self.model.head.score(rows, training=True)
-        removed = round(max(1 - NARROW_ROW / self.model.row_width, 0) * (1 - 1 / self.size), 2)
+        excess_share = max(1 - UNDAMPED_ROW_WIDTH / self.model.row_width, 0)
+        removed = round(excess_share * (1 - 1 / self.size), 2)
         mean = tf.reduce_mean(logits)
         return logits - removed * (mean - tf.stop_gradient(mean)) if removed else logits
 
     def dispersion(self, mean_loss: float) -> float:
-        """What the loss must be divided by to be a negative log likelihood."""
+        """Return the divisor that turns the loss into a negative log likelihood."""
         return 1.0
 
     def loss(self, rows: Any, targets: dict[str, tf.Tensor]) -> tf.Tensor:
-        """`rows` are `Gathered`, or perhaps `Reduced` unless the objective `needs_slots`."""
+        """Compute a batch's loss.
+
+        Args:
+            rows: the embeddings, to pass to `score`. They are `Gathered` if the objective
+                `needs_slots`, and may otherwise be `Reduced`.
+            targets: a vector for each name in the class's `targets`.
+
+        Returns:
+            The weighted sum of the rows' losses, as a scalar.
+        """
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""LambdaFM: pairs that count by what they would do to NDCG."""
+"""LambdaFM: a pairwise loss that emphasizes the pairs that matter most to NDCG."""
 
 from typing import Any
 
@@ -10,10 +10,14 @@ from pipeline.training.objectives.sampled_pairs import SampledPairs
 
 
 class SampledLambda(SampledPairs):
+    """LambdaFM for implicit data, which samples negatives that the model ranks high."""
+
     default_sampler = "dynamic"
 
 
 class Lambda(Pairwise):
+    """LambdaRank: each pair is weighted by the change in NDCG from swapping it."""
+
     on_implicit_data, pair_loss = SampledLambda, "LambdaLoss"
 
     @classmethod

@@ -23,8 +23,8 @@ class Logistic(Objective):
             self.primitives = MARGIN_PRIMITIVES
 
     def loss(self, rows: Any, targets: dict[str, tf.Tensor]) -> tf.Tensor:
-        # Sampling negatives raises the odds by 1 / keep. Adding that here, and only here, leaves
-        # the model's own logit calibrated.
+        # Negative downsampling raises the odds by 1 / keep. Adding that offset only in the loss
+        # leaves the model's own logit calibrated.
         logits = self.score(rows) - np.log(self.config.data.keep_negatives)
         errors = tf.where(targets["label"] > 0, -logits, logits)
         if robust := self.config.train.robust:

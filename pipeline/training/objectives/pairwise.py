@@ -16,7 +16,10 @@ from pipeline.training.objectives.sampled_pairs import SampledPairs
 
 
 class Pairwise(Objective):
-    """Whole groups, packed end to end. One longer than a batch is cut at random."""
+    """A loss over the pairs within each group.
+
+    Batches are packed with whole groups. A group that is longer than a batch is cut at random.
+    """
 
     task, compares_rows, targets = Ranking, True, ("label", "weight", "list")
     on_implicit_data: type[Objective] = SampledPairs
@@ -46,13 +49,15 @@ class Pairwise(Objective):
         return batches
 
     def batch(self, window: Rows, picks: np.ndarray, seed: tuple[int, ...]) -> Batch:
-        batch, groups = super().batch(window, picks, seed), window["group"][picks]
-        lists = batch.targets["list"] = -1 - np.arange(self.size)  # each filler is a list by itself
+        batch = super().batch(window, picks, seed)
+        groups = window["group"][picks]
+        lists = -1 - np.arange(self.size)  # each padding row is alone in its list, so has no pair
         lists[: len(picks)] = np.cumsum(np.append(0, groups[1:] != groups[:-1]))
+        batch.targets["list"] = lists
         return batch
 
     def loss(self, rows: Any, targets: dict[str, tf.Tensor]) -> tf.Tensor:
         pairs = getattr(fm_layers, self.pair_loss)()
-        together = targets["list"][:, None] == targets["list"]
-        losses = pairs.row_losses(targets["label"], self.score(rows), together)
+        same_list = targets["list"][:, None] == targets["list"]
+        losses = pairs.row_losses(targets["label"], self.score(rows), same_list)
         return tf.reduce_sum(targets["weight"] * losses)

@@ -1,4 +1,4 @@
-"""Pairs for a log that holds only positives."""
+"""Pairwise ranking with negative sampling, for a log that holds only positives."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from pipeline.runtime.libraries import fm_layers, tf
 from pipeline.tasks.retrieval import Retrieval
 from pipeline.training.objectives.base import Batch, Objective
 
-REDRAWS = 32
+MAX_DRAWS = 32  # bounds rejection sampling, since a user may have chosen nearly every item
 
 
 class SampledPairs(Objective):
-    """Each positive against one item that its user never chose: BPR, and LambdaFM's samplers.
+    """Pairs each positive with an item that its user never chose: BPR, and LambdaFM's samplers.
 
     Yuan et al. 2016, "LambdaFM: Learning Optimal Ranking with Factorization Machines Using
     Lambda Surrogates".
@@ -26,25 +26,23 @@ class SampledPairs(Objective):
 
     def prepare(self) -> None:
         assert self.model.feedback
-        self.feedback, self.sampler = (
-            self.model.feedback.before("validation"),
-            self.config.train.sampler,
-        )
+        self.feedback = self.model.feedback.before("validation")
+        self.sampler = self.config.train.sampler
         self.kind = self.sampler.kind
         self.reads_model = self.kind in ("dynamic", "rank_aware")
         self.batch_rows = 2 * self.size
-        # The context is in both rows of a pair, and is penalised once.
-        self.slot_penalties[:] = 0.5
-        self.slot_penalties[self.model.split.item_slots] = 1
+        # The context is in both rows of a pair, and should be regularized once.
+        self.slot_l2_scales[:] = 0.5
+        self.slot_l2_scales[self.model.split.item_slots] = 1
         counts = self.feedback.catalogue.counts
-        # An item that no one has had is no evidence of dislike, and would drag down all new ones.
+        # Items that no one chose are never sampled: as negatives they would penalize new items.
         self.by_popularity = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
         self.harmonic = np.cumsum(1 / np.arange(1, len(self.by_popularity) + 1))
 
     def batch(self, window: Rows, picks: np.ndarray, seed: tuple[int, ...]) -> Batch:
         batch = super().batch(window, picks, seed)
         positives = batch.rows
-        users = self.feedback.users.index_of(window["group"][self.filled(picks)])
+        users = self.feedback.users.index_of(window["group"][self.padded(picks)])
         items, weights = self.negatives(positives, users, np.random.default_rng(seed))
         negatives = self._with_items(positives, items[:, None])
         targets = {
@@ -56,10 +54,12 @@ class SampledPairs(Objective):
     def negatives(
         self, positives: Rows, users: np.ndarray, random: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """An item for each positive, and the weight of that pair."""
+        """Sample a negative item for each positive. Returns the items and the pairs' weights."""
         count = self.sampler.candidates if self.reads_model else 1
         items, valid = self._draw(users, count, random)
-        rows, chosen, weights = np.arange(len(users)), np.zeros(len(users), int), 1.0
+        rows = np.arange(len(users))
+        chosen = np.zeros(len(users), int)
+        weights: Any = 1.0
         if self.reads_model:
             scores = self.model.logits(self._with_items(positives, items)).reshape(items.shape)
             scores[~valid] = -np.inf
@@ -71,26 +71,30 @@ class SampledPairs(Objective):
             chosen = violating.argmax(axis=1)
             unobserved = len(self.harmonic) - self.feedback.counts(users)
             rank = np.maximum((unobserved - 1) // (chosen + 1), 1)
-            weights = violating.any(axis=1) * self.harmonic[rank - 1] / self.harmonic[-2:][0]
+            max_rank = max(len(self.harmonic) - 1, 1)
+            rank_weights = self.harmonic[rank - 1] / self.harmonic[max_rank - 1]
+            weights = np.where(violating.any(axis=1), rank_weights, 0)
         return items[rows, chosen], weights * valid[rows, chosen]
 
     def _draw(
         self, users: np.ndarray, count: int, random: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Items, and whether each is not the user's own. A user may have chosen nearly all."""
-        users, size = users.repeat(count), len(self.by_popularity)
-        items, again = np.zeros(len(users), np.int64), np.arange(len(users))
-        for _ in range(REDRAWS):
+        """Draw `count` items per user. Also returns whether each is one the user never chose."""
+        users = users.repeat(count)
+        size = len(self.by_popularity)
+        items = np.zeros(len(users), np.int64)
+        pending = np.arange(len(users))
+        for _ in range(MAX_DRAWS):
             if self.kind == "static":
-                items[again] = self.by_popularity[
-                    _decaying_ranks(size, self.sampler.rho, again.shape, random)
-                ]
+                ranks = _decaying_ranks(size, self.sampler.rho, pending.shape, random)
             else:
-                items[again] = self.by_popularity[random.integers(size, size=len(again))]
-            if not len(again := again[self.feedback.chose(users[again], items[again])]):
+                ranks = random.integers(size, size=len(pending))
+            items[pending] = self.by_popularity[ranks]
+            pending = pending[self.feedback.chose(users[pending], items[pending])]
+            if not len(pending):
                 break
         valid = np.ones(len(users), bool)
-        valid[again] = False
+        valid[pending] = False
         return items.reshape(-1, count), valid.reshape(-1, count)
 
     def _with_items(self, rows: Rows, items: np.ndarray) -> Rows:
@@ -105,6 +109,6 @@ class SampledPairs(Objective):
 def _decaying_ranks(
     count: int, rho: float, shape: tuple[int, ...], random: np.random.Generator
 ) -> np.ndarray:
-    """Ranks q below `count`, drawn in proportion to exp(-q / (count rho))."""
+    """Draw ranks q below `count`, in proportion to exp(-q / (count rho))."""
     spread = -count * rho * np.log1p(random.random(shape) * np.expm1(-1 / rho))
     return spread.astype(np.int64).clip(max=count - 1)

@@ -16,7 +16,7 @@ from pipeline.training.objectives.base import Batch, Objective
 
 
 class Softmax(Objective):
-    """Each positive against the other items of its batch, corrected for their popularity."""
+    """Sampled softmax over the items of a batch, with the logQ correction for popularity."""
 
     task, compares_rows, needs_slots = Retrieval, True, True
     targets = ("weight", "item", "popularity")
@@ -31,11 +31,11 @@ class Softmax(Objective):
         self.popularity = self.catalogue.counts.clip(1) / self.catalogue.counts.sum()
         with tensorflow_recommenders() as tfrs:
             retrieval = tfrs.tasks.Retrieval(remove_accidental_hits=True)
-        self.softmax = tf.function(retrieval)  # it needs AutoGraph, which the step does without
+        self.softmax = tf.function(retrieval)  # it needs AutoGraph, which the step turns off
 
     def batch(self, window: Rows, picks: np.ndarray, seed: tuple[int, ...]) -> Batch:
         batch = super().batch(window, picks, seed)
-        items = self.catalogue.index_of(window["item"][self.filled(picks)])
+        items = self.catalogue.index_of(window["item"][self.padded(picks)])
         batch.targets["popularity"] = self.popularity[items]
         batch.targets["item"] = np.unique(items, return_inverse=True)[1]
         return batch

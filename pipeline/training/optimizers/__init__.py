@@ -1,1 +1,1 @@
-"""How training minimises it. A module for each optimizer; see `base.py`."""
+"""Sparse optimizers for the embedding table. Each implements `base.RowOptimizer`."""

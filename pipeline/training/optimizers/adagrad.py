@@ -6,16 +6,19 @@ from pipeline.runtime.libraries import numba_kernel
 from pipeline.runtime.simd import LINE_FLOATS, load, prefetch, store, total, zeros
 from pipeline.training.optimizers.base import Array, RowOptimizer
 
-COOLING, GROUP = 0.01, 64
+ANNEALING = 0.01  # the extra decay of the rate halves it when the accumulator reaches 100
+GROUP_IDS = 64  # ids per pass of the kernel: enough to vectorize, and few enough to stay in cache
 
 
 class AdaGrad(RowOptimizer):
-    """G += mean(g^2);   r = rate / sqrt(start + G);   t = (t - r g) / (1 + r l2)
+    """Row-wise AdaGrad, for an embedding row t with the gradient g.
 
-    One accumulator per row, not per number, nearly halves the memory. `start` damps the first
-    steps of a rare feature. L2 is a proximal step, which cannot overshoot zero however large.
-    Under learned penalties, which let rare features take long steps, r is also divided by
-    1 + (G / 100)^(1/4): a common feature would otherwise jump about by more than its uncertainty.
+        G += mean(g^2);   r = rate / sqrt(start + G);   t = (t - r g) / (1 + r l2)
+
+    One accumulator per row, not per parameter, nearly halves the memory. `start` damps the first
+    steps of a rare id. L2 is a proximal step, which cannot overshoot zero however large it is.
+    Learned regularization uses high rates, which suit rare ids, so r is then also divided by
+    1 + (G / 100)^(1/4). A common id would otherwise fluctuate by more than its uncertainty.
     Duchi et al. 2011, "Adaptive Subgradient Methods".
     """
 
@@ -27,8 +30,8 @@ class AdaGrad(RowOptimizer):
 
     def apply(self, values: Array, state: Array, ids: Array, gradients: Array, l2: Array) -> None:
         start = self.damping**2 if self.part == "factors" else self.damping
-        cooling = COOLING if "factors" in (self.train.learned_penalties or ()) else 0.0
-        _update((values, state, ids, gradients, l2), self.rate, start, cooling)
+        annealing = ANNEALING if "factors" in (self.train.learned_penalties or ()) else 0.0
+        _update((values, state, ids, gradients, l2), self.rate, start, annealing)
 
     def convergence(self, state: Array, changes: Array) -> Array:
         growth = changes[:, 0]
@@ -43,21 +46,23 @@ class AdaGrad(RowOptimizer):
 
 
 @numba_kernel
-def _update(arrays: tuple[Array, ...], rate: float, start: float, cooling: float) -> None:
-    """A few ids at a time, in three passes: the roots and divisions then vectorise, and meanwhile
-    the next ids' rows arrive."""
+def _update(arrays: tuple[Array, ...], rate: float, start: float, annealing: float) -> None:
+    """Update groups of ids in three passes: accumulators, step sizes and parameters.
+
+    Separate passes let the roots and divisions vectorize while the next group is prefetched.
+    """
     table, state, ids, gradients, l2 = arrays
     one, width, last = np.float32(1), table.shape[1], len(ids) - 1
-    narrow = width <= 2 * LINE_FLOATS  # a group of wider rows is too much to ask for at once
-    group = GROUP if narrow else GROUP // 4
-    steps, keeps = np.empty(group, np.float32), np.empty(group, np.float32)
+    narrow = width <= 2 * LINE_FLOATS  # wider rows are too large to prefetch a full group at once
+    group = GROUP_IDS if narrow else GROUP_IDS // 4
+    steps, shrinkages = np.empty(group, np.float32), np.empty(group, np.float32)
     for first in range(0, len(ids), group):
         count = min(group, len(ids) - first)
         for at in range(count):
-            index, later = np.uint64(first + at), ids[np.uint64(min(first + at + group, last))]
-            prefetch(state, later)
+            index, upcoming = np.uint64(first + at), ids[np.uint64(min(first + at + group, last))]
+            prefetch(state, upcoming)
             if narrow:
-                prefetch(table, later)
+                prefetch(table, upcoming)
             if width == 1:
                 squares = gradients[index, 0] ** 2
             else:
@@ -68,18 +73,17 @@ def _update(arrays: tuple[Array, ...], rate: float, start: float, cooling: float
             row = np.uint32(ids[index])
             steps[at] = state[row, 0] = state[row, 0] + squares
         for at in range(count):
-            cooled = one + np.sqrt(np.sqrt(np.float32(cooling) * steps[at]))
-            steps[at] = np.float32(rate) / (np.sqrt(np.float32(start) + steps[at]) * cooled)
-            keeps[at] = one / (one + steps[at] * l2[np.uint64(first + at)])
+            slowdown = one + np.sqrt(np.sqrt(np.float32(annealing) * steps[at]))
+            steps[at] = np.float32(rate) / (np.sqrt(np.float32(start) + steps[at]) * slowdown)
+            shrinkages[at] = one / (one + steps[at] * l2[np.uint64(first + at)])
         for at in range(count):
             index = np.uint64(first + at)
-            row, step, keep = np.uint32(ids[index]), steps[at], keeps[at]
+            row, step, shrinkage = np.uint32(ids[index]), steps[at], shrinkages[at]
             if not narrow:
                 prefetch(table, ids[min(first + at + group, last)])
-            if width == 1:  # a whole line would reach into the next one, which is not in the cache
-                table[row, 0] = (table[row, 0] - gradients[index, 0] * step) * keep
+            if width == 1:  # a vector load would touch the next cache line, and miss
+                table[row, 0] = (table[row, 0] - gradients[index, 0] * step) * shrinkage
                 continue
             for k in range(0, width, LINE_FLOATS):
-                store(
-                    table, row, k, (load(table, row, k) + load(gradients, index, k) * -step) * keep
-                )
+                stepped = load(table, row, k) + load(gradients, index, k) * -step
+                store(table, row, k, stepped * shrinkage)

@@ -6,11 +6,13 @@ from pipeline.runtime.libraries import numba_kernel
 from pipeline.runtime.simd import AHEAD, prefetch
 from pipeline.training.optimizers.base import Array, RowOptimizer
 
-BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-7
+BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-7  # Keras's defaults
 
 
 class Adam(RowOptimizer):
-    """g += l2 * t;   m, v <- moving means of g, g^2;   t -= rate * m' / sqrt(v')
+    """Lazy Adam, for a parameter t with the gradient g.
+
+        g += l2 * t;   m, v <- moving averages of g, g^2;   t -= rate * m' / sqrt(v')
 
     A row's moments, and the step count that corrects their bias, advance only when the row is
     in the batch. Kingma and Ba 2015, "Adam: A Method for Stochastic Optimization".
@@ -28,13 +30,15 @@ class Adam(RowOptimizer):
 
 @numba_kernel
 def _update(arrays: tuple[Array, ...], rate: float) -> None:
+    """A row of `state` holds m, then v, then the step count."""
     table, state, ids, gradients, l2 = arrays
     width = table.shape[1]
     for index in range(len(ids)):
         row, later = np.uint32(ids[index]), ids[min(index + AHEAD, len(ids) - 1)]
         prefetch(table, later)
         prefetch(state, later)
-        steps = state[row, 2 * width] = state[row, 2 * width] + 1
+        steps = state[row, 2 * width] + 1
+        state[row, 2 * width] = steps
         step = np.float32(rate * np.sqrt(1 - BETA_2**steps) / (1 - BETA_1**steps))
         decay = l2[index]
         for k in range(width):

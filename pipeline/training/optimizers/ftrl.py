@@ -12,6 +12,9 @@ from pipeline.runtime.libraries import numba_kernel
 from pipeline.runtime.simd import AHEAD, prefetch
 from pipeline.training.optimizers.base import Array, RowOptimizer
 
+# FTRL has no warm-up, so beta damps the first steps of batches with more values than this.
+UNDAMPED_BATCH_VALUES = 1500
+
 
 class FTRL(RowOptimizer):
     """Per-coordinate FTRL-Proximal, whose L1 term makes exact zeros.
@@ -19,8 +22,8 @@ class FTRL(RowOptimizer):
         z += g - t (sqrt(q + g^2) - sqrt(q)) / alpha;   q += g^2
         t = 0 if |z| <= l1, else -(z - sign(z) l1) / (l2 + (beta + sqrt(q)) / alpha)
 
-    z starts where that gives the row's starting value. From z = 0, random factors would be
-    erased by their first update, and zero factors have no gradient to recover by.
+    z is initialized so that t equals the row's initial value. From z = 0, the first update would
+    erase the random factors, and factors that are all zero get no gradient.
     McMahan et al. 2013, "Ad Click Prediction: a View from the Trenches".
     """
 
@@ -29,19 +32,19 @@ class FTRL(RowOptimizer):
     @classmethod
     def check(cls, config: Config) -> None:
         train = config.train
-        usual = train.learning_rate or train.l2 or train.table_l2 or train.linear_l2
+        sgd_settings = train.learning_rate or train.l2 or train.table_l2 or train.linear_l2
         require(
-            not (usual or train.decay < 1 or train.average),
-            "FTRL takes its rates and penalties from train.ftrl.weights and train.ftrl.factors, "
-            "and has no decay or average",
+            not (sgd_settings or train.decay < 1 or train.average),
+            "FTRL takes its learning rates and regularization from train.ftrl.weights and "
+            "train.ftrl.factors. Remove train.learning_rate, l2, table_l2, linear_l2, decay and "
+            "average",
         )
         lacks_weight = train.ftrl.zero_factors_with_weight and config.model.linear != "weight"
         require(not lacks_weight, "zero_factors_with_weight needs `model.linear: weight`")
 
     @classmethod
     def rates(cls, config: Config, model: Any, rows: int, batch_size: int) -> dict[str, Any]:
-        # It has no warm-up, so beta has to damp the first steps of a whole batch.
-        beta = max(batch_size * model.row_width / 1500, 1.0)
+        beta = max(batch_size * model.row_width / UNDAMPED_BATCH_VALUES, 1.0)
         return {"train.ftrl.weights.beta": beta**0.5, "train.ftrl.factors.beta": beta}
 
     @classmethod
@@ -62,22 +65,25 @@ class FTRL(RowOptimizer):
         return 2 * width
 
     @property
-    def rule(self) -> tuple[Any, ...]:
-        rule = self.train.ftrl.factors if self.part == "factors" else self.train.ftrl.weights
-        return rule.alpha, rule.beta, rule.l1, rule.l2
+    def hyperparameters(self) -> tuple[Any, ...]:
+        part = self.train.ftrl.factors if self.part == "factors" else self.train.ftrl.weights
+        return part.alpha, part.beta, part.l1, part.l2
 
     def adopt(self, values: Array, state: Array, ids: Array) -> None:
-        (alpha, beta, l1, l2), start = self.rule, values[ids]
+        alpha, beta, l1, l2 = self.hyperparameters
+        start = values[ids]
         z, q = np.split(state[ids], 2, axis=1)
-        giving = -start * (l2 + (beta + np.sqrt(q)) / alpha) - np.sign(start) * l1
-        state[ids, : values.shape[1]] = np.where(start == 0, z.clip(-l1, l1), giving)
+        matching_z = -start * (l2 + (beta + np.sqrt(q)) / alpha) - np.sign(start) * l1
+        state[ids, : values.shape[1]] = np.where(start == 0, z.clip(-l1, l1), matching_z)
 
     def apply(self, values: Array, state: Array, ids: Array, gradients: Array, l2: Array) -> None:
-        _update(values, state, ids, gradients, np.array(self.rule, np.float32))
+        _update(values, state, ids, gradients, np.array(self.hyperparameters, np.float32))
 
     def convergence(self, state: Array, changes: Array) -> Array:
-        (alpha, beta, _, _), width = self.rule, state.shape[1] // 2
-        growth, before = (each[:, width:].sum(axis=1) / max(width, 1) for each in (changes, state))
+        alpha, beta, _, _ = self.hyperparameters
+        width = state.shape[1] // 2
+        growth = changes[:, width:].sum(axis=1) / max(width, 1)
+        before = state[:, width:].sum(axis=1) / max(width, 1)
         return np.asarray(
             self.step_amplification * alpha * growth / (beta + np.sqrt(before + growth))
         )
@@ -90,6 +96,7 @@ class FTRL(RowOptimizer):
 
 @numba_kernel
 def _update(table: Array, state: Array, ids: Array, gradients: Array, settings: Array) -> None:
+    """A row of `state` holds z and then q."""
     alpha, beta, l1, l2 = settings
     width = table.shape[1]
     for index in range(len(ids)):

@@ -1,1 +1,1 @@
-"""Ways to fit a model, behind the one interface of `base.py`."""
+"""Algorithms that fit a model. Each implements `base.Trainer`."""

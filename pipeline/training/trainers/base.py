@@ -1,4 +1,4 @@
-"""What a trainer is."""
+"""The interface of a trainer."""
 
 from __future__ import annotations
 
@@ -18,33 +18,33 @@ if TYPE_CHECKING:
 
 
 class WindowResult(NamedTuple):
-    """A window of rows is the work after which a checkpoint can be taken."""
+    """The result of one window of rows. A checkpoint can be taken after each window."""
 
     rows: int
     loss: float  # summed, with weights that average 1
 
 
 class HeldOut(NamedTuple):
-    """Splits that were taken out of a log, and that have rows."""
+    """The non-empty splits that were held out of a training log."""
 
     records: Records
     splits: list[str]
 
 
 class Trainer:
-    """A way to fit a model. The class describes it to the config; an instance does the work.
+    """An algorithm that fits a model. Class members describe it to the config; instances train.
 
     Args:
         state: holds the model. `prepare` declares in it whatever else a checkpoint must hold.
-        config: with a value for every setting.
-        records: what is being learned.
-        cluster: the workers.
+        config: the config, with all defaults resolved.
+        records: the preprocessed training data.
+        cluster: the workers that train together.
     """
 
     calibrated = True  # if not, probabilities are recalibrated on the validation rows
     plain_fm_only = False
     takes_vectors = True
-    can_continue = False  # whether it can go on from a finished model: to refit, or to update
+    can_continue = False  # whether it can continue a finished model, for a refit or an update
     distributed = False
 
     @classmethod
@@ -53,16 +53,17 @@ class Trainer:
 
     @classmethod
     def architecture(cls, config: Config, schema: Schema) -> dict[str, Any]:
-        """The keys of `Architecture` in which its models differ from what the config says."""
+        """Return the fields of `Architecture` that this trainer overrides."""
         return {}
 
     @staticmethod
     def default_dim(usual: int, schema: Schema, rows: int) -> int:
+        """Return the default `model.dim`, given the interaction's `usual` one."""
         return usual
 
     @classmethod
     def defaults(cls, config: Config, model: Any, rows: int) -> dict[str, Any]:
-        """By dotted key, values for settings that the config may have left unset."""
+        """Return defaults by dotted config key, for a model that trains on `rows` rows."""
         return {}
 
     @classmethod
@@ -71,12 +72,12 @@ class Trainer:
 
     @classmethod
     def floats_per_id(cls, config: Config, widths: tuple[int, int], workers: int) -> int:
-        """Memory for each table row, from the widths of its weights and its factors."""
+        """Return the floats that training holds per id, given its weight and factor widths."""
         return sum(widths)
 
     @classmethod
     def figures(cls, config: Config, table: Table) -> dict[str, float]:
-        """What it adds to the metrics under `train`."""
+        """Return extra entries for the `train` section of the metrics."""
         return {}
 
     def __init__(self, state: State, config: Config, records: Records, cluster: Cluster) -> None:
@@ -86,10 +87,19 @@ class Trainer:
         self.prepare()
 
     def prepare(self) -> None:
+        """Set up training, and declare in `self.state` the arrays that checkpoints must hold."""
         raise NotImplementedError
 
     def epoch(self, epoch: int, skip: int) -> Iterator[WindowResult]:
-        """Train for an epoch, of which the first `skip` windows are already done."""
+        """Train for one epoch.
+
+        Args:
+            epoch: its number, from 0.
+            skip: how many of its windows were finished before an interruption.
+
+        Returns:
+            An iterator that trains on one window for each result that it yields.
+        """
         self.model.learned |= self.records.split_ids("train")
         return self._epoch(epoch, skip)
 
@@ -97,20 +107,24 @@ class Trainer:
         raise NotImplementedError
 
     def epoch_figures(self) -> dict[str, Any]:
-        """What it adds to an epoch's part of the history."""
+        """Return extra entries for this epoch's history."""
         return {}
 
     def improve_best_epoch(self) -> dict[str, Any] | None:
-        """A last step after early stopping. Returns the validation metrics, if it took one."""
+        """Refine the model after early stopping. Returns new validation metrics, if it did."""
         return None
 
     def on_continue(self) -> None:
-        """Called once it has the state of the model that it continues."""
+        """Called after the state of the model that it continues has been restored."""
 
     def refit(self, held_out: HeldOut, epoch: int = 0, joint_epochs: int = 0) -> None:
-        """Learn held-out rows, going on from that epoch.
+        """Learn held-out rows.
 
-        With `joint_epochs` it may take that many over them and the training rows together.
+        Args:
+            held_out: the splits to learn.
+            epoch: the epoch number to continue from.
+            joint_epochs: how many epochs it may take over the training and held-out rows
+                together. With 0, it takes one pass over the held-out rows alone.
         """
         self.model.learned = self.model.learned.union(
             *map(held_out.records.split_ids, held_out.splits)

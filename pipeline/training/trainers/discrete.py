@@ -1,4 +1,4 @@
-"""Discrete FM."""
+"""Discrete FM, whose factors are binary codes."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -17,14 +17,14 @@ from pipeline.training.optimizers.base import Array, Arrays
 from pipeline.training.trainers.base import WindowResult
 from pipeline.training.trainers.solver import Solver
 
-MAX_BYTES = 8e9
-LINEAR_L2 = 1.0
-BIT_SWEEPS = 5
-ROWS_AT_ONCE = 8192
+MAX_BYTES = 8e9  # for the training rows, which are all held in memory
+LINEAR_L2 = 1.0  # alpha: a prior with the variance of the standardized labels
+SWEEPS = 5  # of coordinate descent in each step; later rounds continue from there
+CHUNK_ROWS = 8192  # bounds the memory of the rows' embeddings
 
 
 class Discrete(Solver):
-    """An epoch is one round of `DiscreteFM`. The first begins with the relaxed problem."""
+    """Runs one round of `DiscreteFM` per epoch, after a start from the relaxed problem."""
 
     calibrated = False
 
@@ -34,7 +34,7 @@ class Discrete(Solver):
 
     @staticmethod
     def default_dim(usual: int, schema: Schema, rows: int) -> int:
-        """A bit holds less than a float, and there must be more features than bits."""
+        """Use more bits than the usual number of floats, but fewer than there are features."""
         features = schema.table_rows - 2 * len(schema.fields)
         return int(np.clip(3 * features // 4, 1, 4 * usual))
 
@@ -61,7 +61,8 @@ class Discrete(Solver):
         if train.objective == "logistic":
             # The solver's loss is squared. These are the targets of a Newton step on the log loss.
             rate = 1 / (1 + np.exp(-self.offset))
-            model.view(model.head.calibration)[0] = scale = (rate * (1 - rate)) ** -0.5
+            scale = (rate * (1 - rate)) ** -0.5
+            model.view(model.head.calibration)[0] = scale
             labels = ((labels > 0) - rate) * scale
         else:
             labels = (labels - self.offset) / self.scale
@@ -79,7 +80,7 @@ class Discrete(Solver):
             problem.start(self.config.train.discrete.relaxed_rounds)
         problem.round()
         bias, scale = problem.numbers
-        self.hand_over(bias, problem.weights, problem.codes * np.sqrt(scale))
+        self.write_to_model(bias, problem.weights, problem.codes * np.sqrt(scale))
         yield WindowResult(
             self.records.rows("train"), problem.row_weights @ problem.residuals**2 / 2
         )
@@ -121,6 +122,7 @@ class DiscreteFM:
         self.refresh()
 
     def round(self) -> None:
+        """Take one round of alternating minimization."""
         self.update_codes()
         self.update_targets()
         self.update_weights()
@@ -134,10 +136,12 @@ class DiscreteFM:
         )
 
     def update_codes(self, relaxed: bool = False) -> None:
+        """Solve for B, with real values if `relaxed`."""
         arrays = self.codes, self.targets, self.sums, self.residuals
         _update_codes(self.by_feature, arrays, self.numbers[1], self.beta, relaxed)
 
     def update_targets(self) -> None:
+        """Solve for D, which is an orthogonal Procrustes problem."""
         count, bits = self.codes.shape
         left, sizes, right = np.linalg.svd(self.codes - self.codes.mean(0), full_matrices=False)
         rank = int(np.sum(sizes > 1e-8 * max(sizes[0], 1)))
@@ -148,20 +152,24 @@ class DiscreteFM:
         self.targets[:] = np.sqrt(count) * left @ right
 
     def update_weights(self, fit_scale: bool = True) -> None:
+        """Solve for the linear weights, and then for the bias and the scale c."""
         _update_weights(self.by_feature, self.weights, self.residuals)
         ones = np.ones(len(self.labels))
         columns = np.column_stack([ones, self._pair_terms() if fit_scale else 0 * ones])
         weighted = columns.T * self.row_weights
         change = np.linalg.lstsq(weighted @ columns, weighted @ self.residuals)[0]
-        if change[1] < -self.numbers[1] / 2:  # part of a least-squares step still descends
+        # To stay positive, c at most halves. A shortened least-squares step still descends.
+        if change[1] < -self.numbers[1] / 2:
             change *= -self.numbers[1] / 2 / change[1]
         self.numbers += change
         self.residuals -= columns @ change
 
     def _pair_terms(self) -> Array:
-        terms, codes = [], self.codes.astype(np.float32)
-        for start in range(0, len(self.labels), ROWS_AT_ONCE):
-            part = slice(start, start + ROWS_AT_ONCE)
+        """Each row's pairwise interaction term, before the scale c."""
+        codes = self.codes.astype(np.float32)
+        terms = []
+        for start in range(0, len(self.labels), CHUNK_ROWS):
+            part = slice(start, start + CHUNK_ROWS)
             embeddings = codes[self.features[part]] * self.values[part, :, None].astype(np.float32)
             terms.append(
                 np.asarray(fm_layers.FM().pair_term(embeddings, range(embeddings.shape[1])))
@@ -171,8 +179,9 @@ class DiscreteFM:
 
 @numba_kernel
 def _update_codes(matrix: Arrays, arrays: Arrays, scale: float, beta: float, relaxed: bool) -> None:
-    """One feature at a time: with the others fixed, the objective is b'Ab - 2 b'c in its code."""
-    (starts, rows, values, row_weights), (codes, targets, sums, residuals) = matrix, arrays
+    """Update each feature's code b in turn, minimizing b' quadratic b - 2 b' linear."""
+    starts, rows, values, row_weights = matrix
+    codes, targets, sums, residuals = arrays
     bits = codes.shape[1]
     for feature in range(len(codes)):
         span, old = range(starts[feature], starts[feature + 1]), codes[feature].copy()
@@ -185,11 +194,11 @@ def _update_codes(matrix: Arrays, arrays: Arrays, scale: float, beta: float, rel
                     root * scale * values[at] * (sums[rows[at], k] - values[at] * old[k])
                 )
         quadratic = slopes.T @ slopes
-        pull = errors @ slopes + quadratic @ old + beta * targets[feature]
+        linear = errors @ slopes + quadratic @ old + beta * targets[feature]
         code = (
-            np.linalg.solve(quadratic + beta * np.eye(bits), pull)
+            np.linalg.solve(quadratic + beta * np.eye(bits), linear)
             if relaxed
-            else _flip_bits(old, quadratic, pull)
+            else _flip_bits(old, quadratic, linear)
         )
         codes[feature] = code
         for at in span:
@@ -200,21 +209,22 @@ def _update_codes(matrix: Arrays, arrays: Arrays, scale: float, beta: float, rel
 
 
 @numba_kernel
-def _flip_bits(start: Array, quadratic: Array, pull: Array) -> Array:
+def _flip_bits(start: Array, quadratic: Array, linear: Array) -> Array:
+    """Minimize over a binary code by coordinate descent."""
     code = start.copy()
-    for _ in range(BIT_SWEEPS):
+    for _ in range(SWEEPS):
         for bit in range(len(code)):
-            force = pull[bit] - quadratic[bit] @ code + quadratic[bit, bit] * code[bit]
-            if force * code[bit] < 0:
+            preference = linear[bit] - quadratic[bit] @ code + quadratic[bit, bit] * code[bit]
+            if preference * code[bit] < 0:
                 code[bit] = -code[bit]
     return code
 
 
 @numba_kernel
 def _update_weights(matrix: Arrays, weights: Array, residuals: Array) -> None:
-    """Ridge regression, by coordinate descent."""
+    """Fit the linear weights: ridge regression by coordinate descent."""
     starts, rows, values, row_weights = matrix
-    for _ in range(BIT_SWEEPS):
+    for _ in range(SWEEPS):
         for feature in range(len(weights)):
             slope, curvature = -LINEAR_L2 * weights[feature], LINEAR_L2
             for at in range(starts[feature], starts[feature + 1]):

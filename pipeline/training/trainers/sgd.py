@@ -23,8 +23,14 @@ if TYPE_CHECKING:
     from pipeline.features.schema import Schema
     from pipeline.model.table import Table
 
-ROUND_WINDOWS = 32  # of several workers, between two merges of everything
+WINDOWS_PER_FULL_MERGE = 32  # about 4,000,000 rows of a worker; merging every touched id is costly
 LEARNED_L2_FLOATS = 6  # for each id: its counts, and its L2 and noise
+REFIT_RATE_SCALE = 0.5  # rates that were chosen for averaged epochs are too high for a lone pass
+# Steps between merges. More workers, or dense layers, drift apart sooner.
+MERGE_STEPS, TOWER_MERGE_STEPS, MANY_WORKERS_MERGE_STEPS = 128, 32, 16
+# More workers must merge more often in an epoch, so batches shrink until each worker takes this
+# many steps for every worker, within these limits.
+STEPS_PER_WORKER, MAX_REQUIRED_STEPS, MIN_WORKER_BATCH = 64, 400, 32
 
 
 class SGD(Trainer):
@@ -37,8 +43,8 @@ class SGD(Trainer):
         config.optimizer.check(config)
         require(
             config.optimizer.learns_penalties or not config.train.learned_penalties,
-            f"{config.train.optimizer} cannot learn penalties. Remove train.learned_penalties, and "
-            "any rates and penalties that were chosen with it",
+            f"{config.train.optimizer} cannot learn its L2 strengths. Remove "
+            "train.learned_penalties, and any learning rates and L2 that were tuned with it",
         )
 
     @classmethod
@@ -59,15 +65,20 @@ class SGD(Trainer):
 
     @classmethod
     def floats_per_id(cls, config: Config, widths: tuple[int, int], workers: int) -> int:
-        train, by_default = config.train, "factors" in config.optimizer.learned_penalties(config)
+        train = config.train
+        if train.average is None:
+            is_averaged = "factors" in config.optimizer.learned_penalties(config)
+        else:
+            is_averaged = train.average > 0
         trained = sum(width + config.optimizer.state_width(width) for width in widths)
-        average = sum(widths) if (by_default if train.average is None else train.average) else 0
+        average = sum(widths) if is_averaged else 0
         merging = trained + 2 if workers > 1 else 0  # each row as it was at the last merge
-        counters = LEARNED_L2_FLOATS + (train.threads or THREADS) + 2 * bool(train.table_l2)
+        lazy_l2 = 2 if train.table_l2 else 0  # an int64 step number
+        counters = LEARNED_L2_FLOATS + (train.threads or THREADS) + lazy_l2
         return int(trained + average + merging + counters)
 
     def prepare(self) -> None:
-        # These import TensorFlow, which checking a config does without.
+        # These import TensorFlow, which is too slow to load just to check a config.
         from pipeline.training.averaging import Average
         from pipeline.training.merging import Merger
         from pipeline.training.step import Stepper
@@ -75,11 +86,13 @@ class SGD(Trainer):
 
         config, model, workers = self.config, self.model, self.cluster.size
         size, rows = config.train.batch_size or 0, self.records.rows("train")
-        # The more workers there are, the more often they must merge in an epoch.
-        enough_steps = 2 ** int(math.log2(max(rows / (workers * min(64 * workers, 400)), 32)))
-        self.merge_steps = 16 if workers > 2 else 32 if model.head.tower else 128
+        self.merge_steps = TOWER_MERGE_STEPS if model.head.tower else MERGE_STEPS
+        if workers > 2:
+            self.merge_steps = MANY_WORKERS_MERGE_STEPS
         if workers > 1 and not config.objective.compares_rows:
-            size = min(size, enough_steps)
+            steps = min(STEPS_PER_WORKER * workers, MAX_REQUIRED_STEPS)
+            largest = max(rows / (workers * steps), MIN_WORKER_BATCH)
+            size = min(size, 2 ** int(math.log2(largest)))
         self.objective = config.objective(model, config, self.records, size)
         self.updater = Updater(self.state, config, rows, size, workers)
         self.merger = Merger(self.updater, self.cluster) if workers > 1 else None
@@ -87,11 +100,12 @@ class SGD(Trainer):
         self.stepper = Stepper(self.updater, self.objective, threads)
         self.average = Average(self.state, config.train.average) if config.train.average else None
         self.totals = self.state.add("prior_totals", np.zeros(2))  # this epoch's rows and loss
-        self.learned_l2, self.splits = self.updater.learned_l2, ["train"]
+        self.learned_l2 = self.updater.learned_l2
+        self.splits = ["train"]  # those that an epoch covers
         self._count(self.records, "train")
         if self.merger:
             share = self.merge_steps / self.updater.steps_per_epoch
-            self.merger.find_busy(self.learned_l2.today, share)
+            self.merger.find_frequent_ids(self.learned_l2.new_counts, share)
 
     def _count(self, records: Records, split: str) -> None:
         """Count the ids of rows that will be learned."""
@@ -104,7 +118,7 @@ class SGD(Trainer):
         if self.average and not skip:
             self.average.begin(epoch)
         if l2.parts:
-            l2.spread_over_ids()
+            l2.fill_by_id()
             if not skip:
                 l2.new_squares(self.updater.squared_gradients())
                 self.totals[:] = 0
@@ -125,8 +139,9 @@ class SGD(Trainer):
         return {"penalties": self.learned_l2.figures()} if self.learned_l2.parts else {}
 
     def _refit(self, held_out: HeldOut, epoch: int, joint_epochs: int) -> None:
-        """One pass, or for a moving average several epochs, to forget that rows were missing."""
-        records, keep = held_out.records.under(self.model.schema), self.config.data.keep_negatives
+        """Take joint epochs if the weights are averaged, else one pass over the held-out rows."""
+        records = held_out.records.under(self.model.schema)
+        keep = self.config.data.keep_negatives
         if joint_epochs and self.average and keep == 1:
             for split in held_out.splits:
                 self._count(records, split)
@@ -134,62 +149,66 @@ class SGD(Trainer):
             for number in range(epoch, epoch + joint_epochs):
                 _exhaust(self._epoch(number, 0))
             return
-        # Nothing averages these steps, so they are shorter where that is usual.
-        self.updater.begin(epoch, scale=0.5 if self.average else 1)
+        self.updater.begin(epoch, scale=REFIT_RATE_SCALE if self.average else 1)
         for split in held_out.splits:
             self._count(records, split)
-            self.learned_l2.spread_over_ids()
+            self.learned_l2.fill_by_id()
             _exhaust(self._pass(records, records.blocks(split), epoch, 0, keep))
         self.learned_l2.store_counts()
 
     def _pass(
         self, records: Records, blocks: list[BlockRange], epoch: int, skip: int, keep: float = 1
     ) -> Iterator[WindowResult]:
-        """`keep` is the share of negatives to learn: the loss expects them to be sampled."""
+        """Train once on the blocks. `keep` downsamples negatives that preprocessing did not."""
         cluster, seed = self.cluster, self.config.train.seed
         windows = plan_windows(blocks, seed, epoch, cluster.size)
-        last, round_windows = len(windows) - 1, ROUND_WINDOWS if self.merger else 1
-        windows, skip = windows[skip * round_windows :], skip * round_windows
+        last = len(windows) - 1
+        windows_per_result = WINDOWS_PER_FULL_MERGE if self.merger else 1
+        first = skip * windows_per_result
+        windows = windows[first:]
         total, loss = 0, 0.0
-        mine = [window[cluster.index :: cluster.size] for window in windows]
-        read = zip(windows, read_ahead(records, mine), strict=True)
-        for number, (window, rows) in enumerate(read, skip):
+        own_blocks = [window[cluster.index :: cluster.size] for window in windows]
+        read = zip(windows, read_ahead(records, own_blocks), strict=True)
+        for number, (window, rows) in enumerate(read, first):
             random = np.random.default_rng([seed, epoch, number, cluster.index, 1])
             if rows and keep < 1:
                 rows = take(rows, (rows["label"] > 0) | (random.random(len(rows["label"])) < keep))
-            closing = number == last or (number + 1) % round_windows == 0
+            full_merge = number == last or (number + 1) % windows_per_result == 0
             count = sum(block.rows for block in window)
-            total, loss = total + count, loss + self._learn(rows, random, count, closing)
-            if closing:  # only now do the workers hold one model, which a checkpoint can store
+            total += count
+            loss += self._learn(rows, random, count, full_merge)
+            if full_merge:  # only now do the workers hold one model, which a checkpoint can store
                 yield WindowResult(total, sum(cluster.all_gather(loss)))
                 total, loss = 0, 0.0
 
     def _learn(
-        self, window: Rows | None, random: np.random.Generator, count: int, closing: bool
+        self, window: Rows | None, random: np.random.Generator, count: int, full_merge: bool
     ) -> float:
-        """`count` is the rows of all workers."""
+        """Train on a window and return its summed loss. `count` is its rows on all workers."""
         plan = self.objective.plan(window, random) if window else []
         seed = int(random.integers(2**62))
 
         def batch_at(step: int) -> Batch:
             assert window
             batch = self.objective.batch(window, plan[step], (seed, step))
-            if (seed + step) % id_dropout.EVERY == 0:
-                self.id_dropout.hide(
+            if (seed + step) % id_dropout.BATCH_PERIOD == 0:
+                self.id_dropout.apply(
                     batch.rows["ids"], seed + step, by_row=not self.objective.compares_rows
                 )
             return batch
 
         if not self.merger:
             return self.stepper.run(batch_at, range(len(plan)), seed)
-        between = self.merge_steps * self.objective.size * self.cluster.size
-        loss, merges = 0.0, max(round(count / between), 1)
+        rows_per_merge = self.merge_steps * self.objective.size * self.cluster.size
+        merges = max(round(count / rows_per_merge), 1)
+        loss = 0.0
         for number, steps in enumerate(np.array_split(np.arange(len(plan)), merges), 1):
             loss += self.stepper.run(batch_at, steps.tolist(), seed)
-            self.merger.merge(len(steps), everything=closing and number == merges)
+            self.merger.merge(len(steps), everything=full_merge and number == merges)
         return loss
 
 
 def _exhaust(windows: Iterator[WindowResult]) -> None:
+    """Run a pass to its end, and raise if it diverges."""
     if not all(math.isfinite(window.loss) for window in windows):
         raise Diverged("training diverged on the held-out rows: the loss is not a number")

@@ -1,4 +1,4 @@
-"""Sketched FTRL."""
+"""Sketched FTRL, an online convex relative of FM."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -18,7 +18,8 @@ from pipeline.training.trainers.base import WindowResult
 from pipeline.training.trainers.solver import Solver
 from pipeline.training.windows import plan_windows, read_ahead
 
-MAX_FEATURES = 20_000
+MAX_FEATURES = 20_000  # the sketches are dense, so each row's cost grows with the features
+ROWS_PER_FACTOR = 40  # for each id; the rank is the only regularization, so it follows the data
 
 
 class SketchedFTRL(Solver):
@@ -30,8 +31,7 @@ class SketchedFTRL(Solver):
 
     @staticmethod
     def default_dim(usual: int, schema: Schema, rows: int) -> int:
-        """The rank is all that keeps it from overfitting, so it follows the rows a feature has."""
-        return int(np.clip(rows / (40 * schema.table_rows), usual // 2, 2 * usual))
+        return int(np.clip(rows / (ROWS_PER_FACTOR * schema.table_rows), usual // 2, 2 * usual))
 
     @classmethod
     def defaults(cls, config: Config, model: Any, rows: int) -> dict[str, Any]:
@@ -49,11 +49,10 @@ class SketchedFTRL(Solver):
                 f"sketched_ftrl keeps dense sketches and takes up to {MAX_FEATURES:,} features, "
                 f"but there are {count:,}. Use min_count or max_ids, or `optimizer: ftrl`"
             )
-        self.find_features(
-            chain(self.records.stream("train"), [{"ids": self.id_dropout.unknown_ids}])
-        )
+        self.find_features(chain(self.records.stream("train"), [{"ids": self.id_dropout.oov_ids}]))
         # A step moves its own row's score by rate * g * (|a|^2 + |a|^4), and |a|^2 is about `size`.
-        size, rank = len(fields) + 1, self.model.architecture.dim // 2
+        size = len(fields) + 1
+        rank = self.model.architecture.dim // 2
         rate = (self.config.train.learning_rate or 0) / (size + size**2)
         logistic = self.config.train.objective == "logistic"
         self.sketches = Sketches(len(self.features), rank, rate, logistic)
@@ -65,16 +64,17 @@ class SketchedFTRL(Solver):
         windows = plan_windows(self.records.blocks("train"), seed, epoch)[skip:]
         for number, rows in enumerate(read_ahead(self.records, windows), skip):
             assert rows is not None
-            count, rows = len(rows["label"]), self.with_id_dropout(rows)
+            count = len(rows["label"])
+            rows = self.with_id_dropout(rows)
             order = np.random.default_rng([seed, epoch, number, 1]).permutation(len(rows["label"]))
             features, values, labels, weights = self.examples(take(rows, order))
-            standard = (labels - self.offset) / self.scale
-            labels, offset = (
-                (np.where(labels > 0, 1.0, -1.0), self.offset) if logistic else (standard, 0.0)
-            )
+            if logistic:
+                labels, offset = np.where(labels > 0, 1.0, -1.0), self.offset
+            else:
+                labels, offset = (labels - self.offset) / self.scale, 0.0
             with threadpool_limits(1):  # the matrices are so small that threads only wait
                 loss = self.sketches.learn(features, values, labels, weights, offset)
-            self.hand_over(*self.sketches.as_signed_fm())
+            self.write_to_model(*self.sketches.as_signed_fm())
             yield WindowResult(count, loss * count / len(labels))
 
 
@@ -84,7 +84,7 @@ class Sketches:
         s = <w, a> + |P a|^2 - |N a|^2,   where a is x with a constant 1 appended
         w -= rate g a;   sqrt(rate |g|) a is appended to P if g <= 0, and otherwise to N
 
-    Each sketch has room for 2 * `rank` rows, and both are shrunk when one is full. Scoring costs
+    Each sketch holds up to 2 * `rank` rows, and both are shrunk when one is full. Scoring costs
     O(m rank), but shrinking is dense: O(features * rank) a row. Luo et al. 2018, "Sketched
     Follow-The-Regularized-Leader for Online Factorization Machine".
     """
@@ -109,14 +109,15 @@ class Sketches:
             position, loss = _learn_until_full(
                 rows, position, model, self.rate, self.logistic, offset
             )
-            if not np.isfinite(total := total + loss):
+            total += loss
+            if not np.isfinite(total):
                 break
             if self.filled.max() == 2 * self.rank:
                 self.filled[:] = shrink(self.sketches)
         return total
 
     def as_signed_fm(self) -> tuple[float, Array, Array]:
-        """Bias, linear weights and `SignedFM` factors, with the constant feature folded away."""
+        """Return a `SignedFM`'s bias, weights and factors, with the constant feature folded in."""
         factors = np.concatenate(list(self.sketches), axis=1)
         signed_constant = factors[-1] * np.repeat([1, -1], 2 * self.rank)
         bias = self.weights[-1] + signed_constant @ factors[-1]
@@ -126,16 +127,19 @@ class Sketches:
 def shrink(sketches: Array) -> list[int]:
     """Free half of both transposed sketches in place; return how many rows of each stay in use.
 
-    The paper shrinks each by itself. But both fill with nearly the same matrix, and their small
-    difference is the model. So that is cut to its largest positive and negative directions instead.
+    The paper shrinks each sketch separately. But the two are nearly equal, and the model is their
+    small difference, so this keeps the largest positive and negative eigenvectors of that instead.
     """
-    rank, both = sketches.shape[2] // 2, np.concatenate(list(sketches), axis=1)
-    basis, small = np.linalg.qr(both)
-    sizes, directions = np.linalg.eigh(small * np.repeat([1, -1], 2 * rank) @ small.T)
-    sketches[:], filled = 0, []
-    for sketch, signed in zip(sketches, (sizes, -sizes), strict=True):
-        kept = np.argsort(-signed)[: min(rank, np.sum(signed > 1e-12))]
-        sketch[:, : len(kept)] = basis @ (directions[:, kept] * np.sqrt(signed[kept]))
+    rank = sketches.shape[2] // 2
+    basis, triangle = np.linalg.qr(np.concatenate(list(sketches), axis=1))
+    signs = np.repeat([1, -1], 2 * rank)
+    eigenvalues, eigenvectors = np.linalg.eigh(triangle * signs @ triangle.T)
+    sketches[:] = 0
+    filled = []
+    for sketch, signed in zip(sketches, (eigenvalues, -eigenvalues), strict=True):
+        count = min(rank, np.sum(signed > 1e-12))
+        kept = np.argsort(-signed)[:count]
+        sketch[:, : len(kept)] = basis @ (eigenvectors[:, kept] * np.sqrt(signed[kept]))
         filled.append(len(kept))
     return filled
 
@@ -144,25 +148,28 @@ def shrink(sketches: Array) -> list[int]:
 def _learn_until_full(
     rows: Arrays, position: int, model: Arrays, rate: float, logistic: bool, offset: float
 ) -> tuple[int, float]:
-    (features, values, labels, weights), (linear, sketches, filled) = rows, model
-    room, loss = sketches.shape[2], 0.0
-    projections = np.empty((2, room))
-    while position < len(labels) and filled.max() < room:
+    """Learn rows from `position` until a sketch is full. Returns the next position and the loss."""
+    features, values, labels, weights = rows
+    linear, sketches, filled = model
+    capacity, loss = sketches.shape[2], 0.0
+    projections = np.empty((2, capacity))
+    while position < len(labels) and filled.max() < capacity:
         score, label = offset, labels[position]
         projections[:] = 0
         for feature, value in zip(features[position], values[position]):  # noqa: B905
             score += linear[feature] * value
             for side in range(2):
-                for k in range(room):
+                for k in range(capacity):
                     projections[side, k] += sketches[side, feature, k] * value
-        for k in range(room):
+        for k in range(capacity):
             score += projections[0, k] ** 2 - projections[1, k] ** 2
         if logistic:
             error, gradient = np.logaddexp(0, -label * score), -label / (1 + np.exp(label * score))
         else:
             error, gradient = (score - label) ** 2 / 2, score - label
         loss += weights[position] * error
-        step, side = rate * weights[position] * gradient, int(gradient > 0)
+        step = rate * weights[position] * gradient
+        side = int(gradient > 0)
         for feature, value in zip(features[position], values[position]):  # noqa: B905
             linear[feature] -= step * value
             sketches[side, feature, filled[side]] += np.sqrt(abs(step)) * value

@@ -1,4 +1,4 @@
-"""What Discrete FM and Sketched FTRL share."""
+"""The base class of Discrete FM and Sketched FTRL."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,10 @@ from pipeline.training.trainers.base import Trainer
 
 
 class Solver(Trainer):
-    """Fits plain FM in a way of its own, on one worker. It numbers only the ids that occur."""
+    """Fits a plain FM with its own algorithm and arrays, on one worker.
+
+    The ids that occur in training are renumbered from 0, and are called features.
+    """
 
     plain_fm_only, takes_vectors = True, False
 
@@ -31,13 +34,15 @@ class Solver(Trainer):
         require(config.data.keep_negatives == 1, f"data.keep_negatives does not apply to {name}")
 
     def with_id_dropout(self, rows: Rows) -> Rows:
-        """The rows, and again some of them with values hidden, from which unknown rows learn."""
-        again = take(rows, np.arange(0, len(rows["ids"]), id_dropout.EVERY))
-        self.id_dropout.hide(again["ids"], self.config.train.seed)
-        changed = (again["ids"] != rows["ids"][:: id_dropout.EVERY]).any(axis=1)
-        return concatenate([rows, take(again, changed)])
+        """Append copies of some rows with ids dropped, which train the OOV embeddings."""
+        period = id_dropout.BATCH_PERIOD
+        copies = take(rows, np.arange(0, len(rows["ids"]), period))
+        self.id_dropout.apply(copies["ids"], self.config.train.seed)
+        changed = (copies["ids"] != rows["ids"][::period]).any(axis=1)
+        return concatenate([rows, take(copies, changed)])
 
     def find_features(self, parts: Iterable[Rows]) -> None:
+        """Find the ids that occur, and read the labels' scale and offset from the model."""
         occurs = np.zeros(len(self.model.table), bool)
         for rows in parts:
             occurs[rows["ids"]] = True
@@ -45,13 +50,13 @@ class Solver(Trainer):
         self.scale, self.offset = self.model.view(self.model.head.calibration).tolist()
 
     def examples(self, rows: Rows) -> tuple[Array, Array, Array, Array]:
-        """Feature numbers, values, labels and row weights."""
+        """Return the rows' feature numbers, values, labels and row weights."""
         mean_weight = self.records.report["splits"]["train"]["mean_weight"]
         weights = (rows.get("weight", np.ones(len(rows["label"]))) / mean_weight).astype(float)
         values = rows.get("values", np.ones(rows["ids"].shape)).astype(float)
         features = np.searchsorted(self.features, rows["ids"])
         return features, values, rows["label"].astype(float), weights
 
-    def hand_over(self, bias: float, weights: Array, factors: Array) -> None:
+    def write_to_model(self, bias: float, weights: Array, factors: Array) -> None:
         self.model.view(self.model.head.bias)[:] = bias
         self.model.table.assign(self.features, weights[:, None], factors)
