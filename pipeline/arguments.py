@@ -1,4 +1,4 @@
-"""What the functions of `pipeline.api` take, and their answer to anything else."""
+"""Validate and convert the arguments of the functions in `pipeline.api`."""
 
 import inspect
 import os
@@ -22,16 +22,16 @@ def _as_text(given: Any) -> Any:
 
 
 def as_frame(given: Any) -> "pd.DataFrame":
-    """From a DataFrame of any library, records, one record, or a dict of columns."""
+    """Convert any library's DataFrame, one or more dict records, or a dict of columns to pandas."""
     if isinstance(given, pd.DataFrame):
         return given
     if hasattr(given, "to_pandas"):
         return given.to_pandas()
     if isinstance(given, Mapping):
-        columns = given and all(map(pd.api.types.is_list_like, given.values()))
-        return pd.DataFrame(given) if columns else as_frame([given])
+        is_columnar = given and all(map(pd.api.types.is_list_like, given.values()))
+        return pd.DataFrame(given) if is_columnar else as_frame([given])
     if isinstance(given, list | tuple) and all(isinstance(row, Mapping) for row in given):
-        return pd.DataFrame(list(given), dtype=object)  # so that a gap turns no id into a float
+        return pd.DataFrame(list(given), dtype=object)  # else a missing value makes ids floats
     raise ValueError("expected a DataFrame, a list of dicts or a dict of columns")
 
 
@@ -45,27 +45,29 @@ Frame = Annotated[Any, PlainValidator(as_frame)]
 
 
 def checked(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    """Converts the arguments as their annotations say."""
-    signature, settings = inspect.signature(function), ConfigDict(arbitrary_types_allowed=True)
-    types: dict[str, TypeAdapter] = {  # in a tuple, since a model takes no settings from outside
-        name: TypeAdapter(cast(Any, tuple)[each.annotation], config=settings)
-        for name, each in signature.parameters.items()
+    """Decorate a function to convert arguments by their annotations, or raise `UserError`."""
+    signature = inspect.signature(function)
+    settings = ConfigDict(arbitrary_types_allowed=True)
+    # Each type is wrapped in a tuple, because pydantic refuses a `config` for a bare model type.
+    types: dict[str, TypeAdapter] = {
+        name: TypeAdapter(cast(Any, tuple)[parameter.annotation], config=settings)
+        for name, parameter in signature.parameters.items()
     }
 
     @wraps(function)
-    def call(*arguments: Parameters.args, **named: Parameters.kwargs) -> Result:
+    def call(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Result:
         try:
-            given = signature.bind(*arguments, **named)
+            bound = signature.bind(*arguments, **keywords)
         except TypeError as error:
             raise UserError(f"{function.__name__}: {error}") from None
-        for name, value in given.arguments.items():
+        for name, value in bound.arguments.items():
             try:
-                [given.arguments[name]] = types[name].validate_python((value,))
+                [bound.arguments[name]] = types[name].validate_python((value,))
             except ValidationError as error:
-                wanted = error.errors()[0]["msg"].removeprefix("Value error, ")
+                reason = error.errors()[0]["msg"].removeprefix("Value error, ")
                 raise UserError(
-                    f"{function.__name__}: {name} cannot be {value!r:.60}: {wanted}"
+                    f"{function.__name__}: {name} cannot be {value!r:.60}: {reason}"
                 ) from None
-        return function(*given.args, **given.kwargs)
+        return function(*bound.args, **bound.kwargs)
 
     return call

@@ -1,11 +1,13 @@
-"""The one kind of error that is shown without a traceback."""
+"""Errors that the user can fix, which are shown without a traceback."""
 
 import difflib
 from collections.abc import Iterable
 
+MAX_LISTED_CHOICES = 30  # keeps the message readable when a file has hundreds of columns
+
 
 class UserError(Exception):
-    """Something that the user can put right; the message says what and how."""
+    """A problem that the user can fix. The message gives the cause and the fix."""
 
 
 class Interrupted(UserError):
@@ -13,21 +15,23 @@ class Interrupted(UserError):
 
 
 class Withheld(UserError):
-    """A check has kept a model from being published."""
+    """A model was not published because it failed a validation check."""
 
 
 class AlreadyLearned(UserError):
-    """A model was to be evaluated on rows that it has learned."""
+    """The evaluation data contains rows that the model was trained on."""
 
 
 class Diverged(UserError):
-    """Training's loss became huge or not a number."""
+    """The training loss exploded or became NaN."""
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest of `choices`, or lists them."""
+    """Return a sentence that suggests the closest of `choices`, or else lists them."""
     by_lower = {choice.lower(): choice for choice in choices}
     if nearest := difflib.get_close_matches(str(word).lower(), by_lower, n=1):
         return f"Did you mean {by_lower[nearest[0]]!r}?"
     listed = list(by_lower.values())
-    return f"Choose from: {', '.join(listed[:30])}{', ...' if len(listed) > 30 else ''}."
+    if len(listed) > MAX_LISTED_CHOICES:
+        listed = [*listed[:MAX_LISTED_CHOICES], "..."]
+    return f"Choose from: {', '.join(listed)}."

@@ -16,7 +16,7 @@ Files = Annotated[
 
 
 def _as_texts(given: Any) -> Any:
-    """YAML reads an unquoted 2 or true as no text."""
+    """Convert to a list of strings, since YAML parses an unquoted 2 or true as a number or bool."""
     values = given if isinstance(given, list) else [given]
     return [str(value).lower() if isinstance(value, int | float) else value for value in values]
 
@@ -27,7 +27,7 @@ Format = Literal["csv", "parquet", "jsonl", "libsvm", "libffm"]
 
 
 def as_field_kind(given: Any) -> Any:
-    """The `FieldKind` that a field's `type` names, with its other keys."""
+    """Build the `FieldKind` that a field's `type` names, from the field's other keys."""
     if isinstance(given, Section):
         return given
     if not (isinstance(given, dict) and isinstance(given.get("type"), str)):
@@ -36,6 +36,8 @@ def as_field_kind(given: Any) -> Any:
 
 
 class SplitConfig(Section):
+    """`data.split`: how rows are divided into training, validation and test sets."""
+
     by: Literal["row", "group", "time", "column"] | None = None
     column: str | None = None
     validation: Rate = 0.1
@@ -48,12 +50,14 @@ class SplitConfig(Section):
         require(self.validation + self.test < 1, "validation and test leave no training rows")
         require(
             self.by is None or (self.by == "column") == (self.column is not None),
-            "`by: column` and `column` go together",
+            "`by: column` needs `column`, and no other `by` takes it",
         )
         return self
 
 
 class TableConfig(Section):
+    """An entry of `data.tables`: a side table and its join key."""
+
     path: Files
     key: str
     in_request: bool = False
@@ -64,6 +68,8 @@ class TableConfig(Section):
 
 
 class DataConfig(Section):
+    """`data`: the input files, how to parse them, and the columns with special roles."""
+
     train: Files
     validation: Files | None = None
     test: Files | None = None
@@ -93,23 +99,26 @@ class DataConfig(Section):
 
     @property
     def joined_keys(self) -> dict[str, str]:
-        """The key column of each table that an export holds."""
+        """The join key of each side table that is stored in the export."""
         return {name: table.key for name, table in self.tables.items() if not table.in_request}
 
     @property
     def catalogue_table(self) -> str | None:
-        """The table that lists the items."""
-        keyed = (
-            n for n, t in self.tables.items() if t.key.casefold() == (self.item or "").casefold()
-        )
-        return next((name for name in keyed if self.tables[name].catalogue), None)
+        """The name of the side table that lists the items, if there is one."""
+        item = (self.item or "").casefold()
+        for name, table in self.tables.items():
+            if table.catalogue and table.key.casefold() == item:
+                return name
+        return None
 
     def for_table(self, name: str) -> Self:
+        """Return these settings adapted to reading the side table `name`."""
         own = self.tables[name].model_dump(include={"format", "columns", "separator"})
         return self.model_copy(update=own | {"label": None})
 
     @property
     def split_by(self) -> str:
+        """The split method: the configured one, or else the default for this data."""
         if self.split.by or self.split.column:
             return self.split.by or "column"
         if self.time:
@@ -129,6 +138,7 @@ class DataConfig(Section):
             "implicit data needs data.group (the user's column) and data.item (the item's)",
         )
         require(
-            not self.implicit or self.keep_negatives == 1, "implicit data has no negatives to keep"
+            not self.implicit or self.keep_negatives == 1,
+            "implicit data has no negatives to downsample. Remove data.keep_negatives",
         )
         return self

@@ -1,4 +1,4 @@
-"""What a request to an export holds: fields, the columns of times, and the keys of tables."""
+"""The inputs of an exported model: fields, time columns, and the join keys of side tables."""
 
 import keyword
 import re
@@ -13,17 +13,21 @@ FIELD_NAME = re.compile(rf"(?!(self|{'|'.join(keyword.kwlist)})$)[A-Za-z][A-Za-z
 
 
 def field_name_for(column: str) -> str:
-    """A name that a SavedModel accepts for an input."""
+    """Turn a column name into a valid SavedModel input name."""
     name = re.sub(r"[^A-Za-z0-9_]+", "_", column).strip("_")
     return name if FIELD_NAME.fullmatch(name) else f"f_{name}".rstrip("_")
 
 
 class Inputs:
-    """`kinds` says how each input is read, and `of` which input each field comes from.
+    """Maps a model's fields to the request inputs that they are computed from.
 
     Args:
         fields: each field's `FieldKind`.
-        keys: the key column of each table that is joined.
+        keys: the join key of each side table that the model joins.
+
+    Attributes:
+        kinds: for each input, the `FieldKind` that reads it.
+        of: for each field, the name of its input.
     """
 
     def __init__(self, fields: Mapping[str, Any], keys: Mapping[str, str]) -> None:
@@ -34,33 +38,35 @@ class Inputs:
                 self._add(name, kind.input_name(name), kind)
         for name, kind in fields.items():
             if key := keys.get(kind.table):
-                self._add(name, self.holding(key), _text(key, kind.side))
+                self._add(name, self.holding(key), _text_field(key, kind.side))
 
     def _add(self, field: str, name: str, kind: Any) -> None:
         known = self.kinds.setdefault(
             name, kind.model_copy(update={"column": kind.column or field})
         )
         require(
-            _reading(name, known) == _reading(field, kind),
+            _read_key(name, known) == _read_key(field, kind),
             f"fields: {field!r} needs an input named {name!r}, which another field reads in "
             "another way. Rename that field, or give the fields of one column the same format",
         )
         self.of[field] = name
 
     def holding(self, column: str) -> str:
-        """The input that has that column as text, or else a name for one."""
-        wanted = _reading(column, _text(column))
-        names = (name for name, kind in self.kinds.items() if _reading(name, kind) == wanted)
+        """Return the input that carries `column` as text, or a new input name if none does."""
+        wanted = _read_key(column, _text_field(column))
+        names = (name for name, kind in self.kinds.items() if _read_key(name, kind) == wanted)
         return next(names, field_name_for(column))
 
     def side(self, side: str) -> dict[str, Any]:
+        """Return the inputs on the `context` or the `item` side."""
         return {name: kind for name, kind in self.kinds.items() if kind.side == side}
 
 
-def _text(column: str, side: str = "context") -> Any:
+def _text_field(column: str, side: str = "context") -> Any:
     return registry.field_kind("categorical")(type="categorical", column=column, side=side)
 
 
-def _reading(name: str, kind: Any) -> tuple[Any, ...]:
+def _read_key(name: str, kind: Any) -> tuple[Any, ...]:
+    """Return a key that is equal for fields that read the same column in the same way."""
     column = kind.column_to_read(name)
     return column.source.casefold(), column.kind, column.form

@@ -1,4 +1,4 @@
-"""From YAML files and `--set` to a `Config`."""
+"""Load a `Config` from YAML files or a dict, and apply `--set` overrides."""
 
 import os
 import re
@@ -14,9 +14,11 @@ from pipeline.config.inputs import field_name_for
 from pipeline.config.root import Config, Source
 from pipeline.errors import UserError, suggest
 
+MAX_REPORTED_ERRORS = 10  # keeps the message to one screen
+
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.2's scalars, so that `1e-3` is a number and `no` is text; no key twice."""
+    """Rejects duplicate keys, and parses scalars as YAML 1.2: `1e-3` is a number, `no` is text."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {}
 
@@ -42,14 +44,16 @@ for _tag, _pattern in {
     "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
     "merge": r"<<",
 }.items():
-    for _side in (_Loader, _Dumper):
-        _side.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None)
+    for _yaml_class in (_Loader, _Dumper):
+        _yaml_class.add_implicit_resolver(
+            f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None
+        )
 
 
 def settings_of(given: object) -> tuple[dict[str, Any], Source]:
-    """Of a YAML file or a dict, merged with the configs that it extends."""
+    """Read the raw settings of a YAML file or a dict, merged over the configs that it extends."""
     if isinstance(given, Mapping):
-        return _extended(_plain(given), Path(), ()), Source()
+        return _apply_extends(_plain(given), Path(), ()), Source()
     if not isinstance(given, str | Path):
         raise UserError(
             f"a config is a YAML file, a dict or an export's folder, and not {given!r:.60}"
@@ -62,7 +66,16 @@ def load_config(
     overrides: Sequence[str] = (),
     read: Callable[[object], tuple[dict[str, Any], Source]] = settings_of,
 ) -> Config:
-    """Read a config, apply each override of the form `dotted.key=value`, and check it."""
+    """Read a config, apply overrides, and validate the result.
+
+    Args:
+        path: a YAML file, or a dict of settings.
+        overrides: strings of the form `dotted.key=value`, where the value is YAML.
+        read: the function that turns `path` into raw settings and their source.
+
+    Returns:
+        The validated config. Its name defaults to the file's name.
+    """
     settings, source = read(path)
     if not isinstance(overrides, list | tuple) or not all(isinstance(o, str) for o in overrides):
         raise UserError(f"overrides are a list, as in ['model.dim=32'], and not {overrides!r:.60}")
@@ -82,7 +95,7 @@ def load_config(
 
 
 def _plain(value: Any) -> Any:
-    """A copy, with paths, tuples and NumPy's numbers as YAML would have them."""
+    """Deep-copy a value, converting paths, tuples and NumPy values to plain YAML types."""
     if isinstance(value, Mapping):
         return {key: _plain(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
@@ -97,7 +110,7 @@ def from_yaml(text: str) -> dict[str, Any]:
 
 
 def changed(config: Config, changes: Mapping[str, Any]) -> Config:
-    """`config` with the value of each dotted key replaced, checked again."""
+    """Return a validated copy of `config` with the value of each dotted key replaced."""
     settings = config.model_dump()
     for key, value in changes.items():
         _assign(settings, key, _plain(value))
@@ -114,15 +127,17 @@ def to_yaml(config: Config, everything: bool = True) -> str:
 
 
 def validate(settings: dict[str, Any], source: str) -> Config:
+    """Build a `Config`, reporting validation errors as a `UserError` that names `source`."""
     try:
         return Config.model_validate(settings)
     except ValidationError as error:
         problems = [_describe(problem) for problem in error.errors()]
         indent = " " if len(problems) == 1 else "\n  "
-        raise UserError(indent.join([f"{source}:", *problems[:10]])) from None
+        raise UserError(indent.join([f"{source}:", *problems[:MAX_REPORTED_ERRORS]])) from None
 
 
 def _describe(problem: Any) -> str:
+    """Format one pydantic error for the user."""
     key, given = ".".join(map(str, problem["loc"])), problem["input"]
     if problem["type"] == "value_error":
         message = str(problem["ctx"]["error"])
@@ -141,6 +156,7 @@ def _describe(problem: Any) -> str:
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    """Read a YAML config. `children` lists the files that extend it, to detect cycles."""
     if path.resolve() in children:
         raise UserError(f"{path} extends itself")
     try:
@@ -150,15 +166,18 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         raise UserError(f"cannot read the config {path}: {reason}") from None
     if not isinstance(settings, dict):
         raise UserError(f"{path}: expected keys such as workdir, data and fields")
-    return _extended(settings, path.parent, (*children, path.resolve()))
+    return _apply_extends(settings, path.parent, (*children, path.resolve()))
 
 
-def _extended(settings: dict[str, Any], folder: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+def _apply_extends(
+    settings: dict[str, Any], folder: Path, children: tuple[Path, ...]
+) -> dict[str, Any]:
+    """Merge `settings` over the configs that its `extends` key names."""
     parents = settings.pop("extends", None) or []
     merged: dict[str, Any] = {}
     for parent in parents if isinstance(parents, list) else [parents]:
         merged = _merge(merged, _read(folder / str(parent), children))
-    merged.pop("name", None)  # inherited, it would send two configs to one run folder
+    merged.pop("name", None)  # an inherited name would make two configs share a run folder
     return _merge(merged, settings)
 
 
@@ -185,5 +204,6 @@ def _assign(settings: dict[str, Any], dotted: str, value: Any) -> None:
         inner = settings.get(section) or {}
         if not isinstance(inner, dict):
             raise UserError(f"cannot set {dotted}: {section} has no keys")
-        settings[section] = settings = dict(inner)  # a copy, since YAML aliases share objects
+        settings[section] = dict(inner)  # a copy, since YAML aliases share objects
+        settings = settings[section]
     settings[last] = value

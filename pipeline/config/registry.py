@@ -1,6 +1,7 @@
-"""What a config can name. Anything else is given as `module:Class`, and needs no line here.
+"""The built-in components that a config can name. Custom ones are named as `module:Class`.
 
-Only an interaction's module imports TensorFlow, so what the config must know of one is here.
+Interaction layers import TensorFlow, so their options and defaults are declared here, where
+validation can read them without that import.
 """
 
 import pkgutil
@@ -17,7 +18,7 @@ Rate = Annotated[float, Field(ge=0, lt=1)]
 
 @dataclass(frozen=True)
 class InteractionSpec:
-    """Where an interaction's layer is, the options it takes, and settings that suit it."""
+    """An interaction's layer class, the options that it takes, and its default hyperparameters."""
 
     layer: str | None
     options: dict[str, Any] = field(default_factory=dict)
@@ -25,9 +26,13 @@ class InteractionSpec:
     dim: int = 16
     init_scale: float = 0.01
     dense_learning_rate: float = 0.001
-    rate: float = 1.5  # of AdaGrad under learned penalties, times the root of a row's width
-    pair_prior: float = 0.2  # see `LearnedL2`; lower where a model can silence pairs by itself
-    dense_l2: float = 0  # once an epoch, so that many weights of its own cannot undo the priors
+    # AdaGrad's learning rate under learned regularization, times sqrt(embedding row width).
+    rate: float = 1.5
+    # Scales the factors' initial L2 strength (see `LearnedL2`). It is lower for models that can
+    # suppress field pairs by themselves.
+    pair_prior: float = 0.2
+    # L2 strength per epoch on the layer's own weights, so that they cannot undo the embeddings' L2.
+    dense_l2: float = 0
 
 
 INTERACTIONS = {
@@ -53,7 +58,7 @@ INTERACTIONS = {
 
 
 def entry(interaction: str) -> InteractionSpec:
-    """The entry of a registered name, or of a user's own layer, given as `module:Class`."""
+    """Return the spec of a built-in interaction, or a default spec for a `module:Class` layer."""
     return INTERACTIONS.get(interaction) or InteractionSpec(interaction)
 
 
@@ -97,7 +102,7 @@ def objective(name: str) -> Any:
 
 
 def optimizer(name: str) -> Any:
-    """What `train.optimizer` names: a `RowOptimizer`, or the `Trainer` of a solver."""
+    """Return the class that `train.optimizer` names: a `RowOptimizer` or a solver's `Trainer`."""
     if name in SOLVERS:
         return trainer(name)
     known = OPTIMIZERS | dict.fromkeys(SOLVERS, "")
@@ -112,6 +117,7 @@ _resolve = cache(pkgutil.resolve_name)
 
 
 def _find(name: str, known: dict[str, str], base: str) -> Any:
+    """Import a built-in or `module:Class` component, and check that it subclasses `base`."""
     if name not in known and ":" not in name:
         raise ValueError(f"{name!r} is not a choice. {suggest(name, known)}")
     try:
@@ -119,5 +125,5 @@ def _find(name: str, known: dict[str, str], base: str) -> Any:
     except (ImportError, AttributeError) as error:
         raise ValueError(f"cannot use {name}: {error}") from None
     if not (isinstance(chosen, type) and issubclass(chosen, _resolve(base))):
-        raise ValueError(f"{name} is no subclass of {base}")
+        raise ValueError(f"{name} is not a subclass of {base}")
     return chosen

@@ -1,4 +1,4 @@
-"""The whole config, and the rules that span its sections."""
+"""The top-level `Config`, and the validation rules that span several sections."""
 
 import dataclasses
 import re
@@ -25,6 +25,7 @@ RESERVED_NAMES = ("records", "records.d")
 
 
 def _without_nulls(given: object) -> object:
+    """Drop fields set to null, which is how a config removes a field that it inherits."""
     if isinstance(given, dict):
         return {name: field for name, field in given.items() if field is not None}
     return given
@@ -32,14 +33,16 @@ def _without_nulls(given: object) -> object:
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """The file that a config was read from. It plays no part in comparing configs."""
+    """Where a config was read from. This is ignored when configs are compared."""
 
     path: str | None = dataclasses.field(default=None, compare=False)
     gives_name: bool = dataclasses.field(default=True, compare=False)
-    export: str | None = dataclasses.field(default=None, compare=False)  # if it is such a folder
+    export: str | None = dataclasses.field(default=None, compare=False)  # if read from an export
 
 
 class Config(Section):
+    """A validated, immutable config. docs/config.md describes every key."""
+
     name: str
     workdir: Location
     data: DataConfig
@@ -57,7 +60,7 @@ class Config(Section):
 
     @property
     def objective(self) -> Any:
-        """The `Objective` class, in its form for this data."""
+        """The `Objective` class, or its implicit-feedback variant if the data needs one."""
         named = registry.objective(self.train.objective)
         return (self.data.implicit and named.on_implicit_data) or named
 
@@ -74,7 +77,7 @@ class Config(Section):
 
     @property
     def optimizer(self) -> Any:
-        """The `RowOptimizer` class, under a trainer that takes gradient steps."""
+        """The `RowOptimizer` class, for trainers that take gradient steps."""
         return registry.optimizer(self.train.optimizer)
 
     @property
@@ -83,7 +86,7 @@ class Config(Section):
 
     @property
     def description(self) -> str:
-        """The model in one line."""
+        """A one-line description of the model."""
         model = self.model
         tower = f" + tower {'-'.join(map(str, model.deep.layers))}" if model.deep else ""
         name = "linear" if model.interaction == "none" else model.interaction
@@ -92,7 +95,7 @@ class Config(Section):
 
     @property
     def group_is_field(self) -> bool:
-        """Then the groups are users, who come back, and not queries, which do not."""
+        """Whether `data.group` is also a field, meaning that groups are users, not queries."""
         columns = {
             (field.column or name).casefold()
             for name, field in self.fields.items()
@@ -102,7 +105,7 @@ class Config(Section):
 
     @property
     def has_users(self) -> bool:
-        """Whether a model remembers its users and their items, to recommend to them."""
+        """Whether the model stores its users and their items, to make recommendations."""
         return bool(self.data.item and (self.data.implicit or self.group_is_field))
 
     @property
@@ -134,13 +137,13 @@ class Config(Section):
             )
             require(
                 field.table or (field.column or name).lower() != (self.data.label or "").lower(),
-                f"fields: {name!r} is the label, so the model would be given the answer",
+                f"fields: {name!r} is the label, which would leak into the model. Remove the field",
             )
         return self
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:
-        """Also completes the fields: what comes from an item's input is on the item side."""
+        """Check side tables and sides, and mark fields derived from item inputs as item-side."""
         fields, tables = self.fields, self.data.tables
         for name, field in fields.items():
             require(
@@ -151,16 +154,16 @@ class Config(Section):
         for name in tables.keys() - {field.table for field in fields.values()}:
             raise ValueError(f"data.tables.{name}: no field has `table: {name}`")
         sources = Inputs(fields, {name: table.key for name, table in tables.items()}).of
-        Inputs(fields, self.data.joined_keys)
-        of_items = {sources[name] for name in sources if fields[name].side == "item"}
+        Inputs(fields, self.data.joined_keys)  # raises if the export's inputs conflict
+        item_inputs = {sources[name] for name in sources if fields[name].side == "item"}
         for name, field in fields.items():
-            if of_items & {sources.get(each) for each in (name, *field.parts)}:
+            if item_inputs & {sources.get(each) for each in (name, *field.parts)}:
                 fields[name] = field.model_copy(update={"side": "item"})
         for name, field in fields.items():
             sides = {field.side, *(fields[part].side for part in field.parts)}
             require(
                 len(sides) == 1 or not self.data.item,
-                f"fields.{name} crosses context and item, so the score is no dot product. That "
+                f"fields.{name} crosses context and item, so the score is not a dot product. That "
                 "rules out data.item, and with it `retrieve` and implicit data. Remove one",
             )
         return self
@@ -220,7 +223,7 @@ class Config(Section):
     @model_validator(mode="wrap")
     @classmethod
     def _choose_objective(cls, given: Any, check: Callable[[Any], Self]) -> Self:
-        """For implicit data, the first of these that the rest of the config allows."""
+        """Default implicit data to the first of als, softmax and lambda that suits the config."""
         sections = (
             [given.get(key, {}) for key in ("data", "train")] if isinstance(given, dict) else []
         )

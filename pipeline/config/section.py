@@ -1,4 +1,4 @@
-"""What every section of the config shares."""
+"""The base class and the validation helpers that all config sections share."""
 
 import os
 import re
@@ -10,6 +10,8 @@ from pipeline.errors import suggest
 
 
 class Section(BaseModel):
+    """An immutable, strictly typed config section that rejects unknown keys."""
+
     model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -22,11 +24,14 @@ class Section(BaseModel):
 
 
 def require(condition: object, message: str) -> None:
+    """Raise `ValueError(message)`, which pydantic reports, unless `condition` is true."""
     if not condition:
         raise ValueError(message)
 
 
 def _expand(path: str) -> str:
+    """Expand `~`, `${NAME}` and `${NAME:-default}` in a path."""
+
     def value(match: re.Match[str]) -> str:
         text = os.environ.get(match[1]) or match[2]
         require(text is not None, f"the environment variable {match[1]} is not set")

@@ -9,19 +9,19 @@ Settings = dict[str, Any]
 
 
 def asked_for(config: Config) -> Settings:
-    """Only keys that differ from their defaults, which a later release may change."""
+    """Return only the settings that differ from the defaults, which a later release may change."""
     return config.model_dump(exclude_defaults=True)
 
 
 def model_settings(settings: Settings) -> tuple[Settings, Settings]:
-    """The model and how it is fitted, whatever it starts from."""
+    """Return the `model` and `train` settings, without the warm start keys."""
     train = settings.get("train", {})
     fitting = {key: train[key] for key in train if key not in ("continue_from", "init_from")}
     return settings.get("model", {}), fitting
 
 
 def data_settings(settings: Settings) -> tuple[Settings, Settings]:
-    """How rows are read, split and encoded, wherever their files are."""
+    """Return the `data` and `fields` settings that affect encoding, without file locations."""
     ignored = ("train", "validation", "test", "key", "frozen_schema")
     data = {key: value for key, value in settings["data"].items() if key not in ignored}
     if tables := data.get("tables"):
@@ -36,11 +36,11 @@ def file_patterns(settings: Settings) -> dict[str, list[str]]:
 def encoding_id(
     config: Config, schema: Settings | None = None, learn_all: bool = False, grow: bool = False
 ) -> str:
-    """A digest of all that decides a set of records, but for the files' content."""
+    """Hash everything that determines a set of records, except the input files' content."""
     return files.digest(data_settings(asked_for(config)), schema, learn_all, grow)
 
 
 def recipe(config: Config, records_id: str) -> str:
-    """A digest of these settings on these records. With its parent's id, it names a training."""
+    """Hash the model settings and the records. With the parent's id, this identifies a training."""
     settings = files.digest(*model_settings(asked_for(config)))
     return files.digest(records_id, settings, bool(config.train.init_from), config.data.item)

@@ -27,12 +27,16 @@ Check = Literal["rows", "label", "fields", "scores", "model"]
 
 
 class DeepConfig(Section):
+    """`model.deep`: the MLP tower that is added to the interaction."""
+
     layers: Annotated[list[Annotated[int, Field(ge=1, le=8192)]], Field(min_length=1)] = [256, 128]
     dropout: Rate = 0.0
     batch_norm: bool = False
 
 
 class ModelConfig(Section):
+    """`model`: the architecture. Unset values default by interaction and data."""
+
     PLAIN_FM: ClassVar = "plain FM: `interaction: fm`, `linear: weight` and no deep tower"
     SPLITTING: ClassVar = (
         "a model that splits into a context and an item vector: "
@@ -82,6 +86,8 @@ class ModelConfig(Section):
 
 
 class SamplerConfig(Section):
+    """`train.sampler`: negative sampling for implicit feedback."""
+
     kind: Literal["uniform", "static", "dynamic", "rank_aware"] | None = None
     rho: PositiveFloat = 0.3
     candidates: Annotated[int, Field(ge=1, le=1000)] = 10
@@ -89,6 +95,8 @@ class SamplerConfig(Section):
 
 
 class FtrlRule(Section):
+    """FTRL-Proximal hyperparameters for one group of parameters."""
+
     alpha: PositiveFloat = 0.05
     beta: PositiveFloat | None = None
     l1: NonNegativeFloat = 1.0
@@ -106,21 +114,29 @@ class FtrlConfig(Section):
 
 
 class DiscreteConfig(Section):
+    """`train.discrete`: settings of the discrete FM solver."""
+
     balance: PositiveFloat = 1.0
     relaxed_rounds: PositiveInt = 10
 
 
 class AlsConfig(Section):
+    """`train.als`: settings of alternating least squares on implicit feedback."""
+
     confidence: PositiveFloat = 6.0
     penalty: PositiveFloat | None = None
 
 
 class RobustConfig(Section):
+    """`train.robust`: the perturbation radii of robust FM training."""
+
     linear_radius: NonNegativeFloat = 0.01
     pair_radius: NonNegativeFloat = 0.05
 
 
 class TrainConfig(Section):
+    """`train`: the objective, optimizer, regularization and early stopping."""
+
     objective: str = "logistic"
     optimizer: str = "adagrad"
     epochs: PositiveInt | None = None
@@ -156,7 +172,10 @@ class TrainConfig(Section):
 
     @model_serializer(mode="wrap")
     def _without_unused_optimizer(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        return {k: v for k, v in dump(self).items() if (k, self.objective) != ("optimizer", "als")}
+        settings = dump(self)
+        if self.objective == "als":
+            settings.pop("optimizer", None)
+        return settings
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -171,17 +190,23 @@ class TrainConfig(Section):
 
 
 class UpdateConfig(Section):
+    """`update`: the data validation checks of incremental training."""
+
     checks: list[Check] = list(get_args(Check))
     reference: Files | None = None
     tolerance: NonNegativeFloat = 0.05
 
 
 class GateConfig(Section):
+    """`export.gate`: the metric check that a model must pass to be published."""
+
     metric: str | None = None
     tolerance: NonNegativeFloat = 0.0
 
 
 class ExportConfig(Section):
+    """`export`: quantization, recommendation defaults and deployment."""
+
     precision: Literal["float32", "float16", "int8"] = "float32"
     top_k: Annotated[int, Field(ge=1, le=10_000)] = 10
     exclude_seen: bool | None = None

@@ -1,4 +1,4 @@
-"""From raw files to Arrow tables, with every unreadable row accounted for."""
+"""Read raw data files into Arrow tables, and record every row that cannot be read."""
 
 from pipeline.reading.block import Block, Column
 from pipeline.reading.formats import format_of

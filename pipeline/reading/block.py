@@ -1,4 +1,4 @@
-"""What is asked of a reader, and what it gives back."""
+"""The input and output of a reader: the `Column`s to read, and `Block`s of rows."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,8 +10,10 @@ import pyarrow as pa
 from pipeline.errors import UserError, suggest
 
 Kind = Literal["text", "list", "number", "vector", "label", "binary", "weight", "time"]
-OWN_WEIGHT = ".weight"  # the source of weights from a side file or `label:weight`; otherwise 1
-WRAPPERS = ("list", "bag", "array", "element", "item", "array_element")  # lakes' names for a list
+# A virtual column: the weight from a side file or from `label:weight`, and otherwise 1.
+OWN_WEIGHT = ".weight"
+# Names of the extra nesting levels that data lake writers put around a list.
+WRAPPERS = ("list", "bag", "array", "element", "item", "array_element")
 
 
 @dataclass(frozen=True)
@@ -28,16 +30,16 @@ class Column:
 
 @dataclass
 class Block:
-    """Consecutive rows of one file. Each is either in `table` or in `rejects`."""
+    """Consecutive rows of one file. Every row is in `table`, in `rejects`, or in both."""
 
     table: pa.Table
-    lines: np.ndarray  # where each row of the table starts; in Parquet, its row number
+    lines: np.ndarray  # the first line of each row of `table`; in Parquet, the row number
     rejects: dict[int, str] = field(default_factory=dict)  # line -> reason
-    spans: dict[int, int] = field(default_factory=dict)  # the lines of a row that has several
-    lost_labels: list[str] = field(default_factory=list)  # of rejects that are not in the table
+    spans: dict[int, int] = field(default_factory=dict)  # line -> length of a multi-line row
+    lost_labels: list[str] = field(default_factory=list)  # labels of rejects not in `table`
 
     def reject(self, bad: np.ndarray, reason: Callable[[int], str]) -> None:
-        """Note the rows marked `bad`. They stay in the table, and only their first fault counts."""
+        """Record the `bad` rows as rejects. They stay in `table`, and keep their first reason."""
         for row in np.flatnonzero(bad):
             self.rejects.setdefault(int(self.lines[row]), reason(int(row)))
 
@@ -45,39 +47,41 @@ class Block:
         return len(np.union1d(self.lines, list(self.rejects))) if self.rejects else len(self.lines)
 
     def only(self, kept: np.ndarray) -> "Block":
-        return (
-            self
-            if kept.all()
-            else replace(self, table=self.table.filter(kept), lines=self.lines[kept])
-        )
+        """Filter the rows of `table` by a mask, leaving `rejects` unchanged."""
+        if kept.all():
+            return self
+        return replace(self, table=self.table.filter(kept), lines=self.lines[kept])
 
     def after(self, line: int) -> "Block":
+        """Return the rows and rejects that start after `line`."""
         rejects = {number: reason for number, reason in self.rejects.items() if number > line}
         lost = self.lost_labels if len(rejects) == len(self.rejects) else []
         return replace(self, rejects=rejects, lost_labels=lost).only(self.lines > line)
 
     @property
     def good(self) -> np.ndarray:
+        """A mask of the rows of `table` that are not rejected."""
         return ~np.isin(self.lines, list(self.rejects))
 
 
 def fold(name: str) -> str:
+    """Normalize the letter case and whitespace of a column name."""
     return " ".join(name.split()).casefold()
 
 
 def same_name(name: str, names: Sequence[str]) -> list[int]:
-    """Where `name` is among `names`: exactly, or else whatever the letter case and spacing."""
+    """Return the indices of `name` in `names`, ignoring case and spacing if none is exact."""
     exact = [index for index, other in enumerate(names) if other == name]
     return exact or [index for index, other in enumerate(names) if fold(other) == fold(name)]
 
 
 def inner_name(outer: str, inner: str, siblings: int) -> str:
-    """The path of a nested value, without the levels that only wrap a list."""
+    """Return the dotted path of a nested value, skipping levels that only wrap a list."""
     return outer if siblings == 1 and inner in WRAPPERS else f"{outer}.{inner}"
 
 
 def locate(columns: Sequence[Column], names: Sequence[str], path: str) -> dict[str, int]:
-    """The position of each column's source among a file's `names`."""
+    """Map each column's source to its index in a file's `names`, or raise if it is missing."""
     indices = {}
     for column in columns:
         matches = same_name(column.source, names)

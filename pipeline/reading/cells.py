@@ -1,4 +1,4 @@
-"""From the cells of any format to what each column must hold."""
+"""Convert the raw cells of any file format to each column's type, and reject invalid ones."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,20 +17,23 @@ from pipeline.reading.vectors import as_vectors
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
-Reject = Callable[[np.ndarray, str], None]  # which cells, and their fault
+Reject = Callable[[np.ndarray, str], None]  # takes a mask of bad cells and the reason
 
 
 def typed(block: Block, columns: Sequence[Column], data: DataConfig) -> Block:
-    """`block` with coded strings or float64 under each column's name, and its faults noted."""
+    """Convert each column to dictionary-encoded values of its kind, and record bad rows."""
     result = replace(block, rejects=dict(block.rejects))
-    arrays, done = {}, dict[Column, pa.Array]()
+    arrays = {}
+    converted: dict[Column, pa.Array] = {}
     for column in columns:
         if column.source in block.table.column_names:
             cells = block.table[column.source]
+            # Columns that read a source alike share one conversion. `_time` has stricter rules.
+            key = replace(column, name="_time" if column.name == "_time" else "")
             try:
-                if (alike := replace(column, name="_time" * (column.name == "_time"))) not in done:
-                    done[alike] = _typed_column(cells, column, data, result)
-                arrays[column.name] = done[alike]
+                if key not in converted:
+                    converted[key] = _convert_column(cells, column, data, result)
+                arrays[column.name] = converted[key]
             except pa.ArrowException as error:
                 raise UserError(
                     f"cannot read the {cells.type} column {column.source!r} as {column.kind}: "
@@ -40,16 +43,16 @@ def typed(block: Block, columns: Sequence[Column], data: DataConfig) -> Block:
     return result
 
 
-def _typed_column(
+def _convert_column(
     cells: pa.ChunkedArray, column: Column, data: DataConfig, block: Block
 ) -> pa.Array:
     if column.kind == "list" and pa.types.is_nested(cells.type):
         cells = as_text(cells.combine_chunks(), column.separator)
     values, indices = distinct_of(cells)
 
-    def reject(bad: np.ndarray, fault: str) -> None:
+    def reject(bad: np.ndarray, problem: str) -> None:
         def reason(row: int) -> str:
-            return f"{column.source}: {values[indices[row]].as_py() or ''!r:.60} {fault}"
+            return f"{column.source}: {values[indices[row]].as_py() or ''!r:.60} {problem}"
 
         if bad.any():
             block.reject(bad[indices], reason)
@@ -71,18 +74,19 @@ def _convert(cells: pa.Array, column: Column, data: DataConfig, reject: Reject) 
         reject(bad, f"is not a list of {column.form} numbers")
         return vectors
     if column.kind == "time":
-        bad = ~np.isfinite(times := as_times(cells, str(column.form) if column.form else None))
+        times = as_times(cells, str(column.form) if column.form else None)
+        bad = ~np.isfinite(times)
         key = "data.time_format" if column.name == "_time" else "the field's format"
-        if bad.any() and column.name != "_time":  # a field may be missing
-            bad &= ~_among(cells, [*NO_NUMBER.to_pylist(), "nat"])
-        reject(bad, f"is not an unambiguous time ({key} can give its form)")
+        if bad.any() and column.name != "_time":  # a time field may be missing, unlike data.time
+            bad &= ~_is_one_of(cells, [*NO_NUMBER.to_pylist(), "nat"])
+        reject(bad, f"is not an unambiguous time (set {key})")
         return pa.array(times)
     if column.kind in ("label", "binary"):
         return pa.array(_checked_labels(cells, column, data, reject))
     numbers, unreadable = as_numbers(cells, data.decimal)
     if column.kind == "number":
         if unreadable.any():
-            unreadable &= ~_among(cells, data.missing)
+            unreadable &= ~_is_one_of(cells, data.missing)
             commas = np.asarray(pc.match_substring_regex(as_text(cells), r"^\s*[-+]?\d+,\d+\s*$"))
             reject(unreadable & commas, "is not a number (for a decimal comma, set data.decimal)")
         reject(unreadable, "is not a number")
@@ -97,7 +101,7 @@ def _checked_labels(
     labels = as_labels(cells, data)
     if data.positive or data.negative:
         reject(np.isnan(labels), "is neither data.positive nor data.negative")
-    reject(~(np.abs(labels) <= FLOAT32_MAX), "is not a label (data.positive can name a class)")
+    reject(~(np.abs(labels) <= FLOAT32_MAX), "is not a label (for class names, set data.positive)")
     low, high = data.label_range or (-np.inf, np.inf)
     reject((labels < low) | (labels > high), "is outside data.label_range")
     if column.kind == "binary":
@@ -107,20 +111,22 @@ def _checked_labels(
 
 
 def as_labels(cells: pa.Array, data: DataConfig) -> np.ndarray:
-    """Numbers, or 1 and 0 for the classes that the config names. NaN for all else."""
+    """Parse labels as numbers, or as 1 and 0 if the config names classes. Invalid ones are NaN."""
     if not (data.positive or data.negative):
         return as_numbers(cells, data.decimal)[0]
-    positive = _among(cells, data.positive) if data.positive else as_numbers(cells)[0] > 0
-    negative = _among(cells, data.negative) if data.negative else ~positive & ~_among(cells, [""])
+    positive = _is_one_of(cells, data.positive) if data.positive else as_numbers(cells)[0] > 0
+    negative = (
+        _is_one_of(cells, data.negative) if data.negative else ~positive & ~_is_one_of(cells, [""])
+    )
     return np.select([negative, positive], [0, 1], np.nan)
 
 
 def plain_spelling(cells: pa.Array) -> pa.Array:
-    """Without what tools change unasked: letter case, outer spaces, and `.0` after a number."""
+    """Normalize what data tools often alter: letter case, outer spaces and a trailing `.0`."""
     text = pc.utf8_lower(pc.utf8_trim_whitespace(as_text(cells)))
     return pc.replace_substring_regex(text, r"^\+?(-?\d+)(\.0+)?$", r"\1")
 
 
-def _among(cells: pa.Array, spellings: Sequence[str] | None) -> np.ndarray:
+def _is_one_of(cells: pa.Array, spellings: Sequence[str] | None) -> np.ndarray:
     wanted = plain_spelling(pa.array(spellings or [], pa.string()))
     return np.asarray(pc.is_in(plain_spelling(cells), wanted))

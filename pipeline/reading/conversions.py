@@ -1,4 +1,4 @@
-"""Cells of any type as text, and as numbers."""
+"""Convert Arrow arrays of any type to text or to numbers."""
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +10,7 @@ NO_NUMBER = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "n
 
 
 def as_text(cells: pa.Array, separator: str | None = None) -> pa.Array:
-    """Cells as a CSV file would spell them; a list is joined by `separator`. Missing is ""."""
+    """Format cells as in a CSV file. Lists are joined by `separator`, and null becomes ""."""
     if separator and pa.types.is_nested(cells.type):
         is_list = hasattr(cells.type, "value_type")
         lists = cells.cast(pa.list_(cells.type.value_type)) if is_list else cells
@@ -19,28 +19,34 @@ def as_text(cells: pa.Array, separator: str | None = None) -> pa.Array:
         return pc.binary_join(
             pa.ListArray.from_arrays(offsets, as_text(lists.flatten())), separator
         )
-    if pa.types.is_decimal(cells.type):  # Arrow would spell 0 as 0E-9
+    if pa.types.is_decimal(cells.type):  # Arrow would format 0 as 0E-9
         text = cells.cast(pa.string()).fill_null("")
-        odd = pc.match_substring(text, "E")
-        spelt = pa.array([f"{number:f}" for number in cells.filter(odd).to_pylist()], pa.string())
-        return pc.replace_substring_regex(pc.replace_with_mask(text, odd, spelt), r"\.0+$", "")
+        scientific = pc.match_substring(text, "E")
+        fixed_point = pa.array(
+            [f"{number:f}" for number in cells.filter(scientific).to_pylist()], pa.string()
+        )
+        return pc.replace_substring_regex(
+            pc.replace_with_mask(text, scientific, fixed_point), r"\.0+$", ""
+        )
     if pa.types.is_floating(cells.type):
-        # Ids become floats when pandas meets a gap, and Arrow would spell big ones as 1e+10.
-        whole = pc.and_(pc.equal(cells, pc.floor(cells)), pc.less(pc.abs(cells), 2.0**63))
-        digits = pc.if_else(whole, cells, 0).cast(pa.int64(), safe=False).cast(pa.string())
-        cells = pc.if_else(whole, digits, pc.if_else(pc.is_nan(cells), "", cells.cast(pa.string())))
+        # pandas stores ids as floats if any is missing, and Arrow would write big ones as 1e+10.
+        is_integer = pc.and_(pc.equal(cells, pc.floor(cells)), pc.less(pc.abs(cells), 2.0**63))
+        digits = pc.if_else(is_integer, cells, 0).cast(pa.int64(), safe=False).cast(pa.string())
+        cells = pc.if_else(
+            is_integer, digits, pc.if_else(pc.is_nan(cells), "", cells.cast(pa.string()))
+        )
     return cells.cast(pa.string()).fill_null("")
 
 
 def as_numbers(cells: pa.Array, decimal: str = ".") -> tuple[np.ndarray, np.ndarray]:
-    """Cells as float64 with NaN for missing, and which ones are text that is no number."""
+    """Return cells as float64, with NaN for missing, and a mask of the unparsable ones."""
     unreadable = np.zeros(len(cells), bool)
     if pa.types.is_temporal(cells.type):
-        raise pa.ArrowInvalid("a date is no number. Make the field categorical")
+        raise pa.ArrowInvalid("a date is not a number. Make the field categorical")
     if pa.types.is_string(cells.type):
         cells = pc.if_else(pc.equal(cells, ""), None, cells)
     if decimal == "," and pa.types.is_string(cells.type):
-        # Beside decimal commas a point groups thousands, or is a slip: neither is guessed at.
+        # With decimal commas, a point is a thousands separator or a typo. Reject it, do not guess.
         cells = pc.replace_substring(pc.replace_substring(cells, ".", "?"), ",", ".")
     try:
         numbers = cells.cast(pa.float64(), safe=False)

@@ -1,6 +1,6 @@
-"""Columns as indices into their distinct values.
+"""Helpers for dictionary-encoded Arrow columns.
 
-A log repeats its values, so parsing, hashing and placing are done on the distinct ones alone.
+Logs repeat their values, so parsing, hashing and vocabulary lookup run only on distinct values.
 """
 
 from typing import TypeAlias
@@ -13,7 +13,10 @@ Cells: TypeAlias = pa.Array | pa.ChunkedArray
 
 
 def distinct_of(cells: Cells) -> tuple[pa.Array, np.ndarray]:
-    """Values, no more of them than cells, and each cell's index. A value may be spare or repeat."""
+    """Return a dictionary of values and each cell's index into it.
+
+    The dictionary is never longer than `cells`, but it may contain unused or duplicate values.
+    """
     if isinstance(cells, pa.ChunkedArray):
         cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
     if pa.types.is_nested(cells.type):  # these cannot be hashed, and rarely repeat
@@ -30,10 +33,12 @@ def distinct_of(cells: Cells) -> tuple[pa.Array, np.ndarray]:
 
 
 def coded(values: pa.Array | np.ndarray, indices: np.ndarray) -> pa.DictionaryArray:
+    """Build a dictionary-encoded array without checking the indices."""
     return pa.DictionaryArray.from_arrays(indices, values, safe=False)
 
 
 def plain(cells: Cells) -> Cells:
+    """Decode a dictionary-encoded array. Other arrays are returned unchanged."""
     if not pa.types.is_dictionary(cells.type):
         return cells
     values, indices = distinct_of(cells)

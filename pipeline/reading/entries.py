@@ -1,4 +1,4 @@
-"""From rows of keyed entries, as in libsvm and libffm, to columns."""
+"""Pivot rows of `key:value` entries, as in libsvm and libffm, into columns."""
 
 from typing import NamedTuple
 
@@ -11,14 +11,16 @@ from pipeline.reading.framing import Piece
 
 
 class Entries(NamedTuple):
-    texts: pa.Array  # of the distinct entries
-    indices: np.ndarray  # for each entry of the file, its text
-    rows: np.ndarray  # and its row
+    """The whitespace-separated entries of a piece of text, dictionary-encoded."""
+
+    texts: pa.Array  # the distinct entries
+    indices: np.ndarray  # each entry's index into `texts`
+    rows: np.ndarray  # each entry's row
     row_count: int
 
     @classmethod
     def of(cls, piece: Piece, readable: np.ndarray) -> "Entries":
-        """The words of those records, up to any `#`."""
+        """Split the `readable` records into entries, ignoring `#` comments."""
         text = piece.text_of(readable)
         if (piece.data[: piece.bounds[-1]] == ord("#")).any():
             text = pc.list_element(pc.split_pattern(text, "#", max_splits=1), 0)
@@ -29,17 +31,21 @@ class Entries(NamedTuple):
         return cls(texts, indices[kept], rows[kept], len(readable))
 
     def columns(self, keys: np.ndarray, values: pa.Array, absent: list[str]) -> list[pa.Array]:
-        """A column for each of `absent`, which is the cell of a row that has no such entry.
+        """Build one column per key. If a row repeats a key, its values are joined by spaces.
 
-        Each of `texts` has a value, and a key that is its column or one past the last. Of a key
-        that a row repeats, all values count.
+        Args:
+            keys: the column index for each of `texts`, or `len(absent)` to ignore it.
+            values: the value for each of `texts`.
+            absent: for each column, the value of rows that have no entry for it.
         """
         count, keys = len(absent), keys.astype(np.uint16)
         order = np.argsort(keys, kind="stable")
         bounds = np.searchsorted(keys[order], np.arange(count + 1))
+        # Each value's index in its column's dictionary, where 0 is the `absent` value.
         ranks = np.empty(len(keys), np.int32)
         ranks[order] = 1 + np.arange(len(keys)) - bounds[keys[order]]
-        cells, entry_keys = np.zeros((count + 1, self.row_count), np.int32), keys[self.indices]
+        entry_keys = keys[self.indices]
+        cells = np.zeros((count + 1, self.row_count), np.int32)
         cells[entry_keys, self.rows] = ranks[self.indices]
         repeated = np.bincount(entry_keys, minlength=count + 1) > (cells > 0).sum(axis=1)
         return [
@@ -50,7 +56,7 @@ class Entries(NamedTuple):
         ]
 
     def joined(self, values: pa.Array, chosen: np.ndarray, absent: str = "") -> pa.Array:
-        """For each row the values of its `chosen` entries, with spaces between."""
+        """Join the values of each row's `chosen` entries with spaces."""
         offsets = np.searchsorted(self.rows[chosen], np.arange(self.row_count + 1, dtype=np.int32))
         lists = pa.ListArray.from_arrays(
             offsets.astype(np.int32), values.take(self.indices[chosen])

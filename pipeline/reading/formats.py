@@ -1,4 +1,4 @@
-"""Telling a file's format."""
+"""Detect a file's format from its extension or its first bytes."""
 
 import codecs
 import re
@@ -12,6 +12,7 @@ from pipeline.errors import UserError
 from pipeline.reading.sparse_text import ENTRY
 from pipeline.runtime import files, listing
 
+SNIFF_LINES = 50  # enough to get past leading comments and rows with no features
 EXTENSIONS = {
     **dict.fromkeys(["csv", "tsv", "tab"], "csv"),
     **dict.fromkeys(["parquet", "pq"], "parquet"),
@@ -19,7 +20,7 @@ EXTENSIONS = {
     **dict.fromkeys(["libsvm", "svm"], "libsvm"),
     **dict.fromkeys(["libffm", "ffm"], "libffm"),
 }
-NOT_TEXT = {
+BINARY_SIGNATURES = {
     b"\x1f\x8b": "gzip",
     b"PK\3\4": "zip or Excel",
     b"PAR1": "Parquet",
@@ -33,14 +34,14 @@ def format_by_extension(path: str) -> str | None:
 
 
 def format_of(path: str, given: str | None) -> str:
-    """With no format given, and no extension or one such as .txt, the first bytes decide."""
+    """Return the `given` format, or else detect it from the extension or the first bytes."""
     if named := given or format_by_extension(path):
         return named
     if (start := start_of(path)).startswith(b"PAR1"):
         return "parquet"
     if re.match(rb'\s*(\[\s*)?\{\s*"', start):
         return "jsonl"
-    lines = start.splitlines()[:50]
+    lines = start.splitlines()[:SNIFF_LINES]
     for name, entry in ENTRY.items():
         pattern = re.compile(rf"[-+\d.eE:]+\s+(qid:\S+\s+)?{entry}(\s|$)".encode())
         if any(map(pattern.match, lines)):
@@ -49,12 +50,13 @@ def format_of(path: str, given: str | None) -> str:
 
 
 def start_of(path: str) -> bytes:
+    """Read the first decompressed bytes of a file, without a byte-order mark."""
     with reading(path), files.open_stream(path) as stream:
         return bytes(stream.read(limits.RECORD_BYTES)).removeprefix(codecs.BOM_UTF8)
 
 
 def check_is_text(start: bytes, path: str) -> None:
-    for magic, name in NOT_TEXT.items():
+    for magic, name in BINARY_SIGNATURES.items():
         if start.startswith(magic):
             raise UserError(f"{path} is not text: it is {name}. Rename it, or save it as CSV")
     if b"\0" in start[:4]:
@@ -63,6 +65,7 @@ def check_is_text(start: bytes, path: str) -> None:
 
 @contextmanager
 def reading(path: str) -> Iterator[None]:
+    """Report I/O and Arrow errors inside the block as a `UserError` that names `path`."""
     try:
         yield
     except (OSError, pa.ArrowInvalid) as error:

@@ -1,4 +1,4 @@
-"""DataFrames as Arrow tables."""
+"""Convert pandas DataFrames to Arrow tables, and save them as Parquet."""
 
 import pandas as pd
 import pyarrow as pa
@@ -16,7 +16,8 @@ def as_array(column: pd.Series) -> pa.Array:
 
 
 def as_table(frame: pd.DataFrame) -> pa.Table:
-    if len(set(names := list(map(str, frame.columns)))) < len(names):
+    names = list(map(str, frame.columns))
+    if len(set(names)) < len(names):
         raise UserError(f"there are several columns named {max(names, key=names.count)!r}")
     return pa.table([as_array(column) for _, column in frame.items()], names)
 

@@ -1,4 +1,4 @@
-"""Finding where the records of a text file end."""
+"""Find record boundaries in a text file, allowing for quoted cells that span lines."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,34 +12,35 @@ from pipeline.errors import UserError
 from pipeline.runtime import files
 from pipeline.runtime.libraries import numba_kernel
 
-PIECE_BYTES = 1 << 24
-STRIDE = 32
-NONE = 0xFF  # as a separator or a quote: UTF-8 never has this byte
+PIECE_BYTES = 1 << 24  # bounds a task's memory, yet is large enough to amortize its overhead
+STRIDE = 32  # bytes that the fast path checks at once: one 256-bit vector
+NONE = 0xFF  # means "no separator" or "no quote"; UTF-8 never contains this byte
 LF, CR, SPACE, BACKSLASH, COMMA, SEMICOLON = b"\n\r \\,;"
-BLANK, IRREGULAR, UNCLOSED, ESCAPED = 1, 2, 4, 8
-MORE_DATA = -2  # as a position: it depends on what comes next
+BLANK, IRREGULAR, UNCLOSED, ESCAPED = 1, 2, 4, 8  # record flags; see `Piece`
+MORE_DATA = -2  # returned instead of a position that cannot be found without more input
+FEW_LINES = 3  # in so short a quoted cell, a majority of row-like lines could be chance
 NOT_UTF8 = "the bytes are not UTF-8 text"
 
 
-class LineEnds(NamedTuple):
-    """The bytes that divide and enclose cells, and how many cells a row has."""
+class CsvSyntax(NamedTuple):
+    """The separator byte, the quote byte, and the expected number of cells in a row."""
 
     separator: int = NONE
     quote: int = NONE
     width: int = 0
 
 
-LINES = LineEnds()
+PLAIN_LINES = CsvSyntax()
 
 
 @dataclass
 class Piece:
-    """Whole records of a text file."""
+    """A buffer of complete records from a text file, with one array element per record."""
 
     data: np.ndarray  # bytes
     bounds: np.ndarray  # record i is data[bounds[i] : bounds[i + 1]]
     lines: np.ndarray  # the line on which each record starts
-    spans: np.ndarray  # and how many lines it has
+    spans: np.ndarray  # the number of lines in each record
     widths: np.ndarray  # cells in each record
     blank: np.ndarray  # nothing but separators and spaces
     irregular: np.ndarray  # a quote in the middle of a cell, or a bare CR for a line end
@@ -54,12 +55,12 @@ class Piece:
         return pa.Array.from_buffers(pa.large_binary(), len(self.lines), buffers)
 
     def text_of(self, kept: np.ndarray) -> pa.Array:
-        """Those records, which must be UTF-8, with their line ends."""
+        """Return the `kept` records, which must be UTF-8, as strings with their line ends."""
         records = self.records() if kept.all() else self.records().filter(kept)
         return records.view(pa.large_string())
 
     def not_utf8(self) -> np.ndarray:
-        """Which records hold bytes that are not text."""
+        """Return a mask of the records that are not valid UTF-8."""
         bad = np.zeros(len(self.lines), bool)
         try:
             self.records().cast(pa.large_string())
@@ -74,45 +75,51 @@ def pieces(
     stream: files.Stream,
     path: str,
     line: int = 1,
-    marks: LineEnds = LINES,
+    syntax: CsvSyntax = PLAIN_LINES,
     size: int | None = None,
 ) -> Iterator[Piece]:
-    """Cut a stream, whose first line has the number `line`, at the ends of records."""
-    rest, final = np.empty(0, np.uint8), False
+    """Read a stream in pieces that end on record boundaries. `line` numbers its first line."""
+    remainder, final = np.empty(0, np.uint8), False
     while not final:
-        room = np.empty(len(rest) + (size or PIECE_BYTES), np.uint8)
-        room[: len(rest)] = rest
-        filled = len(rest) + stream.readinto(room[len(rest) :])
-        data, final = room[:filled], filled < len(room)
-        ends, spans, widths, flags = _scan(data, (*marks, limits.RECORD_BYTES), final).T
+        buffer = np.empty(len(remainder) + (size or PIECE_BYTES), np.uint8)
+        buffer[: len(remainder)] = remainder
+        filled = len(remainder) + stream.readinto(buffer[len(remainder) :])
+        data, final = buffer[:filled], filled < len(buffer)
+        ends, spans, widths, flags = _scan(data, (*syntax, limits.RECORD_BYTES), final).T
         bounds, lines = np.append(0, ends), line + np.append(0, spans.cumsum())
-        rest, line = data[bounds[-1] :], int(lines[-1])
-        # An open quote is given up after one limit, so a rest of two limits is one long record.
+        remainder, line = data[bounds[-1] :], int(lines[-1])
+        # The search for a closing quote stops at the size limit, so a remainder of twice the
+        # limit must be one oversized record.
         too_long = np.diff(bounds, append=len(data) - limits.RECORD_BYTES) > limits.RECORD_BYTES
         if too_long.any():
             where = f"{path}, line {lines[too_long.argmax()]}"
             raise UserError(f"{where} is longer than the limit of {limits.RECORD_BYTES:,} bytes")
         if len(ends):
             kinds = (flags & kind > 0 for kind in (BLANK, IRREGULAR, UNCLOSED, ESCAPED))
-            yield Piece(room, bounds, lines[:-1], spans, widths, *kinds)
+            yield Piece(buffer, bounds, lines[:-1], spans, widths, *kinds)
 
 
-Rules = tuple[int, int, int, int]  # `LineEnds`, and the most bytes in a cell
+Rules = tuple[int, int, int, int]  # the fields of `CsvSyntax`, then the size limit of a cell
 
 
 @numba_kernel
 def _scan(data: np.ndarray, rules: Rules, final: bool) -> np.ndarray:
-    """For each whole record: its end, its lines, its cells and its flags."""
+    """Return (end, lines, cells, flags) for each complete record. `final` marks the last data."""
     records = np.empty((1024, 4), np.int64)
+    _, quote, width, _ = rules
     count = start = 0
     while start < len(data):
-        record = _record(data, start, rules, False, final)
-        fits = record[2] == rules[2] and not record[3] & UNCLOSED
-        if rules[1] != NONE and record[0] != MORE_DATA and (record[1] > 1 or not fits):
-            other = _record(data, start, rules, True, final)
-            better = other[2] == rules[2] and (other[1] < record[1] or not fits)
-            if other[0] == MORE_DATA or (better and other[3] & (ESCAPED | UNCLOSED) == ESCAPED):
-                record = other
+        record = _scan_record(data, start, rules, False, final)
+        end, lines, cells, flags = record
+        fits = cells == width and not flags & UNCLOSED
+        if quote != NONE and end != MORE_DATA and (lines > 1 or not fits):
+            # Try again with backslash escapes, and keep that reading if it fits better.
+            retry = _scan_record(data, start, rules, True, final)
+            retry_end, retry_lines, retry_cells, retry_flags = retry
+            better = retry_cells == width and (retry_lines < lines or not fits)
+            cleanly_escaped = retry_flags & (ESCAPED | UNCLOSED) == ESCAPED
+            if retry_end == MORE_DATA or (better and cleanly_escaped):
+                record = retry
         if record[0] == MORE_DATA:
             break
         if count == len(records):
@@ -123,20 +130,26 @@ def _scan(data: np.ndarray, rules: Rules, final: bool) -> np.ndarray:
 
 
 @numba_kernel
-def _record(
+def _scan_record(
     data: np.ndarray, start: int, rules: Rules, escapes: bool, final: bool
 ) -> tuple[int, int, int, int]:
-    """A quote counts only at the start of a cell. One that is not properly closed, or that would
-    enclose other rows, spoils its own line and no other."""
+    """Scan one record, and return (end, lines, cells, flags).
+
+    A quote is special only at the start of a cell. A quote that is not properly closed, or that
+    would swallow other rows, invalidates only its own line.
+    """
     separator, quote, _, _ = rules
-    at, careful_until, lines, width, content, flags = start, start, 1, 1, 0, 0
+    at = bytewise_until = start
+    lines = width = 1
+    content = flags = 0
     while at < len(data):
-        if careful_until <= at <= len(data) - STRIDE:
-            separators, text, special = _count(data, at, separator, quote)
+        # Fast path: skip a whole stride if it has no quote or line end.
+        if bytewise_until <= at <= len(data) - STRIDE:
+            separators, text, special = _scan_stride(data, at, separator, quote)
             if not special:
                 at, width, content = at + STRIDE, width + separators, content + text
                 continue
-            careful_until = at + STRIDE
+            bytewise_until = at + STRIDE
         byte = data[np.uint64(at)]
         if byte == LF or byte == CR:  # noqa: SIM109
             break
@@ -144,33 +157,41 @@ def _record(
             if flags & UNCLOSED or (at > start and data[at - 1] != separator):
                 flags |= IRREGULAR
             else:
-                close, crossed, escaped = _closing_quote(data, at, rules, escapes, final)
-                if close >= 0 and crossed:
-                    close = _unless_rows(data, at, close, width, rules, final)
+                close, line_breaks, escaped = _closing_quote(data, at, rules, escapes, final)
+                if close >= 0 and line_breaks:
+                    close = _check_multiline_cell(data, at, close, width, rules, final)
                 if close == MORE_DATA:
                     return MORE_DATA, 0, 0, 0
                 if close < 0:
                     flags |= UNCLOSED
                 else:
-                    at, lines, flags = close, lines + crossed, flags | escaped
+                    at, lines, flags = close, lines + line_breaks, flags | escaped
         width += byte == separator
         content += (byte > SPACE) & (byte != separator)
         at += 1
     if at >= len(data) - 1 and not final:
         return MORE_DATA, 0, 0, 0
     end = min(at + 1 + _is_crlf(data, at), len(data))
-    return end, lines, width, flags | BLANK * (content == 0) | IRREGULAR * (data[end - 1] == CR)
+    if content == 0:
+        flags |= BLANK
+    if data[end - 1] == CR:
+        flags |= IRREGULAR
+    return end, lines, width, flags
 
 
 @numba_kernel
-def _count(data: np.ndarray, start: int, separator: int, quote: int) -> tuple[int, int, int]:
-    """Separators, other visible bytes, and line ends or quotes, in a loop that vectorises."""
+def _scan_stride(data: np.ndarray, start: int, separator: int, quote: int) -> tuple[int, int, int]:
+    """Summarize one stride of bytes, in a branch-free loop that vectorizes.
+
+    Returns the number of separators, whether there is other visible text, and whether there is a
+    line end or a quote.
+    """
     separators = text = special = np.uint8(0)
     for offset in range(STRIDE):
         byte = data[np.uint64(start + offset)]
-        divides = byte == np.uint8(separator)
-        separators = np.uint8(separators + divides)
-        text = np.uint8(text | ((byte > np.uint8(SPACE)) & ~divides))
+        is_separator = byte == np.uint8(separator)
+        separators = np.uint8(separators + is_separator)
+        text = np.uint8(text | ((byte > np.uint8(SPACE)) & ~is_separator))
         special = np.uint8(
             special | (byte == np.uint8(LF)) | (byte == np.uint8(CR)) | (byte == np.uint8(quote))
         )
@@ -181,10 +202,15 @@ def _count(data: np.ndarray, start: int, separator: int, quote: int) -> tuple[in
 def _closing_quote(
     data: np.ndarray, start: int, rules: Rules, escapes: bool, final: bool
 ) -> tuple[int, int, int]:
-    """Where the cell opened at `start` closes (-1: not properly), its line breaks and its flag."""
+    """Find the quote that closes the cell at `start`.
+
+    Returns its position (-1 if the cell is malformed), the number of line breaks in the cell, and
+    the `ESCAPED` flag or 0.
+    """
     separator, quote, _, limit = rules
     at, breaks, flag = start + 1, 0, 0
-    while at < len(data) - (not final):
+    stop = len(data) if final else len(data) - 1  # each step looks one byte ahead
+    while at < stop:
         if at - start > limit:
             return -1, 0, 0
         after = data[at + 1] if at + 1 < len(data) else LF
@@ -200,33 +226,37 @@ def _closing_quote(
 
 
 @numba_kernel
-def _unless_rows(
+def _check_multiline_cell(
     data: np.ndarray, start: int, close: int, cells: int, rules: Rules, final: bool
 ) -> int:
-    """`close`, or -1 if the cell's lines are rows by themselves: all of a few, or most of many.
+    """Return `close`, or -1 if the lines of a multi-line quoted cell look like separate rows.
 
-    Prose can have just as many commas as a row, but puts a space after them. A line that starts
-    with a separator is in doubt too, and counts as a row only among many.
+    That is the case if all of a few lines, or most of many, have the width of a row. Prose can have
+    as many commas as a row, but puts a space after them. A line that starts with a comma is
+    ambiguous, and counts as a row only among many lines.
     """
     separator, _, width, _ = rules
     at, lines, rows, spaced, first_spaced, length = start, 0, 0, 0, 0, 0
-    doubtful = False
+    ambiguous = False
     while at <= close or length:
         if at >= len(data) and not final:
             return MORE_DATA
         if at >= len(data) or data[at] in (LF, CR):
             first_spaced = first_spaced if lines else spaced
             prose = separator in (COMMA, SEMICOLON) and spaced == width - 1 and not first_spaced
-            lines, rows = lines + (length > 0), rows + (length > 0 and cells == width and not prose)
+            if length > 0:
+                lines += 1
+                rows += cells == width and not prose
             cells, spaced, length = 1, 0, 0
         else:
-            doubtful |= data[at] == separator and not length
+            ambiguous |= data[at] == separator and not length
             cells, length = cells + (data[at] == separator), length + 1
             spaced += data[at] == SPACE and data[at - 1] == separator
         at += 1
-    are_rows = (
-        2 * rows > lines if lines > 3 else rows == lines and not (doubtful and separator == COMMA)
-    )
+    if lines > FEW_LINES:
+        are_rows = 2 * rows > lines
+    else:
+        are_rows = rows == lines and not (ambiguous and separator == COMMA)
     return -1 if are_rows else close
 
 

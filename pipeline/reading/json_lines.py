@@ -1,4 +1,4 @@
-"""JSON Lines. DuckDB takes each line apart, and only the distinct values are decoded."""
+"""Parse JSON Lines. DuckDB extracts the keys, and only distinct values are decoded."""
 
 import difflib
 import json
@@ -16,39 +16,43 @@ from pipeline.reading.dictionaries import coded, distinct_of
 from pipeline.reading.framing import NOT_UTF8, Piece
 from pipeline.runtime.libraries import duckdb
 
+RENAME_SIMILARITY = 0.7  # stricter than difflib's default, because a match is an error
+# Numbers stay text, so that long ids keep all their digits.
 DECODER = json.JSONDecoder(
     parse_int=str, parse_float=str, parse_constant=lambda name: None if name == "NaN" else name
 )
 
 
 class Objects:
-    """A piece's lines that are one JSON object each, and the keys that they use."""
+    """The lines of a piece that are valid JSON objects, and the keys that they use."""
 
     def __init__(self, piece: Piece) -> None:
         not_utf8 = piece.not_utf8()
-        lines, text = piece.lines[kept := ~piece.blank & ~not_utf8], piece.text_of(kept)
+        kept = ~piece.blank & ~not_utf8
+        lines, text = piece.lines[kept], piece.text_of(kept)
         layouts, indices = distinct_of(_query(text, "try(to_json(json_keys(line)))"))
         keys = [json.loads(layout) if layout else None for layout in layouts.to_pylist()]
         self.names = list(dict.fromkeys(chain(*filter(None, keys))))  # in the order of the file
-        once = np.array([each is not None and len(set(each)) == len(each) for each in keys], bool)
-        good = once[indices] & np.asarray(pc.match_substring_regex(text, r"^\s*\{"))
+        unique_keys = np.array(
+            [each is not None and len(set(each)) == len(each) for each in keys], bool
+        )
+        good = unique_keys[indices] & np.asarray(pc.match_substring_regex(text, r"^\s*\{"))
         self.rejects = dict.fromkeys(piece.lines[not_utf8].tolist(), NOT_UTF8)
-        self.rejects |= dict.fromkeys(lines[~good].tolist(), "not one JSON object, each key once")
+        self.rejects |= dict.fromkeys(lines[~good].tolist(), "not one JSON object with unique keys")
         self.lines, self.text = lines[good], text if good.all() else text.filter(good)
 
     def values(self, keys: Sequence[str]) -> dict[str, pa.Array]:
-        """As JSON text, so that a 20-digit id keeps its digits and a column can mix types."""
-        # The members of one struct cannot differ in letter case alone.
-        if not (
-            struct := dict.fromkeys({key.lower(): key for key in keys if key}.values(), "JSON")
-        ):
+        """Extract each key as JSON text, so that long ids keep their digits and types can mix."""
+        # DuckDB's struct members ignore case, so keys that differ only in case need another query.
+        struct = dict.fromkeys({key.lower(): key for key in keys if key}.values(), "JSON")
+        if not struct:
             return {}
         cells = _query(self.text, "json_transform(line, $1)", json.dumps(struct)).flatten()
         others = self.values([key for key in keys if key not in struct])
         return dict(zip(struct, cells, strict=True)) | others
 
     def find(self, sources: Sequence[str]) -> dict[str, pa.Array]:
-        """`values` by a key in any letter case, or by a path such as `device.model`."""
+        """Like `values`, but ignore letter case and accept paths such as `device.model`."""
         names = self.names
         keys = {source: [names[at] for at in same_name(source, names)] for source in sources}
         paths = [source for source in sources if not keys[source]]
@@ -58,16 +62,16 @@ class Objects:
         for key in outer:
             values, indices = distinct_of(cells[key])
             inner = inner_paths(key, values)
-            for source, at in ((s, at) for s in paths for at in same_name(s, list(inner))[:1]):
-                path = list(inner.values())[at]
-                found[source] = _query(values, "to_json(json_extract(line, $1))", path).take(
-                    indices
-                )
+            for source in paths:
+                if matches := same_name(source, list(inner)):
+                    path = list(inner.values())[matches[0]]
+                    extracted = _query(values, "to_json(json_extract(line, $1))", path)
+                    found[source] = extracted.take(indices)
         return found
 
 
 def inner_paths(key: str, values: pa.Array) -> dict[str, str]:
-    """The JSONPath of each thing that is nested in a key's values, by its dotted name."""
+    """Map the dotted name of each leaf nested under `key` to its JSONPath."""
 
     def leaves(name: str, path: str, structure: Any) -> Iterator[tuple[str, str]]:
         if isinstance(structure, dict):
@@ -80,11 +84,11 @@ def inner_paths(key: str, values: pa.Array) -> dict[str, str]:
             yield name, path
 
     objects = values.filter(pc.starts_with(values, "{"))
-    if not len(nested := objects if len(objects) else values.filter(pc.starts_with(values, "["))):
+    nested = objects if len(objects) else values.filter(pc.starts_with(values, "["))
+    if not len(nested):
         return {key: "$"}
-    return dict(
-        leaves(key, "$", json.loads(_query(nested, "json_group_structure(line::JSON)")[0].as_py()))
-    )
+    structure = json.loads(_query(nested, "json_group_structure(line::JSON)")[0].as_py())
+    return dict(leaves(key, "$", structure))
 
 
 def _query(lines: pa.Array, expression: str, *parameters: object) -> pa.Array:
@@ -95,7 +99,7 @@ def _query(lines: pa.Array, expression: str, *parameters: object) -> pa.Array:
 
 
 def check_keys(piece: Piece, path: str, columns: Sequence[Column]) -> list[str]:
-    """The sources that it has. Rows with none of ours, or with a renamed one, would be misread."""
+    """Return the sources that the piece has. Raise if it has none, or if one looks renamed."""
     objects = Objects(piece)
     rows, keys, rejects = len(objects.lines), objects.names, list(objects.rejects.values())
     if rejects and not rows:
@@ -109,7 +113,7 @@ def check_keys(piece: Piece, path: str, columns: Sequence[Column]) -> list[str]:
             f"{path} has none of the keys needed, such as {absent[0]!r}. {suggest(absent[0], keys)}"
         )
     for source in absent:
-        for similar in difflib.get_close_matches(source, unused, n=1, cutoff=0.7):
+        for similar in difflib.get_close_matches(source, unused, n=1, cutoff=RENAME_SIMILARITY):
             raise UserError(
                 f"{path} has the key {similar!r} and no {source!r}. If it was renamed, set the "
                 f"field's `column`; if not, give the first row a {source!r} of null"
@@ -118,7 +122,7 @@ def check_keys(piece: Piece, path: str, columns: Sequence[Column]) -> list[str]:
 
 
 def parse(piece: Piece, columns: Sequence[Column]) -> Block:
-    """A key that is absent is a missing value."""
+    """Parse the requested columns as text. An absent key is a missing value."""
     objects = Objects(piece)
     block, arrays = Block(None, objects.lines, objects.rejects), {}
     cells = objects.find([column.source for column in columns])
@@ -126,7 +130,7 @@ def parse(piece: Piece, columns: Sequence[Column]) -> Block:
         absent = pa.nulls(len(block.lines), pa.string())
         values, indices = distinct_of(cells.get(column.source, absent))
         texts = _texts(values.fill_null("null"), column)
-        reason = f"{column.source}: a list or an object, and not one value"
+        reason = f"{column.source}: expected one value, but got a list or an object"
         block.reject(np.asarray(texts.is_null())[indices], lambda _: reason)  # noqa: B023
         arrays[column.source] = coded(texts, indices)
     block.table = pa.table(arrays)
@@ -134,16 +138,19 @@ def parse(piece: Piece, columns: Sequence[Column]) -> Block:
 
 
 def _texts(values: pa.Array, column: Column) -> pa.Array:
-    """JSON values as a CSV file would spell them, or null. Few need more than their quotes off."""
+    """Format JSON values as CSV text, or null if impossible. Most only need unquoting."""
     texts = pc.if_else(pc.is_in(values, pa.array(["null", "NaN"])), "", pc.ascii_trim(values, '"'))
-    if column.kind == "vector":  # the text of a list of numbers is read as it is
+    if column.kind == "vector":  # `as_vectors` parses the JSON text of a list directly
         values = pc.if_else(pc.starts_with(values, "["), "", values)
-    complicated = pc.match_substring_regex(values, r"^[\[{]|\\")
-    decoded = [_text(DECODER.decode(each), column) for each in values.filter(complicated).tolist()]
-    return pc.replace_with_mask(texts, complicated, pa.array(decoded, pa.string()))
+    needs_decoding = pc.match_substring_regex(values, r"^[\[{]|\\")
+    decoded = [
+        _text(DECODER.decode(each), column) for each in values.filter(needs_decoding).tolist()
+    ]
+    return pc.replace_with_mask(texts, needs_decoding, pa.array(decoded, pa.string()))
 
 
 def _text(cell: Any, column: Column | None) -> str | None:
+    """Format one decoded value, or return None if its nesting does not suit the column."""
     while isinstance(cell, dict) and len(cell) == 1 and next(iter(cell)) in WRAPPERS:
         [cell] = cell.values()
     if isinstance(cell, list) and column and column.kind in ("list", "vector"):
@@ -151,4 +158,6 @@ def _text(cell: Any, column: Column | None) -> str | None:
         return None if None in items else column.separator.join(items)
     if isinstance(cell, list | dict):
         return None
-    return cell if isinstance(cell, str) else "" if cell is None else str(cell).lower()
+    if cell is None:
+        return ""
+    return cell if isinstance(cell, str) else str(cell).lower()

@@ -1,5 +1,6 @@
-"""A look at files for which there is no config yet."""
+"""Sample data files and detect how to read them, before there is a config."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,25 +20,32 @@ from pipeline.reading.formats import format_of, start_of
 from pipeline.reading.sources import SPARSE, has_weights, pieces_of, whole_file
 from pipeline.runtime import files, listing
 
-SAMPLE_ROWS, RUN_ROWS = 100_000, 256  # neighbours stay together, so that groups can be seen
-WHOLE_BYTES, LARGE_FILES = 200_000_000, 16  # of a larger input, the starts of that many are read
-ITEM_BREAK = "\x1e"  # between the items of a stored list
-INNER_NAMES = 200
+SAMPLE_ROWS = 100_000  # enough to infer column types, and quick to analyze
+RUN_ROWS = 256  # rows are sampled in consecutive runs, so that groups can be detected
+# To keep sampling quick, a larger input is read only from the starts of a few files.
+FULL_READ_BYTES, MAX_SAMPLED_FILES = 200_000_000, 16
+OVERSAMPLING = 5  # those starts hold this many times the sample, so that it is spread out
+SAMPLE_SLACK = 1.5  # halving the sample at this size leaves it near `SAMPLE_ROWS`
+ITEM_BREAK = "\x1e"  # separates the items of a stored list
+MAX_NESTED_KEYS = 200  # per column, since a map keyed by ids would give endless columns
+PROBE_ROWS = 1000  # the first rows of a Parquet file, read to find map keys and vectors
 
 
 @dataclass
 class Sample:
-    settings: dict[str, Any]  # those of `data` that it takes to read the files
+    """Sampled rows, and what reading them showed about the files."""
+
+    settings: dict[str, Any]  # the `data` settings needed to read the files
     table: pa.Table = None  # as text, and evenly spread over the rows that were read
-    rows: int = 0  # read, the bad ones included
+    rows: int = 0  # the number of rows read, including rejects
     rejects: list[str] = field(default_factory=list)
-    whole: bool = True  # whether that is all of them
+    whole: bool = True  # whether every row of the input was read
     lists: set[str] = field(default_factory=set)  # columns that are stored as lists
-    vectors: dict[str, pa.Array] = field(default_factory=dict)  # some cells of lists of floats
+    vectors: dict[str, pa.Array] = field(default_factory=dict)  # example cells of float lists
 
 
 def sample_files(pattern: str, label: str | None) -> Sample:
-    """`label` is a column that must be there, or its number in a file with no header."""
+    """Sample the files. `label` is a required column's name, or its index if there is no header."""
     paths = [path for path in listing.expand([pattern]) if start_of(path).strip()]
     if not paths:
         raise UserError(f"{pattern} is empty")
@@ -51,9 +59,8 @@ def sample_files(pattern: str, label: str | None) -> Sample:
         unquoted = _read(paths, settings | {"quoted": False}, label)
         sample = min(sample, unquoted, key=lambda each: len(each.rejects))
     if not len(sample.table):
-        raise UserError(
-            f"{paths[0]} has no readable rows" + "".join(f": {r}" for r in sample.rejects[:1])
-        )
+        reason = f": {sample.rejects[0]}" if sample.rejects else ""
+        raise UserError(f"{paths[0]} has no readable rows{reason}")
     return sample
 
 
@@ -61,7 +68,7 @@ def _read(paths: list[str], settings: dict[str, Any], label: str | None) -> Samp
     data = DataConfig(train=paths, label=label or "label", **settings)
     needed = [Column("_label", label, "text")] if label else []
     chunks = [whole_file(path, data, needed) for path in dict.fromkeys([paths[0], paths[-1]])]
-    sample = Sample(dict(settings), whole=sum(files.info(p).size for p in paths) <= WHOLE_BYTES)
+    sample = Sample(dict(settings), whole=sum(files.info(p).size for p in paths) <= FULL_READ_BYTES)
     first, last = (_column_names(chunk, sample) for chunk in (chunks[0], chunks[-1]) if chunk)
     is_json = chunks[0] and chunks[0].format == "jsonl"
     shared = first + last if is_json else [name for name in first if name in last]
@@ -74,10 +81,10 @@ def _read(paths: list[str], settings: dict[str, Any], label: str | None) -> Samp
         sample.settings["weight"] = "weight"
     columns = [Column(f"_{name}", name, "list", ITEM_BREAK, bool(is_json)) for name in names]
     columns += [Column("_weight", "weight", "text")] if "weight" in sample.settings else []
-    sample.table = _spread(_blocks(paths, data, columns, sample)).select(range(len(names)))
+    sample.table = _subsample(_blocks(paths, data, columns, sample)).select(range(len(names)))
     sample.table = sample.table.rename_columns(names)
-    commas_are_free = chunks[0] and chunks[0].dialect and chunks[0].dialect.separator != ","
-    if commas_are_free and any(map(_has_decimal_commas, sample.table.columns)):
+    allows_decimal_commas = chunks[0] and chunks[0].dialect and chunks[0].dialect.separator != ","
+    if allows_decimal_commas and any(map(_has_decimal_commas, sample.table.columns)):
         sample.settings["decimal"] = ","
     return sample
 
@@ -85,48 +92,48 @@ def _read(paths: list[str], settings: dict[str, Any], label: str | None) -> Samp
 def _blocks(
     paths: list[str], data: DataConfig, columns: list[Column], sample: Sample
 ) -> Iterator[Block]:
-    chosen = paths if sample.whole else paths[:: -(-len(paths) // LARGE_FILES)]
+    chosen = paths if sample.whole else paths[:: math.ceil(len(paths) / MAX_SAMPLED_FILES)]
     for path in chosen:
         before = sample.rows
         for block in read_files([path], data, columns):
             sample.rows += len(block)
             sample.rejects += block.rejects.values()
             yield block
-            if not sample.whole and sample.rows - before > 5 * SAMPLE_ROWS / len(chosen):
+            if not sample.whole and sample.rows - before > OVERSAMPLING * SAMPLE_ROWS / len(chosen):
                 break
 
 
-def _spread(blocks: Iterator[Block]) -> pa.Table:
-    """Every n-th run of good rows, where n doubles whenever they become too many."""
+def _subsample(blocks: Iterator[Block]) -> pa.Table:
+    """Keep every n-th run of good rows, doubling n whenever the sample grows too large."""
     parts: list[tuple[pa.Table, np.ndarray]] = []
     seen, stride = 0, 1
     for block in blocks:
         table = block.only(block.good).table
         parts.append((table, (seen + np.arange(len(table))) // RUN_ROWS))
         seen += len(table)
-        while seen / stride > SAMPLE_ROWS * 1.5:
+        while seen / stride > SAMPLE_ROWS * SAMPLE_SLACK:
             stride *= 2
         kept = [(table, runs, runs % stride == 0) for table, runs in parts]
         parts = [(t, runs) if k.all() else (t.filter(k), runs[k]) for t, runs, k in kept]
         parts[-1] = plain_table(parts[-1][0]), parts[-1][1]
     if not parts:
-        raise UserError("there is a header, but no row")
+        raise UserError("the data has a header but no rows")
     return pa.concat_tables([table for table, _ in parts])
 
 
 def _column_names(chunk: Chunk, sample: Sample) -> list[str]:
-    """Also notes the lists and vectors among them."""
-    outside = [
+    """List a file's usable columns, and record its list and vector columns in `sample`."""
+    external = [
         *listing.partition_values(chunk.path),
         *({"qid"} & set(listing.side_files(chunk.path))),
     ]
     if chunk.format in SPARSE:
         return ["label", "qid"]
     if chunk.dialect:
-        return [*chunk.dialect.names, *outside]
+        return [*chunk.dialect.names, *external]
     if chunk.format == "parquet":
         file = pq.ParquetFile(files.open_file(chunk.path))
-        start = next(file.iter_batches(1000), None) or file.schema_arrow.empty_table()
+        start = next(file.iter_batches(PROBE_ROWS), None) or file.schema_arrow.empty_table()
         maps = [
             (leaf.name, leaf.cells)
             for leaf in parquet.leaves(start, None)
@@ -135,7 +142,7 @@ def _column_names(chunk: Chunk, sample: Sample) -> list[str]:
         keys = [
             f"{name}.{key}"
             for name, cells in maps
-            for key in cells.keys.unique()[:INNER_NAMES].tolist()
+            for key in cells.keys.unique()[:MAX_NESTED_KEYS].tolist()
         ]
         names = []
         for name, _, cells in parquet.leaves(start, keys):
@@ -144,21 +151,22 @@ def _column_names(chunk: Chunk, sample: Sample) -> list[str]:
                 sample.vectors[name] = cells
             elif items is not cells:
                 sample.lists.add(name)
-            names += [name] if _is_text(items) else []
-        return names + outside
+            if _is_text(items):
+                names.append(name)
+        return names + external
     objects = json_lines.Objects(next(pieces_of(chunk, limits.RECORD_BYTES)))
     nested = (json_lines.inner_paths(*pair) for pair in objects.values(objects.names).items())
-    found = objects.find([name for paths in nested for name in list(paths)[:INNER_NAMES]])
+    found = objects.find([name for paths in nested for name in list(paths)[:MAX_NESTED_KEYS]])
     for name, cells in list(found.items()):
         if pc.match_substring_regex(cells, r"^\[\s*\[").true_count:
             del found[name]
         elif pc.match_substring_regex(cells, r"^[\[{]").true_count:
             sample.lists.add(name)
-    return [*found, *outside]
+    return [*found, *external]
 
 
 def _is_text(cells: pa.Array) -> bool:
-    """Lists of lists are not, nor are pictures and other bytes."""
+    """Return whether the cells cast to text, which nested lists and binary data do not."""
     try:
         return len(cells.cast(pa.string())) == len(cells)
     except pa.ArrowException:
@@ -166,39 +174,44 @@ def _is_text(cells: pa.Array) -> bool:
 
 
 def _positional_names(path: str, label: str | None) -> list[str] | None:
-    """Names for the columns of a file with no header. None if it has one."""
+    """Generate column names for a file with no header. Return None if it has a header."""
     if label and not label.isdecimal():
         return None
-    lines, at = (
-        dialects.readings(start_of(path), DataConfig(train=[path], label="label")),
-        int(label or -1),
+    candidates = dialects.candidate_dialects(
+        start_of(path), DataConfig(train=[path], label="label")
     )
+    label_index = int(label or -1)
 
     def likelihood(line: dialects.Dialect) -> tuple[Any, ...]:
-        cell = line.names[at] if at < len(line.names) else " "
+        cell = line.names[label_index] if label_index < len(line.names) else " "
         is_table, fits, *rest = line.likelihood
-        return is_table, fits, not (label and re.search(r"[\s;|]|::|,.*,", cell.strip())), *rest
+        # A separator inside the label's cell suggests that the line was split on the wrong one.
+        label_is_clean = not (label and re.search(r"[\s;|]|::|,.*,", cell.strip()))
+        return is_table, fits, label_is_clean, *rest
 
-    first = max(lines, key=likelihood)
+    first = max(candidates, key=likelihood)
     cells = list(first.names)
     later = (
         n.names
-        for n in lines
+        for n in candidates
         if n.separator == first.separator and n.header_line > first.header_line
     )
+    # The first line is data if it is all numbers, or equals a later line apart from its digits.
     shapes = {re.sub(r"\d+", "0", " ".join(names)) for names in later}
     is_row = all(map(dialects.NUMERAL.fullmatch, cells)) or (
         re.search(r"\d", "".join(cells)) and re.sub(r"\d+", "0", " ".join(cells)) in shapes
     )
     if cells == [str(index) for index in range(len(cells))] or not (label or is_row):
         return None
-    if at >= len(cells):
-        raise UserError(f"{path} has {len(cells)} columns, counted from 0, so no column {at}")
-    return ["label" if index == at else f"c{index}" for index in range(len(cells))]
+    if label_index >= len(cells):
+        raise UserError(
+            f"{path} has {len(cells)} columns, numbered from 0, so no column {label_index}"
+        )
+    return ["label" if index == label_index else f"c{index}" for index in range(len(cells))]
 
 
 def _has_decimal_commas(column: pa.ChunkedArray) -> bool:
-    """Every cell is a number with a comma or none, and some comma cannot be grouping thousands."""
+    """Return whether all cells are numbers, and some comma cannot be a thousands separator."""
     numbers = np.asarray(pc.match_substring_regex(column, r"^(-?\d+(,\d+)?)?$"))
     return bool(
         numbers.all() and pc.any(pc.match_substring_regex(column, r",(\d\d?|\d{4,})$")).as_py()

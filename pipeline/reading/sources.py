@@ -1,4 +1,4 @@
-"""Splitting files into chunks that workers can read independently, and reading them."""
+"""Split files into chunks that workers can read independently, and read those chunks."""
 
 import codecs
 import re
@@ -29,6 +29,7 @@ from pipeline.reading.side_files import SideFiles
 from pipeline.runtime import files, listing
 
 SPARSE = ("libsvm", "libffm")
+PROBE_ROWS = 1000  # enough to detect a column's format without reading the whole file
 
 
 @dataclass(frozen=True)
@@ -38,42 +39,48 @@ class Chunk:
     path: str
     format: str
     dialect: Dialect | None = None
-    start: int = 0
+    start: int = 0  # a byte offset, or the index of a row group
     length: int | None = None
     line: int = 1
-    labelled: bool = True  # of libsvm: a line's first word is its label
-    row_depth: int | None = None  # of JSON that is not one object a line
-    constants: dict[str, str] = field(default_factory=dict)  # columns that its folders give
-    beside: dict[str, str] = field(default_factory=dict)  # sources, and their side files' columns
+    labelled: bool = True  # for libsvm: whether each line starts with a label
+    row_depth: int | None = None  # for JSON that is not JSON Lines; see `json_arrays`
+    constants: dict[str, str] = field(default_factory=dict)  # e.g. Hive partition values
+    side_columns: dict[str, str] = field(default_factory=dict)  # source -> side file column
 
     @property
-    def marks(self) -> framing.LineEnds:
-        return self.dialect.marks if self.dialect else framing.LINES
+    def syntax(self) -> framing.CsvSyntax:
+        return self.dialect.syntax if self.dialect else framing.PLAIN_LINES
 
 
 def whole_file(path: str, data: DataConfig, columns: Sequence[Column]) -> Chunk | None:
-    """The file as one chunk, after checking that it has the columns. None if it is empty."""
-    chunk, sources = Chunk(path, format_of(path, data.format)), [c.source for c in columns]
-    folders = listing.partition_values(path) | {OWN_WEIGHT: "1"}
+    """Check that a file has the columns, and return it as one chunk, or None if it is empty."""
+    chunk = Chunk(path, format_of(path, data.format))
+    sources = [column.source for column in columns]
+    defaults = listing.partition_values(path) | {OWN_WEIGHT: "1"}
     sides = {} if chunk.format == "parquet" else listing.side_files(path)
     aliases = {"weight": OWN_WEIGHT} if chunk.format in SPARSE else {}
-    beside = {s: aliases.get(s, s) for s in sources if aliases.get(s, s) in sides}
-    constants = {s: [*folders.values()][at] for s in sources for at in same_name(s, [*folders])}
-    columns = [replace(c, optional=True) if c.source in beside | constants else c for c in columns]
+    side_columns = {s: aliases.get(s, s) for s in sources if aliases.get(s, s) in sides}
+    names, values = list(defaults), list(defaults.values())
+    constants = {s: values[index] for s in sources for index in same_name(s, names)}
+    columns = [
+        replace(c, optional=True) if c.source in side_columns | constants else c for c in columns
+    ]
     with reading(path):
-        if not (opened := _opened(chunk, data, columns)):
+        if not (inspected := _inspect(chunk, data, columns)):
             return None
-    chunk, inside = opened
-    beside, constants = ({s: d[s] for s in d if s not in inside} for d in (beside, constants))
+    chunk, in_file = inspected
+    # A column in the file itself takes precedence over side files and partition values.
+    side_columns = {source: name for source, name in side_columns.items() if source not in in_file}
+    constants = {source: value for source, value in constants.items() if source not in in_file}
     if chunk.format in SPARSE:
         constants.pop(OWN_WEIGHT, None)
-    return replace(chunk, beside=beside, constants=constants)
+    return replace(chunk, side_columns=side_columns, constants=constants)
 
 
-def _opened(
+def _inspect(
     chunk: Chunk, data: DataConfig, columns: Sequence[Column]
 ) -> tuple[Chunk, Sequence[str]] | None:
-    """The chunk with what its start shows, and the sources that the file itself has."""
+    """Inspect the start of a file. Return the updated chunk and the sources that the file has."""
     path = chunk.path
     if not files.info(path).size and files.exists(path):  # as Hive leaves for an empty partition
         return None
@@ -97,7 +104,7 @@ def _opened(
 
 
 def has_weights(paths: Sequence[str], data: DataConfig) -> bool:
-    """Whether labelled files bring weights of their own, in side files or as `label:weight`."""
+    """Return whether the files carry weights, in side files or as `label:weight`."""
     if any(OWN_WEIGHT in listing.side_files(path) for path in paths):
         return True
     sparse = (path for path in paths if format_of(paths[0], data.format) in SPARSE)
@@ -106,7 +113,7 @@ def has_weights(paths: Sequence[str], data: DataConfig) -> bool:
 
 
 def first_cells(paths: Sequence[str], data: DataConfig, column: Column) -> pa.Array:
-    """Of the first thousand rows, as they are stored."""
+    """Return a column's first few cells, without type conversion."""
     for chunk in (chunk for path in paths for chunk in split_file(path, data, [column])):
         if column.source in chunk.constants:
             return pa.array([chunk.constants[column.source]])
@@ -116,12 +123,12 @@ def first_cells(paths: Sequence[str], data: DataConfig, column: Column) -> pa.Ar
             else:
                 blocks = (_parse(p, chunk, [column]) for p in pieces_of(chunk, limits.RECORD_BYTES))
             for block in blocks:
-                return plain(block.table[column.source][:1000].combine_chunks())
+                return plain(block.table[column.source][:PROBE_ROWS].combine_chunks())
     return pa.array([], pa.string())
 
 
 def absent_keys(chunk: Chunk, columns: Sequence[Column]) -> tuple[list[str], int]:
-    """The sources that no row of a JSON file has, and how many rows were looked at."""
+    """Return the sources that no row of a JSON file has, and the number of rows checked."""
     absent = [c.source for c in columns if not (c.optional or c.source in chunk.constants)]
     rows = 0
     for piece in pieces_of(chunk, limits.RECORD_BYTES) if chunk.format == "jsonl" else ():
@@ -133,7 +140,7 @@ def absent_keys(chunk: Chunk, columns: Sequence[Column]) -> tuple[list[str], int
 
 
 def split_file(path: str, data: DataConfig, columns: Sequence[Column]) -> Iterator[Chunk]:
-    """Chunks in the file's order. Text stays whole."""
+    """Yield one chunk per Parquet row group, or a single chunk for a text file."""
     if (whole := whole_file(path, data, columns)) is None:
         return
     with reading(path):
@@ -149,28 +156,34 @@ def split_file(path: str, data: DataConfig, columns: Sequence[Column]) -> Iterat
 def block_readers(
     chunk: Chunk, data: DataConfig, columns: Sequence[Column]
 ) -> Iterator[Callable[[], Block]]:
-    """For each block of bounded size, a function that parses it and that any thread can call."""
-    outside = chunk.constants | chunk.beside
-    inside = [replace(c, optional=True) if c.source in outside else c for c in columns]
+    """Yield one function per block of the chunk. Each parses its block, on any thread."""
+    external = chunk.constants | chunk.side_columns
+    file_columns = [replace(c, optional=True) if c.source in external else c for c in columns]
 
-    def read(raw: Block | framing.Piece, more: dict[str, pa.Array]) -> Block:
+    def read(raw: Block | framing.Piece, side_arrays: dict[str, pa.Array]) -> Block:
         with reading(chunk.path):
-            block = raw if isinstance(raw, Block) else _parse(raw, chunk, inside)
-            first = np.zeros(len(block.lines), np.int8)
+            block = raw if isinstance(raw, Block) else _parse(raw, chunk, file_columns)
+            zero_indices = np.zeros(len(block.lines), np.int8)
             arrays = dict(zip(block.table.column_names, block.table.columns, strict=True))
-            arrays |= {name: coded(pa.array([v]), first) for name, v in chunk.constants.items()}
-            return cells.typed(replace(block, table=pa.table(arrays | more)), columns, data)
+            arrays |= {
+                name: coded(pa.array([v]), zero_indices) for name, v in chunk.constants.items()
+            }
+            return cells.typed(replace(block, table=pa.table(arrays | side_arrays)), columns, data)
 
     with reading(chunk.path):
         if chunk.format == "parquet":
-            for block in parquet.blocks(chunk.path, chunk.start, chunk.line, inside):
+            for block in parquet.blocks(chunk.path, chunk.start, chunk.line, file_columns):
                 yield partial(read, block, {})
-        elif chunk.beside:  # a row's number is known only once the blocks before it are parsed
+        elif (
+            chunk.side_columns
+        ):  # a row's number is known only once the blocks before it are parsed
             sides = SideFiles(chunk.path)
-            for block in (_parse(piece, chunk, inside) for piece in pieces_of(chunk)):
+            for block in (_parse(piece, chunk, file_columns) for piece in pieces_of(chunk)):
                 given = sides.columns_for(block)
-                yield partial(read, block, {s: given[name] for s, name in chunk.beside.items()})
-            sides.check(whole=True)
+                yield partial(
+                    read, block, {s: given[name] for s, name in chunk.side_columns.items()}
+                )
+            sides.check(at_end=True)
         else:
             yield from (partial(read, piece, {}) for piece in pieces_of(chunk))
 
@@ -178,24 +191,25 @@ def block_readers(
 def read_files(
     paths: Sequence[str], data: DataConfig, columns: Sequence[Column]
 ) -> Iterator[Block]:
-    """Blocks with a typed array for each of `columns`."""
+    """Yield the blocks of the files, with each of `columns` converted to its type."""
     for path in paths:
         for chunk in split_file(path, data, columns):
             yield from (read() for read in block_readers(chunk, data, columns))
 
 
 def pieces_of(chunk: Chunk, size: int | None = None) -> Iterator[framing.Piece]:
-    marks = chunk.marks
+    """Read a text chunk in pieces of complete records."""
+    syntax = chunk.syntax
     if chunk.length is None:
         with files.open_stream(chunk.path) as stream:
-            stream.read(mark_length(chunk.path))
+            stream.read(bom_length(chunk.path))
             if chunk.row_depth is not None:
-                stream = json_arrays.AsLines(stream, chunk.path, chunk.row_depth)
-            yield from framing.pieces(stream, chunk.path, chunk.line, marks, size)
+                stream = json_arrays.JsonLinesStream(stream, chunk.path, chunk.row_depth)
+            yield from framing.pieces(stream, chunk.path, chunk.line, syntax, size)
     else:
         with files.open_file(chunk.path) as file:
             stream = file.get_stream(chunk.start, chunk.length)
-            yield from framing.pieces(stream, chunk.path, chunk.line, marks, chunk.length + 1)
+            yield from framing.pieces(stream, chunk.path, chunk.line, syntax, chunk.length + 1)
 
 
 def _parse(piece: framing.Piece, chunk: Chunk, columns: Sequence[Column]) -> Block:
@@ -204,12 +218,14 @@ def _parse(piece: framing.Piece, chunk: Chunk, columns: Sequence[Column]) -> Blo
     if chunk.format != "jsonl":
         return sparse_text.parse(piece, chunk.path, chunk.format, chunk.labelled, columns)
     block = json_lines.parse(piece, columns)
-    if chunk.row_depth is not None and len(block) > len(block.lines):  # it may have taken in others
+    # A malformed element may have swallowed its neighbors, so it cannot just be skipped.
+    if chunk.row_depth is not None and len(block) > len(block.lines):
         first = np.setdiff1d(list(block.rejects), block.lines)[0]
         raise UserError(f"{chunk.path}, element {first}: {block.rejects[first]}")
     return block
 
 
-def mark_length(path: str) -> int:
+def bom_length(path: str) -> int:
+    """Return the length of the file's UTF-8 byte-order mark, or 0 if it has none."""
     with files.open_stream(path) as stream:
         return 3 if stream.read(3) == codecs.BOM_UTF8 else 0

@@ -1,4 +1,4 @@
-"""libsvm (`label qid:N index:value ...`) and libffm (`label field:index:value ...`).
+"""Parse libsvm (`label qid:N index:value ...`) and libffm (`label field:index:value ...`).
 
 Their columns are `label`, `qid`, and `fN` for libsvm's index N or libffm's field N. In libsvm
 `features` is the whole list of `index:value`. A first word `label:weight` gives `weight`.
@@ -20,35 +20,38 @@ from pipeline.reading.framing import NOT_UTF8, Piece
 
 ENTRY = {"libsvm": rf"\d{{1,18}}:{DECIMAL}", "libffm": rf"\d{{1,4}}:[^\s:]+:{DECIMAL}"}
 SHAPE = {"libsvm": "index:value", "libffm": "field:index:value"}
-LABEL, QUERY, MALFORMED = -1, -2, -3  # keys of the words that have no number for one
+LABEL, QUERY, MALFORMED = -1, -2, -3  # special keys, for tokens that are not features
 WEIGHTED_LABEL = rf"{DECIMAL}:{DECIMAL}"
+PROBE_LINES = 2000  # bounds the time spent detecting labels and weights in Python
 
 
 def first_words(start: bytes) -> list[list[str]]:
-    """Of the whole lines at a file's start."""
-    lines = start.decode(errors="replace").splitlines()[:2000]
+    """Split the first lines of a file into tokens, skipping comments and blank lines."""
+    lines = start.decode(errors="replace").splitlines()[:PROBE_LINES]
     return [words for line in lines if (words := line.partition("#")[0].split())]
 
 
 def has_labels(start: bytes, path: str, columns: Sequence[Column], weighted: bool) -> bool:
-    """Whether libsvm lines start with a label, since `1:2` may be `label:weight` or `index:value`.
+    """Detect whether libsvm lines start with a label.
 
-    `weighted` says that the training rows had weights.
+    A first token such as `1:2` may be `label:weight` or `index:value`. `weighted` says whether the
+    training rows had weights.
     """
     lines = [[word.partition(":")[0] for word in words] for words in first_words(start)]
     firsts = {keys[0] for keys in lines} - {"qid"}
     if not firsts or any(":" not in words[0] for words in first_words(start)):
         return bool(firsts)
+    # An index is an integer, appears once in its line, and never comes before `qid`.
     if any(not keys[0].isdecimal() or {keys[0], "qid"} & set(keys[1:]) for keys in lines):
         return True
     sources = {column.source for column in columns}
     if "label" in sources:
-        falling = (len(k) > 1 and k[1].isdecimal() and int(k[0]) > int(k[1]) for k in lines)
-        return firsts == {"0", "1"} or any(falling)
+        # Indices ascend, so a first number above the second must be a label.
+        descending = (len(k) > 1 and k[1].isdecimal() and int(k[0]) > int(k[1]) for k in lines)
+        return firsts == {"0", "1"} or any(descending)
     no_feature = "features" not in sources and not {f"f{key}" for key in firsts} <= sources
-    if (firsts <= {"0", "1"} and (len(firsts) == 2 or no_feature)) or (
-        weighted and len(firsts) > 1
-    ):
+    looks_binary = firsts <= {"0", "1"} and (len(firsts) == 2 or no_feature)
+    if looks_binary or (weighted and len(firsts) > 1):
         raise UserError(
             f"{path} starts with {first_words(start)[0][0]}, which may be `label:weight` or "
             "`index:value`. Start each line with a plain label: any number will do"
@@ -57,7 +60,7 @@ def has_labels(start: bytes, path: str, columns: Sequence[Column], weighted: boo
 
 
 class Words:
-    """A piece's lines, taken apart. Each distinct word has a key and a value."""
+    """The tokenized lines of a piece. Each distinct token has a key and a value."""
 
     def __init__(self, piece: Piece, file_format: str, labelled: bool) -> None:
         not_utf8 = piece.not_utf8()
@@ -85,23 +88,25 @@ class Words:
         self.good[entries.rows], self.good[malformed] = True, False
 
     def _take_weights(self) -> pa.Array | None:
-        """Each line's, or null. The entries are left with plain labels."""
+        """Strip the weights from `label:weight` tokens, and return them by row, or None."""
         texts, indices, rows, count = self.entries
         firsts = np.flatnonzero(np.diff(rows, prepend=-1))
-        words, picks = distinct_of(texts.take(indices[firsts]))
+        words, word_indices = distinct_of(texts.take(indices[firsts]))
         weighted = np.asarray(pc.match_substring_regex(words, f"^{WEIGHTED_LABEL}$"))
         if not weighted.any():
             return None
         halves = pc.extract_regex(pc.if_else(weighted, words, None), "(?P<label>.*):(?P<weight>.*)")
         labels, weights = halves.flatten()
-        indices, by_row = indices.copy(), np.full(count, -1)
-        indices[firsts], by_row[rows[firsts]] = len(texts) + picks, picks
+        indices = indices.copy()
+        indices[firsts] = len(texts) + word_indices
+        by_row = np.full(count, -1)
+        by_row[rows[firsts]] = word_indices
         texts = pa.concat_arrays([texts, pc.coalesce(labels, words)])
         self.entries = Entries(texts, indices, rows, count)
         return weights.take(pa.array(by_row, mask=by_row < 0))
 
     def numbers_in_use(self) -> list[int]:
-        """The indices or fields that the good lines have."""
+        """Return the libsvm indices or libffm fields that occur in valid lines."""
         used = np.zeros(len(self.keys), bool)
         used[self.entries.indices[self.good[self.entries.rows]]] = True
         return np.unique(self.keys[used & (self.keys >= 0)]).tolist()
@@ -135,7 +140,8 @@ def parse(
     block = Block(pa.table(arrays), piece.lines, words.rejects)
     if words.rejects:
         block.lost_labels = arrays["label"].filter(~block.good).to_pylist()
-    if {"_label", "_weight"} & {column.name for column in columns} == {"_label"}:
-        reason = "it has a weight, and the first lines have none. Write `data.weight: weight`"
+    names = {column.name for column in columns}
+    if "_label" in names and "_weight" not in names:
+        reason = "this line has a weight, but the first lines do not. Set `data.weight: weight`"
         block.reject(np.asarray(weights.is_valid()), lambda _: reason)
     return block.only(words.good)

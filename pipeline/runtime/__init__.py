@@ -1,1 +1,1 @@
-"""Files, threads, the console, the libraries, and all that is process-wide."""
+"""Infrastructure: file access, threads, Beam, the console, and process-wide settings."""

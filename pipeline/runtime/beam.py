@@ -1,4 +1,4 @@
-"""Running a Beam job, in this process unless Beam's own options say otherwise."""
+"""Run a Beam job, in this process unless Beam options select another runner."""
 
 import difflib
 import posixpath
@@ -17,11 +17,17 @@ from pipeline.runtime.console import say
 from pipeline.runtime.threads import THREADS
 
 LOCAL_RUNNER = "FnApiRunner"  # Beam's default would download Prism, and its other modes open ports
-LOCAL = [f"--runner={LOCAL_RUNNER}", "--direct_running_mode=in_memory", "--no_pipeline_type_check"]
+TYPO_SIMILARITY = 0.9  # high, so that a remote runner's own options are not taken for typos
+LOCAL_OPTIONS = [
+    f"--runner={LOCAL_RUNNER}",
+    "--direct_running_mode=in_memory",
+    "--no_pipeline_type_check",
+]
 
 
 def run_beam(steps: Callable[[Flow], object], beam_args: Sequence[str] = ()) -> None:
-    options = PipelineOptions([*LOCAL, f"--direct_num_workers={THREADS}", *beam_args])
+    """Build a pipeline with `steps`, run it to completion, and re-raise workers' user errors."""
+    options = PipelineOptions([*LOCAL_OPTIONS, f"--direct_num_workers={THREADS}", *beam_args])
     runner = _checked_runner(options) if beam_args else LOCAL_RUNNER
     try:
         pipeline = beam.Pipeline(options=options)
@@ -46,30 +52,31 @@ def run_beam(steps: Callable[[Flow], object], beam_args: Sequence[str] = ()) -> 
 
 
 def beam_results(steps: Callable[[Flow], SideInput], folder: str, beam_args: Sequence[str]) -> Any:
-    """Run a job, and bring its JSON result back through a folder."""
+    """Run a job and return its result, which is passed back as a JSON file in `folder`."""
     path = f"{folder}/results.json"
     run_beam(lambda flow: flow.once(files.write_json, path, steps(flow)), beam_args)
     if not files.exists(path):
         raise UserError(
             f"the job's results did not reach {posixpath.dirname(folder)}, so nothing was written. "
-            "Beam's workers must share that disk or bucket"
+            "Beam's workers must share that disk or object storage"
         )
     return files.read_json(path)
 
 
 def _checked_runner(options: PipelineOptions) -> str:
-    """Beam passes over an option that it does not know, since a remote runner may know it."""
+    """Return the runner's name, after checking for misspelled options, which Beam ignores."""
     known = options.get_all_options()
     runner = str(known["runner"])
     if "dask" in runner.lower():
         raise UserError("Beam's Dask runner repeats and drops steps, and would corrupt the output")
     for name in options.get_all_options(retain_unknown_options=True).keys() - known.keys():
-        if runner == LOCAL_RUNNER or difflib.get_close_matches(name, known, cutoff=0.9):
+        if runner == LOCAL_RUNNER or difflib.get_close_matches(name, known, cutoff=TYPO_SIMILARITY):
             raise UserError(f"Beam has no option --{name}. {suggest(name, known)}")
     return runner
 
 
 def _wait(job: Any, runner: str) -> None:
+    """Wait for a job, and cancel a remote one on Ctrl-C or SIGTERM."""
     if runner == LOCAL_RUNNER:
         job.wait_until_finish()
         return
@@ -83,7 +90,7 @@ def _wait(job: Any, runner: str) -> None:
             job.cancel()
         except Exception as error:
             raise Interrupted(
-                f"stop job {name} on {runner}: it was not cancelled ({error})"
+                f"could not cancel job {name} ({error}). Stop it yourself on {runner}"
             ) from None
         raise Interrupted(f"job {name} is cancelled") from None
     if state != "DONE":

@@ -1,4 +1,7 @@
-"""The three shapes that our Beam steps have. Each is one ParDo, and counts its parts."""
+"""Three kinds of Beam step: run once, fan out into tasks, and map over tasks.
+
+Each step is a single ParDo. Tasks are numbered, so that lost or repeated results are detected.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +17,7 @@ Function = Callable[..., Any]
 
 
 class SideInput(NamedTuple):
-    """A result. A step that takes it as an argument gets its value, as a side input."""
+    """The result of a step. A later step that takes it as an argument receives its value."""
 
     view: Any
     unpack: Function
@@ -27,43 +30,46 @@ class NumberedTask(NamedTuple):
 
 
 class Flow:
-    """Beam takes about 15 ms to build a ParDo, so its composite transforms, which have several
-    each, would take a small job longer than its work."""
+    """Builds a Beam pipeline from plain functions.
+
+    Beam takes about 15 ms to build a ParDo. Its composite transforms contain several each, so
+    building them would take longer than running a small job.
+    """
 
     def __init__(self, pipeline: beam.Pipeline) -> None:
         self.start = pipeline | beam.Impulse()
         self.numbers = itertools.count(1)
 
     def once(self, function: Function, *arguments: Any) -> SideInput:
-        """`function(*arguments)`, on one worker."""
+        """Call `function(*arguments)` on one worker."""
         return SideInput(
             AsSingleton(self.start | self._step(_once, function, arguments)), itemgetter(0)
         )
 
     def spread(self, function: Function, *arguments: Any) -> PCollection:
-        """The tasks that `function(*arguments)` yields, spread over the workers."""
+        """Distribute the tasks that `function(*arguments)` yields over the workers."""
         step = self._step(_spread, function, arguments).with_output_types(tuple[int, Any])
         return self.start | step | f"{step.label}: spread" >> beam.GroupByKey()
 
     def each(self, function: Function, tasks: PCollection, *arguments: Any) -> SideInput:
-        """The list of `function(task, *arguments)`, in the tasks' order."""
+        """Call `function(task, *arguments)` for each task, and list the results in task order."""
         return SideInput(AsList(tasks | self._step(_each, function, arguments)), _whole)
 
     def each_merged(
         self, function: Function, merge: Function, tasks: PCollection, *arguments: Any
     ) -> tuple[SideInput, SideInput]:
-        """For a function that returns pairs: the first halves merged, and a list of the others."""
+        """Like `each` for a function that returns pairs: merge the firsts, and list the seconds."""
         step = self._step(_each_merged, function, arguments)
-        rests, firsts = tasks | step.with_outputs("first", main="rest")
+        seconds, firsts = tasks | step.with_outputs("first", main="rest")
         merged = firsts | f"{step.label}: merge" >> beam.CombinePerKey(merge)
-        return SideInput(AsList(merged), _only), SideInput(AsList(rests), _whole)
+        return SideInput(AsList(merged), _merged_value), SideInput(AsList(seconds), _whole)
 
-    def _step(self, shape: Function, function: Function, arguments: tuple[Any, ...]) -> Any:
+    def _step(self, wrapper: Function, function: Function, arguments: tuple[Any, ...]) -> Any:
         unpackers = [each.unpack if isinstance(each, SideInput) else None for each in arguments]
 
         def process(element, *given):  # type: ignore[no-untyped-def]  # Beam reads annotations
             pairs = zip(unpackers, given, strict=True)
-            return shape(element, function, [unpack(a) if unpack else a for unpack, a in pairs])
+            return wrapper(element, function, [unpack(a) if unpack else a for unpack, a in pairs])
 
         step = beam.FlatMap(
             process, *(a.view if isinstance(a, SideInput) else a for a in arguments)
@@ -96,11 +102,12 @@ def _each_merged(grouped: Any, function: Function, arguments: list[Any]) -> Iter
     yield part._replace(value=part.value[1])
 
 
-def _only(merged: list[tuple[int, Any]]) -> Any:
+def _merged_value(merged: list[tuple[int, Any]]) -> Any:
     return merged[0][1] if merged else None
 
 
 def _whole(parts: list[NumberedTask]) -> list[Any]:
+    """Return the results in task order, after checking that each task has exactly one."""
     parts = sorted(parts, key=itemgetter(0))
     if parts and [part.number for part in parts] != list(range(parts[0].total)):
         raise UserError(

@@ -1,4 +1,4 @@
-"""Workers that train one model together, through `tf.distribute`."""
+"""Communication between the workers of distributed training, through `tf.distribute`."""
 
 import json
 from collections.abc import Iterator
@@ -12,11 +12,17 @@ from pipeline.errors import UserError
 from pipeline.runtime import rendezvous
 from pipeline.runtime.libraries import tf
 
+WORD_BYTES = 8  # messages travel as int64, and each array is padded to whole words
+
+
+def _word_count(size: int) -> int:
+    return (size + WORD_BYTES - 1) // WORD_BYTES
+
 
 class Cluster:
-    """Every worker holds the whole model and trains it on its own blocks.
+    """Data-parallel workers: each holds the whole model and trains on its own blocks.
 
-    With no `TF_CONFIG` there is one worker, and nothing is exchanged.
+    Without `TF_CONFIG` there is one worker, and nothing is exchanged.
     """
 
     def __init__(self, size: int = 1, index: int = 0, collective: Any = None) -> None:
@@ -28,7 +34,7 @@ class Cluster:
         return self.index == 0
 
     def all_gather(self, value: Any) -> list[Any]:
-        """Every worker's JSON value, the chief's first. All wait here for each other."""
+        """Gather a JSON value from every worker, the chief's first. This is also a barrier."""
         if self.size == 1:
             return [value]
         own = {"text": np.frombuffer(json.dumps(value).encode(), np.uint8)}
@@ -36,7 +42,7 @@ class Cluster:
 
     @contextmanager
     def chief_first(self) -> Iterator[None]:
-        """The other workers enter when the chief has left, and fail if it failed."""
+        """Run the block on the chief first. The other workers follow, or fail if it failed."""
         if not self.is_chief and (failure := self.all_gather(None)[0]):
             raise UserError(f"the chief failed: {failure}")
         try:
@@ -49,29 +55,28 @@ class Cluster:
             self.all_gather(None)
 
     def exchange_arrays(self, arrays: dict[str, np.ndarray]) -> list[dict[str, np.ndarray]]:
-        """Every worker's, which differ from these only in their lengths."""
+        """Gather named arrays from every worker. Only their first dimension may differ."""
         lengths = np.array([len(array) for array in arrays.values()], np.int64)
-        found = []
+        gathered = []
         for message in self._exchange([lengths, *arrays.values()]):
-            at, theirs = lengths.nbytes, {}
-            for (name, like), length in zip(
-                arrays.items(), message[:at].view(np.int64), strict=True
-            ):
-                size = length * like.itemsize * int(np.prod(like.shape[1:]))
-                theirs[name] = (
-                    message[at : at + size].view(like.dtype).reshape(length, *like.shape[1:])
-                )
-                at += -(-size // 8) * 8
-            found.append(theirs)
-        return found
+            offset, received = lengths.nbytes, {}
+            received_lengths = message[:offset].view(np.int64)
+            for (name, local), length in zip(arrays.items(), received_lengths, strict=True):
+                size = length * local.itemsize * int(np.prod(local.shape[1:]))
+                values = message[offset : offset + size].view(local.dtype)
+                received[name] = values.reshape(length, *local.shape[1:])
+                offset += _word_count(size) * WORD_BYTES
+            gathered.append(received)
+        return gathered
 
     def _exchange(self, parts: list[np.ndarray]) -> list[np.ndarray]:
-        """Every worker's bytes. Collectives carry numbers, and join them with no mark between."""
-        from pipeline.runtime import simd, xla  # one worker does without their imports
+        """Gather each worker's bytes. The collective concatenates, so each has a length prefix."""
+        from pipeline.runtime import simd, xla  # slow imports that a single worker does not need
 
-        starts = np.cumsum([1, *(-(-part.nbytes // 8) for part in parts)])
+        starts = np.cumsum([1, *(_word_count(part.nbytes) for part in parts)])
         words = simd.aligned_zeros((starts[-1],), np.int64)
-        words[0], self.bytes_sent = len(words), self.bytes_sent + words.nbytes
+        words[0] = len(words)
+        self.bytes_sent += words.nbytes
         for start, part in zip(starts, parts, strict=False):
             words[start:].view(np.uint8)[: part.nbytes] = part.ravel().view(np.uint8)
         try:
@@ -93,7 +98,7 @@ ONE_WORKER = Cluster()
 
 @cache
 def join_cluster() -> Cluster:
-    """The cluster in `TF_CONFIG`. Call this before TensorFlow runs its first op."""
+    """Join the cluster in `TF_CONFIG`. Call this before TensorFlow runs its first op."""
     addresses, index = rendezvous.workers()
     if len(addresses) == 1:
         return ONE_WORKER

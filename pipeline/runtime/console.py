@@ -1,4 +1,4 @@
-"""What the user sees. Users' text is printed as it is, never read as markup."""
+"""Console output. Text is printed literally, never interpreted as Rich markup."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,10 +12,13 @@ from rich.text import Text
 if TYPE_CHECKING:
     import pandas as pd
 
+UNWRAPPED_WIDTH = 1000  # tables sent to a file or a pipe should not wrap
+
 console = Console(markup=False, highlight=False, emoji=False)
 
 
 def say(stage: str, message: str) -> None:
+    """Print a progress message under the name of its pipeline stage."""
     console.print(Text.assemble((f"{stage:<11}", "bold cyan"), message), soft_wrap=True)
 
 
@@ -29,6 +32,7 @@ def quiet(silent: bool = True) -> Iterator[None]:
 
 
 def show(frame: "pd.DataFrame") -> None:
+    """Print a DataFrame as a table."""
     table = Table(box=None, header_style="bold")
     for name, column in frame.items():
         table.add_column(
@@ -36,17 +40,23 @@ def show(frame: "pd.DataFrame") -> None:
         )
     for row in frame.itertuples(index=False):
         table.add_row(*map(cell, row))
-    wide = Console(markup=False, highlight=False, emoji=False, quiet=console.quiet, width=1000)
+    wide = Console(
+        markup=False, highlight=False, emoji=False, quiet=console.quiet, width=UNWRAPPED_WIDTH
+    )
     (console if console.is_terminal else wide).print(table)
 
 
 def cell(value: object) -> str:
+    """Format a value for a table cell. None and NaN are blank."""
     if isinstance(value, float):
         return "" if value != value else f"{value:.4f}"
-    return f"{value:,}" if isinstance(value, int) else "" if value is None else str(value)
+    if isinstance(value, int):
+        return f"{value:,}"
+    return "" if value is None else str(value)
 
 
 def size(count: float) -> str:
+    """Format a number of bytes, as in `1.5 MB`."""
     units = ["B", "kB", "MB", "GB", "TB"]
     while count >= 1000 and len(units) > 1:
         count, units = count / 1000, units[1:]
@@ -55,7 +65,7 @@ def size(count: float) -> str:
 
 @contextmanager
 def progress_bar(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar with rows/s, on a terminal only. Yields a function that counts rows."""
+    """Show a progress bar if on a terminal. Yields a function that advances it by some rows."""
 
     class Speed(progress.ProgressColumn):
         def render(self, task: progress.Task) -> Text:

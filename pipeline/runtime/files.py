@@ -1,4 +1,4 @@
-"""Paths, local or in a bucket, and writing that is never seen half done."""
+"""File operations on local disks and object storage, with atomic writes."""
 
 import fcntl
 import hashlib
@@ -25,7 +25,8 @@ from pipeline.runtime.threads import prefetch_map
 LOCAL = fs.LocalFileSystem()
 CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}
 LARGEST_MOVE = 5 << 30  # bytes; S3 moves an object in one request, and refuses a larger one
-READ_BYTES = 1 << 20
+# Buffer sizes for hashing, streaming, and copying within object storage, where requests are slow.
+READ_BYTES, STREAM_BYTES, REMOTE_COPY_BYTES = 1 << 20, 1 << 22, 1 << 24
 Stream = Any
 
 
@@ -37,23 +38,25 @@ def absolute(path: str) -> str:
     return os.path.abspath(path) if is_local(path) else path.rstrip("/")
 
 
-_bucket = cache(fs.FileSystem.from_uri)  # making a client is slow
+_remote_filesystem = cache(fs.FileSystem.from_uri)  # making a client is slow
 
 
 def _resolve(path: str) -> tuple[fs.FileSystem, str]:
+    """Return the Arrow filesystem for `path`, and the path within it."""
     if is_local(path):
         return LOCAL, absolute(path)
-    scheme, bucket, inside = [*re.split("://|/", path, maxsplit=2), ""][:3]
+    scheme, bucket, *rest = re.split("://|/", path, maxsplit=2)
+    key = rest[0] if rest else ""
     try:
-        system, root = _bucket(f"{scheme}://{bucket}/")
+        filesystem, root = _remote_filesystem(f"{scheme}://{bucket}/")
     except pa.ArrowException as error:
         raise UserError(f"cannot use {path}: {error}") from None
-    return system, posixpath.join(root, inside)
+    return filesystem, posixpath.join(root, key)
 
 
 def info(path: str) -> fs.FileInfo:
-    system, inner = _resolve(path)
-    return system.get_file_info(inner)
+    filesystem, inner_path = _resolve(path)
+    return filesystem.get_file_info(inner_path)
 
 
 def exists(path: str) -> bool:
@@ -61,17 +64,19 @@ def exists(path: str) -> bool:
 
 
 def children(folder: str, recursive: bool = False) -> list[str]:
-    """Names in `folder`, sorted; with `recursive`, the relative paths of its files."""
-    system, inner = _resolve(folder)
+    """List the names in `folder`, sorted, or with `recursive` the relative paths of its files."""
+    filesystem, inner_path = _resolve(folder)
     # GCS's own listing of one level leaves out the folders that have no marker object.
-    deep = recursive or system.type_name == "gcs"
-    listing = system.get_file_info(fs.FileSelector(inner, True, deep))
-    names = (posixpath.relpath(entry.path, inner) for entry in listing if entry.is_file or not deep)
+    deep = recursive or filesystem.type_name == "gcs"
+    listing = filesystem.get_file_info(fs.FileSelector(inner_path, True, deep))
+    names = (
+        posixpath.relpath(entry.path, inner_path) for entry in listing if entry.is_file or not deep
+    )
     return sorted({name if recursive else name.partition("/")[0] for name in names})
 
 
 def compression_of(path: str) -> str | None:
-    """By the extension. BigQuery's gzipped exports have none."""
+    """Detect the codec from the extension or, as BigQuery's exports have none, the first bytes."""
     name = posixpath.basename(path)
     if "." in name:
         return CODECS.get(name.rpartition(".")[2])
@@ -80,30 +85,30 @@ def compression_of(path: str) -> str | None:
 
 
 def open_stream(path: str) -> Stream:
-    """Read from the start, decompressing."""
-    system, inner = _resolve(path)
-    return system.open_input_stream(inner, compression_of(path))
+    """Open a file for sequential reading, with decompression."""
+    filesystem, inner_path = _resolve(path)
+    return filesystem.open_input_stream(inner_path, compression_of(path))
 
 
 def open_file(path: str) -> Stream:
-    """Read the stored bytes, at any position."""
-    system, inner = _resolve(path)
-    return system.open_input_file(inner)
+    """Open a file for random access, without decompression."""
+    filesystem, inner_path = _resolve(path)
+    return filesystem.open_input_file(inner_path)
 
 
 @contextmanager
 def on_disk(path: str) -> Iterator[Stream]:
-    """The file or a local copy, for a reader that takes many small bites, some past the end."""
+    """Open the file, or a local copy of it, for many small reads that may pass its end."""
     with open_file(path) if is_local(path) else tempfile.TemporaryFile() as file:
         if not is_local(path):
-            _pour(path, file)
+            _copy_to_stream(path, file)
         yield file
 
 
-def _pour(path: str, target: Stream) -> None:
-    system, inner = _resolve(path)
-    with system.open_input_stream(inner, compression=None) as stream:
-        shutil.copyfileobj(stream, target, 1 << 22)
+def _copy_to_stream(path: str, target: Stream) -> None:
+    filesystem, inner_path = _resolve(path)
+    with filesystem.open_input_stream(inner_path, compression=None) as stream:
+        shutil.copyfileobj(stream, target, STREAM_BYTES)
 
 
 def read_bytes(path: str) -> bytes:
@@ -112,7 +117,7 @@ def read_bytes(path: str) -> bytes:
 
 
 def mapped(path: str) -> pa.Buffer:
-    """The file's bytes. Those of a local one are read as they are used."""
+    """Return a file's bytes, memory-mapped if it is local."""
     with pa.memory_map(path) if is_local(path) else open_file(path) as file:
         return file.read_buffer()
 
@@ -125,13 +130,13 @@ def read_json(path: str) -> Any:
 
 
 def temporary_path(path: str) -> str:
-    """A hidden, unused name beside `path`."""
+    """Return a hidden, unused path in the same folder as `path`."""
     folder, name = posixpath.split(absolute(path))
     return f"{folder}/.partial-{uuid.uuid4().hex[:12]}-{name}"
 
 
 def remove_partial(folder: str) -> None:
-    """Clear away what killed processes left. The caller holds the folder's lock."""
+    """Delete temporary files left by killed processes. The caller must hold the folder's lock."""
     for name in children(folder):
         if name.startswith(".partial-"):
             remove(f"{folder}/{name}")
@@ -139,18 +144,20 @@ def remove_partial(folder: str) -> None:
 
 @contextmanager
 def writing(path: str) -> Iterator[Stream]:
-    """A stream whose file appears at `path` when it is complete, or not at all."""
+    """Open a stream that writes atomically: the file appears at `path` only when complete."""
     partial = temporary_path(path)
-    system, inner = _resolve(partial)
+    filesystem, inner_path = _resolve(partial)
     try:
         if is_local(path):
-            system.create_dir(posixpath.dirname(inner))
-        with system.open_output_stream(inner) as stream:
+            filesystem.create_dir(posixpath.dirname(inner_path))
+        with filesystem.open_output_stream(inner_path) as stream:
             yield stream
         if is_local(path) or info(partial).size <= LARGEST_MOVE:
-            system.move(inner, _resolve(path)[1])
+            filesystem.move(inner_path, _resolve(path)[1])
         else:
-            fs.copy_files(inner, _resolve(path)[1], system, system, chunk_size=1 << 24)
+            fs.copy_files(
+                inner_path, _resolve(path)[1], filesystem, filesystem, chunk_size=REMOTE_COPY_BYTES
+            )
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno else error
         raise UserError(f"cannot write {path}: {reason}") from None
@@ -169,7 +176,7 @@ def write_json(path: str, value: Any) -> None:
 
 
 def mirror(source: str, target: str) -> None:
-    """Make `target` a copy of a file, or absent if that is. An equal copy is left alone."""
+    """Copy `source` to `target` unless they are equal. Remove `target` if `source` is missing."""
     if not exists(source):
         remove(target)
     elif not exists(target) or not mapped(target).equals(mapped(source)):
@@ -181,7 +188,7 @@ def is_link(path: str) -> bool:
 
 
 def link(path: str, target: str | None) -> None:
-    """Point a symbolic link at `target` in one step, or remove it. A bucket has no links."""
+    """Atomically point a symlink at `target`, or remove it if None. Object storage has no links."""
     if target is None:
         os.unlink(path)
     elif is_local(path) and os.path.realpath(path) != os.path.realpath(target):
@@ -190,33 +197,33 @@ def link(path: str, target: str | None) -> None:
 
 
 def size_of(folder: str) -> int:
-    """Bytes in all of its files; 0 if it does not exist."""
-    system, inner = _resolve(folder)
-    return sum(file.size or 0 for file in system.get_file_info(fs.FileSelector(inner, True, True)))
+    """Return the total bytes of a folder's files, or 0 if it does not exist."""
+    filesystem, inner_path = _resolve(folder)
+    return sum(
+        file.size or 0 for file in filesystem.get_file_info(fs.FileSelector(inner_path, True, True))
+    )
 
 
 def remove(path: str) -> None:
-    system, inner = _resolve(path)
+    filesystem, inner_path = _resolve(path)
     if is_link(path):
         os.unlink(path)
     elif (kind := info(path).type) == fs.FileType.File:
-        system.delete_file(inner)
-    elif kind == fs.FileType.Directory and system.type_name != "gcs":
-        system.delete_dir(inner)
-    elif kind == fs.FileType.Directory:  # there `delete_dir` fails with no marker object
-        list(
-            prefetch_map(
-                system.delete_file, [posixpath.join(inner, n) for n in children(path, True)]
-            )
-        )
+        filesystem.delete_file(inner_path)
+    elif kind == fs.FileType.Directory and filesystem.type_name != "gcs":
+        filesystem.delete_dir(inner_path)
+    elif kind == fs.FileType.Directory:  # on GCS, `delete_dir` fails without a marker object
+        paths = [posixpath.join(inner_path, name) for name in children(path, recursive=True)]
+        list(prefetch_map(filesystem.delete_file, paths))
 
 
 def copy(source: str, target: str) -> None:
     with writing(target) as stream:
-        _pour(source, stream)
+        _copy_to_stream(source, stream)
 
 
 def copy_folder(source: str, target: str, last: str | None = None) -> None:
+    """Copy a folder recursively, leaving the file named `last` until the end."""
     for name in sorted(children(source, recursive=True), key=lambda name: name == last):
         copy(f"{source}/{name}", f"{target}/{name}")
 
@@ -224,7 +231,8 @@ def copy_folder(source: str, target: str, last: str | None = None) -> None:
 def publish(staging: str, target: str, marker: str) -> None:
     """Move a finished folder to `target`, which must not exist.
 
-    A bucket cannot rename a folder. There the `marker` file, which readers look for, goes last.
+    Object storage cannot rename a folder, so there the `marker` file, which readers look for, is
+    copied last.
     """
     if is_local(target):
         os.makedirs(os.path.dirname(target), exist_ok=True)
@@ -235,16 +243,18 @@ def publish(staging: str, target: str, marker: str) -> None:
 
 
 def discard(folder: str, marker: str) -> None:
-    """Remove a published folder so that no reader ever finds a part of it."""
+    """Remove a published folder so that readers never see it partly deleted."""
     if is_local(folder) and exists(folder):
-        os.rename(folder, folder := temporary_path(folder))
+        hidden = temporary_path(folder)
+        os.rename(folder, hidden)
+        folder = hidden
     remove(f"{folder}/{marker}")
     remove(folder)
 
 
 @contextmanager
 def locked(folder: str, wait: bool = False, shared: bool = False) -> Iterator[None]:
-    """Keep other processes from writing to a local folder. A dead process holds no lock."""
+    """Lock a local folder against other processes. The lock is released if the process dies."""
     if not is_local(folder):
         yield
         return
@@ -265,34 +275,37 @@ def locked(folder: str, wait: bool = False, shared: bool = False) -> Iterator[No
 
 
 def digest(*values: Any) -> str:
-    """A short name for JSON values."""
+    """Return a short, stable hash of JSON values."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def content_digest(path: str) -> tuple[int, str]:
-    """The length and digest of the file's decompressed bytes."""
+    """Return the length and digest of the file's decompressed bytes."""
     return next(prefix_digests(path, [math.inf]))
 
 
 def prefix_digests(path: str, sizes: Iterable[float]) -> Iterator[tuple[int, str]]:
-    """The length and digest of the file's first bytes, for each of `sizes`, smallest first.
+    """Yield the length and digest of the file's prefix of each size, smallest first.
 
-    Bytes are taken decompressed, so that a log which has been rotated into a .gz is still known.
+    The bytes are decompressed first, so that a log is still recognized after rotation into a .gz.
     """
-    digest, done, buffer = xxhash.xxh3_128(), 0, memoryview(bytearray(READ_BYTES))
+    digest, bytes_read = xxhash.xxh3_128(), 0
+    buffer = memoryview(bytearray(READ_BYTES))
     try:
         with open_stream(path) as stream:
             for size in sorted(sizes):
-                while count := stream.readinto(buffer[: int(min(size - done, READ_BYTES))]):
+                while count := stream.readinto(buffer[: int(min(size - bytes_read, READ_BYTES))]):
                     digest.update(buffer[:count])
-                    done += count
-                yield done, digest.hexdigest()
+                    bytes_read += count
+                yield bytes_read, digest.hexdigest()
     except (OSError, pa.ArrowInvalid) as error:
         raise UserError(f"cannot read {path}: {error}") from None
 
 
 def read_versioned(path: str, supported: int) -> dict[str, Any]:
-    stored = found if isinstance(found := read_json(path), dict) else {}
+    """Read a JSON document, and check that this release supports its format version."""
+    document = read_json(path)
+    stored = document if isinstance(document, dict) else {}
     check_version(stored.get("version"), supported, path)
     return stored
 

@@ -1,4 +1,4 @@
-"""The heavy libraries: imported when first used."""
+"""Lazy imports of the libraries that are slow to load."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,13 +9,13 @@ __all__ = ["LazyModule", "duckdb", "fm_layers", "numba_kernel", "pd", "polars", 
 
 
 class LazyModule:
-    """A module that is not waited for unless it is used. A config needs none of these."""
+    """A module that is imported on first use, so that commands that do not need it start fast."""
 
     def __init__(self, name: str) -> None:
         self._name = name
 
     def __getattr__(self, attribute: str) -> Any:
-        if attribute.startswith("__"):  # asked by tools that only look
+        if attribute.startswith("__"):  # introspection must not trigger the import
             raise AttributeError(attribute)
         return getattr(import_module(self._name), attribute)
 
@@ -34,8 +34,10 @@ else:
 
 
 def numba_kernel(function: Callable[..., Any]) -> Any:
-    """A Numba loop that other threads can run beside. Sums may be reordered, so that they
-    vectorise; NaN and infinity keep their meaning."""
+    """Compile a function with Numba, releasing the GIL.
+
+    Sums may be reordered so that they vectorize, but NaN and infinity keep their meaning.
+    """
     jit = partial(numba.njit, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
     try:
         return jit(cache=True)(function)

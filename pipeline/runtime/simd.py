@@ -1,7 +1,8 @@
-"""Vector instructions that Numba has no name for.
+"""SIMD and prefetch intrinsics for Numba kernels.
 
-A table's rows are too short for the compiler to vectorise by itself, so loops `load`, combine
-and `store` them a cache line at a time. They take no slices: each costs two atomic operations.
+Embedding rows are too short for the compiler to vectorize, so kernels `load`, combine and `store`
+them one cache line at a time. The intrinsics take indices instead of slices, because each slice
+costs two atomic reference count updates.
 """
 
 import operator
@@ -13,13 +14,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-LINE_FLOATS = 16  # floats in a cache line
-AHEAD = 36  # rows
+LINE_BYTES = 64  # the size of a cache line
+LINE_FLOATS = LINE_BYTES // 4  # float32 values in a cache line
+AHEAD = 36  # the prefetch distance in rows: far enough ahead to hide the latency of main memory
 INT32, VECTOR = ir.IntType(32), ir.VectorType(ir.FloatType(), LINE_FLOATS)
 
 
 class Line(types.Type):
-    """Floats in registers. It adds to another, and multiplies by that or by a float."""
+    """A Numba type for a SIMD vector of floats. It supports `+` and `*` with a vector or scalar."""
 
     def __init__(self, lanes: int) -> None:
         super().__init__(f"Line({lanes})")
@@ -35,7 +37,7 @@ register_model(Line)(lambda manager, kind: models.PrimitiveModel(manager, kind, 
 
 
 def _address(context: Any, builder: Any, kind: Any, array: Any, row: Any, start: Any) -> Any:
-    """Where array[row, start] is, and how many numbers the row has from there on."""
+    """Return the address of array[row, start], and the number of values left in the row."""
     assert kind.is_c_contig
     matrix = context.make_array(kind)(context, builder, array)
     width = builder.extract_value(matrix.shape, 1)
@@ -43,36 +45,36 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, row: Any, start:
     return builder.gep(matrix.data, [offset]), builder.sub(width, start)
 
 
-def _spread(builder: Any, number: Any, lanes: int = LINE_FLOATS) -> Any:
+def _broadcast(builder: Any, number: Any, lanes: int = LINE_FLOATS) -> Any:
     first = builder.insert_element(ir.VectorType(number.type, lanes)(None), number, INT32(0))
     return builder.shuffle_vector(first, first, ir.VectorType(INT32, lanes)(None))
 
 
-def _if_whole(builder: Any, count: Any) -> Any:
-    """A mask costs as much as the load or store itself, so a whole line goes without."""
+def _if_full_vector(builder: Any, count: Any) -> Any:
+    """Branch on whether a full vector remains, because a mask costs as much as the access."""
     return builder.if_else(builder.icmp_signed(">=", count, count.type(LINE_FLOATS)))
 
 
 def _masked(builder: Any, name: str, result: Any, *arguments: Any, count: Any) -> Any:
-    """LLVM's load or store of the first `count` lanes."""
+    """Emit LLVM's masked load or store of the first `count` lanes."""
     lanes = ir.VectorType(INT32, LINE_FLOATS)(list(range(LINE_FLOATS)))
-    mask = builder.icmp_signed("<", lanes, _spread(builder, builder.trunc(count, INT32)))
-    given = [*arguments, INT32(4), mask, *([VECTOR(None)] if name == "load" else [])]
-    shape = ir.FunctionType(result, [argument.type for argument in given])
+    mask = builder.icmp_signed("<", lanes, _broadcast(builder, builder.trunc(count, INT32)))
+    operands = [*arguments, INT32(4), mask, *([VECTOR(None)] if name == "load" else [])]
+    shape = ir.FunctionType(result, [argument.type for argument in operands])
     function = cgutils.get_or_insert_function(
         builder.module, shape, f"llvm.masked.{name}.v16f32.p0"
     )
-    return builder.call(function, given)
+    return builder.call(function, operands)
 
 
 @intrinsic
 def load(typing: Any, matrix: Any, row: Any, start: Any) -> Any:
-    """matrix[row, start : start + LINE_FLOATS], with zeros past the end of the row."""
+    """Load matrix[row, start : start + LINE_FLOATS], with zeros past the end of the row."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         address, count = _address(context, builder, matrix, *arguments)
         line = cgutils.alloca_once(builder, VECTOR)
-        with _if_whole(builder, count) as (whole, part):
+        with _if_full_vector(builder, count) as (whole, part):
             with whole:
                 builder.store(
                     builder.load(builder.bitcast(address, VECTOR.as_pointer()), align=4), line
@@ -88,11 +90,11 @@ def load(typing: Any, matrix: Any, row: Any, start: Any) -> Any:
 
 @intrinsic
 def store(typing: Any, matrix: Any, row: Any, start: Any, line: Any) -> Any:
-    """matrix[row, start : start + LINE_FLOATS] = line, up to the end of the row."""
+    """Store `line` in matrix[row, start : start + LINE_FLOATS], up to the end of the row."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         address, count = _address(context, builder, matrix, *arguments[:3])
-        with _if_whole(builder, count) as (whole, part):
+        with _if_full_vector(builder, count) as (whole, part):
             with whole:
                 builder.store(arguments[3], builder.bitcast(address, VECTOR.as_pointer()), align=4)
             with part:
@@ -102,8 +104,8 @@ def store(typing: Any, matrix: Any, row: Any, start: Any, line: Any) -> Any:
     return (signature, generate) if matrix.dtype == types.float32 else None
 
 
-def _pointer(context: Any, builder: Any, kind: Any, given: Any, line: Line) -> Any:
-    array, at, _ = given
+def _pointer(context: Any, builder: Any, kind: Any, arguments: Any, line: Line) -> Any:
+    array, at, _ = arguments
     assert kind.is_c_contig and kind.dtype == types.float32
     start = context.make_array(kind)(context, builder, array).data
     return builder.bitcast(builder.gep(start, [at]), line.vector.as_pointer())
@@ -111,11 +113,11 @@ def _pointer(context: Any, builder: Any, kind: Any, given: Any, line: Line) -> A
 
 @intrinsic(prefer_literal=True)
 def read(typing: Any, array: Any, at: Any, lanes: Any) -> Any:
-    """array.flat[at : at + lanes], for a constant `lanes`. All of it must exist."""
+    """Load array.flat[at : at + lanes], with no bounds check. `lanes` must be a constant."""
     line = Line(lanes.literal_value)
 
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        return builder.load(_pointer(context, builder, array, given, line), align=4)
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(_pointer(context, builder, array, arguments, line), align=4)
 
     return line(array, types.intp, lanes), generate
 
@@ -124,19 +126,26 @@ def read(typing: Any, array: Any, at: Any, lanes: Any) -> Any:
 def read_apart(
     typing: Any, array: Any, starts: Any, first: Any, shift: Any, lanes: Any, count: Any
 ) -> Any:
-    """`read` at `shift` past each of starts[first : first + count], side by side; 2^n of them."""
+    """Concatenate a `read` at `start + shift` for each of starts[first : first + count].
+
+    `count` must be a constant power of two.
+    """
     part = Line(lanes.literal_value)
 
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        places, parts = context.make_array(starts)(context, builder, given[1]).data, []
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start_data, parts = context.make_array(starts)(context, builder, arguments[1]).data, []
         for index in range(count.literal_value):
-            start = builder.load(builder.gep(places, [builder.add(given[2], given[2].type(index))]))
-            where = given[0], builder.add(start, given[3]), None
+            start = builder.load(
+                builder.gep(start_data, [builder.add(arguments[2], arguments[2].type(index))])
+            )
+            where = arguments[0], builder.add(start, arguments[3]), None
             parts.append(builder.load(_pointer(context, builder, array, where, part), align=4))
         while len(parts) > 1:
-            both = ir.VectorType(INT32, size := 2 * parts[0].type.count)(list(range(size)))
+            size = 2 * parts[0].type.count
+            concatenation = ir.VectorType(INT32, size)(list(range(size)))
             parts = [
-                builder.shuffle_vector(*parts[n : n + 2], both) for n in range(0, len(parts), 2)
+                builder.shuffle_vector(*parts[n : n + 2], concatenation)
+                for n in range(0, len(parts), 2)
             ]
         return parts[0]
 
@@ -146,10 +155,10 @@ def read_apart(
 
 @intrinsic
 def write(typing: Any, array: Any, at: Any, line: Any) -> Any:
-    """array.flat[at : at + lanes] = line"""
+    """Store `line` in array.flat[at : at + lanes], with no bounds check."""
 
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
-        builder.store(given[2], _pointer(context, builder, array, given, line), align=4)
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        builder.store(arguments[2], _pointer(context, builder, array, arguments, line), align=4)
 
     return types.void(array, types.intp, line), generate
 
@@ -162,34 +171,36 @@ def zeros(typing: Any, lanes: Any) -> Any:
 
 @intrinsic
 def total(typing: Any, line: Any) -> Any:
-    """The sum of the lanes."""
+    """Sum the lanes of a vector."""
 
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         shape = ir.FunctionType(ir.FloatType(), [ir.FloatType(), line.vector])
         name = f"llvm.vector.reduce.fadd.v{line.lanes}f32"
         function = cgutils.get_or_insert_function(builder.module, shape, name)
-        return builder.call(function, [ir.FloatType()(-0.0), *given], fastmath=("reassoc",))
+        return builder.call(function, [ir.FloatType()(-0.0), *arguments], fastmath=("reassoc",))
 
     return types.float32(line), generate
 
 
 @intrinsic
 def where_positive(typing: Any, test: Any, line: Any) -> Any:
-    """`line` in the lanes where `test` is above zero, and zero in the others."""
+    """Return `line` in the lanes where `test` is positive, and zero in the others."""
 
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         zero = line.vector(None)
-        return builder.select(builder.fcmp_unordered(">", given[0], zero), given[1], zero)
+        return builder.select(builder.fcmp_unordered(">", arguments[0], zero), arguments[1], zero)
 
     return line(test, line), generate
 
 
-def _define(operation: Any, instruction: str) -> None:
+def _overload_operator(operation: Any, instruction: str) -> None:
+    """Overload a Python operator for vectors with an LLVM instruction."""
+
     @intrinsic
     def combine(typing: Any, one: Any, other: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-            second = given[1] if one == other else _spread(builder, given[1], one.lanes)
-            return getattr(builder, instruction)(given[0], second, flags=["contract"])
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            second = arguments[1] if one == other else _broadcast(builder, arguments[1], one.lanes)
+            return getattr(builder, instruction)(arguments[0], second, flags=["contract"])
 
         return one(one, one if one == other else types.float32), generate
 
@@ -198,13 +209,13 @@ def _define(operation: Any, instruction: str) -> None:
         return (lambda one, other: combine(one, other)) if isinstance(one, Line) else None
 
 
-_define(operator.add, "fadd")
-_define(operator.mul, "fmul")
+_overload_operator(operator.add, "fadd")
+_overload_operator(operator.mul, "fmul")
 
 
 @intrinsic
 def prefetch(typing: Any, table: Any, row: Any) -> Any:
-    """Start loading table[row], which is rarely in the cache."""
+    """Prefetch table[row], since a random embedding row is rarely in the cache."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         zero = arguments[1].type(0)
@@ -220,8 +231,8 @@ def prefetch(typing: Any, table: Any, row: Any) -> Any:
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: type = np.float32) -> np.ndarray:
-    """Zeros that start on a cache line, as XLA needs and as keeps an id's numbers in few lines."""
+    """Allocate zeros aligned to a cache line, which XLA requires and which reduces cache misses."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
+    raw = np.zeros(size + LINE_BYTES, np.uint8)
+    start = -raw.ctypes.data % LINE_BYTES
     return raw[start : start + size].view(dtype).reshape(shape)

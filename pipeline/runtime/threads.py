@@ -1,4 +1,4 @@
-"""Working ahead on other threads."""
+"""Thread pool helpers."""
 
 import os
 from collections import deque
@@ -13,14 +13,15 @@ from threadpoolctl import threadpool_limits
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# Each holds a chunk of input, and more would mostly wait for the interpreter.
+# Each thread holds a chunk of input in memory, and more than 8 would mostly wait for the GIL.
 THREADS = min(len(os.sched_getaffinity(0)), 8)
+MIN_PARALLEL_ELEMENTS = 1 << 19  # for less work, starting threads costs more than it saves
 
 
 def prefetch_map(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int = THREADS
 ) -> Iterator[Result]:
-    """`map`, with the next `threads` results in the making while the caller uses one."""
+    """Like `map`, but compute the next `threads` results in the background."""
     if isinstance(items, list) and len(items) == 1:
         yield function(items[0])
         return
@@ -35,15 +36,15 @@ def prefetch_map(
 
 
 def parallel_starmap(
-    function: Callable[..., Result], tasks: list[tuple], numbers: int
+    function: Callable[..., Result], tasks: list[tuple], elements: int
 ) -> list[Result]:
-    """`starmap`, on several threads if it goes over enough `numbers` to be worth starting them."""
-    if numbers < 1 << 19:
+    """Like `starmap`, but use threads if the tasks process enough array `elements` in total."""
+    if elements < MIN_PARALLEL_ELEMENTS:
         return list(starmap(function, tasks))
     with ThreadPoolExecutor(THREADS) as pool:
         return list(pool.map(function, *zip(*tasks, strict=True)))
 
 
 def one_blas_thread() -> AbstractContextManager[object]:
-    """For work whose own threads fill the cores, or whose matrices are small."""
+    """Limit BLAS to one thread, for work that is already parallel or has small matrices."""
     return threadpool_limits(1, "blas")

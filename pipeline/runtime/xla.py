@@ -1,4 +1,4 @@
-"""Calling compiled functions on NumPy arrays, at little cost for each call."""
+"""Call XLA-compiled functions on NumPy arrays with low overhead per call."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ _compiled: dict[bytes, Any] = {}  # XLA never frees a program, so equal ones are
 
 @cache
 def accelerator() -> str:
-    """The first device that is no plain CPU, if there is one."""
+    """Return the name of the first non-CPU device, or of the CPU if there is none."""
     others = (
         device.name for device in tf.config.list_logical_devices() if device.device_type != "CPU"
     )
@@ -23,28 +23,28 @@ def accelerator() -> str:
 
 
 def compile_for(function: Callable[..., Any], inputs: Sequence[np.ndarray]) -> Any:
-    """A function from tensors like these arrays to a list of tensors."""
+    """Compile `function` for the shapes and dtypes of `inputs`, reusing an identical program."""
     specs = [tf.TensorSpec(array.shape, array.dtype) for array in inputs]
     traced = tf.function(function, jit_compile=True, autograph=False).get_concrete_function(*specs)
     return (
-        traced if traced.captured_inputs else _compiled.setdefault(_shape_of(traced.graph), traced)
+        traced
+        if traced.captured_inputs
+        else _compiled.setdefault(_graph_digest(traced.graph), traced)
     )
 
 
-def _shape_of(graph: Any) -> bytes:
-    """A digest of what a graph computes, whatever its ops are named."""
-    numbers, digest = (
-        {op.name: at for at, op in enumerate(graph.get_operations())},
-        hashlib.sha256(),
-    )
+def _graph_digest(graph: Any) -> bytes:
+    """Hash what a graph computes, ignoring the names of its ops."""
+    op_indices = {op.name: index for index, op in enumerate(graph.get_operations())}
+    digest = hashlib.sha256()
     for op in graph.get_operations():
         digest.update(
-            repr([op.type, *((numbers[t.op.name], t.value_index) for t in op.inputs)]).encode()
+            repr([op.type, *((op_indices[t.op.name], t.value_index) for t in op.inputs)]).encode()
         )
         for name, value in sorted(op.node_def.attr.items()):
             if not name.startswith("_"):
                 digest.update(name.encode() + value.SerializeToString(deterministic=True))
-    digest.update(repr([numbers[output.op.name] for output in graph.outputs]).encode())
+    digest.update(repr([op_indices[output.op.name] for output in graph.outputs]).encode())
     return digest.digest()
 
 
@@ -59,15 +59,15 @@ def run(compiled: Any, tensors: Sequence[tf.Tensor], device: str) -> list[np.nda
 
 
 def as_array(tensor: tf.Tensor) -> np.ndarray:
-    """With the tensor's own memory, if all is on the CPU."""
+    """Convert a tensor to NumPy, without a copy if there is no accelerator."""
     return np.asarray(memoryview(tensor) if accelerator() == CPU else tensor.numpy())
 
 
 class Call:
-    """A function of arrays that start on a cache line, and whose contents change between calls."""
+    """A compiled function bound to cache-line-aligned input buffers, refilled between calls."""
 
     def __init__(self, function: Any, inputs: list[np.ndarray], device: str) -> None:
-        """`function` may be another `Call`."""
+        """Compile `function`, or reuse its program if it is another `Call`."""
         is_call = isinstance(function, Call)
         self.compiled: Any = function.compiled if is_call else compile_for(function, inputs)
         self.inputs, self.device = inputs, device
@@ -79,6 +79,7 @@ class Call:
 
 
 def view(array: np.ndarray) -> tf.Tensor:
+    """Wrap an aligned array as a tensor that shares its memory."""
     return (
         tf.experimental.dlpack.from_dlpack(array.__dlpack__()) if array.size else tf.constant(array)
     )
