@@ -16,7 +16,6 @@ from pipeline.training import id_dropout
 
 INITIAL_PRECISION = 10.0  # a standard deviation of about 0.3, a plausible size for one id's effect
 PRECISION_RANGE = 0.01, 1e5  # standard deviations from 10 to 0.003; keeps the estimates finite
-MAX_CHANGE = 10
 NOISE_SCALE = 0.75  # below 1, so the noise on factors stays within their posterior uncertainty
 # Common ids occur together and explain the same rows, so a well-determined parameter counts for
 # this much less. Without it, validation loss is 0.7% higher on Coupon and 0.2% on Adult.
@@ -131,7 +130,7 @@ class LearnedL2:
             return
         for part in self.parts:
             ratio = self._evidence_precisions(part) / self.precisions[part]
-            self.precisions[part] *= np.sqrt(np.clip(ratio, 1 / MAX_CHANGE, MAX_CHANGE))
+            self.precisions[part] *= np.sqrt(ratio)
 
     def _evidence_precisions(self, part: str) -> np.ndarray:
         """Return MacKay's estimate of each field's precision."""
