@@ -9,9 +9,9 @@ from benchmarks.click_log import click_config
 from benchmarks.harness import FOLDER, Lines, main
 from benchmarks.shapes import training_speed
 from pipeline.config import Config
-from pipeline.training.step import shards_for
+from pipeline.training.step import partitions_for
 
-SHARDS, SECONDS = shards_for(8), 10
+SHARDS, SECONDS = partitions_for(8), 10
 MODELS: dict[str, dict] = {"fm": {}, "ffm": {"interaction": "ffm"}, "deepfm": {"deep": {}}}
 
 
@@ -23,7 +23,7 @@ def _samples(config: Config, *options: str) -> Counter[str]:
     def start() -> None:
         spies.append(subprocess.Popen([*command.split(), *options], stdout=subprocess.DEVNULL))
 
-    with mock.patch("pipeline.training.step.shards_for", return_value=SHARDS):
+    with mock.patch("pipeline.training.step.partitions_for", return_value=SHARDS):
         training_speed(config, SECONDS + 1, start)
     spies[0].wait()
     found = Counter[str]()

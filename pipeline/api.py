@@ -17,7 +17,7 @@ from pipeline.runtime.process import import_tensorflow, library_settings
 import_tensorflow()  # import TensorFlow first, to silence its start-up logs
 
 from fm_layers import DeepXFM
-from pipeline.arguments import AnyConfig, Frame, Path, checked
+from pipeline.arguments import AnyConfig, Frame, Path, validate_arguments
 from pipeline.config import Config
 from pipeline.errors import UserError
 from pipeline.estimators import XFMClassifier, XFMRanker, XFMRegressor
@@ -69,7 +69,7 @@ __all__ = [
 ]
 
 
-@checked
+@validate_arguments
 def init(
     data: Path | Frame,
     label: str | int | None = None,
@@ -99,7 +99,7 @@ def init(
     )
 
 
-@checked
+@validate_arguments
 def run(config: AnyConfig, beam_args: Sequence[str] = (), restart: bool = False) -> dict[str, Any]:
     """Preprocess, train, evaluate and export, skipping stages that are up to date.
 
@@ -118,7 +118,7 @@ def run(config: AnyConfig, beam_args: Sequence[str] = (), restart: bool = False)
         return steps.run(planner.exclusive(partial(choose, True)))
 
 
-@checked
+@validate_arguments
 def update(
     config: AnyConfig,
     data: Path | Sequence[Path],
@@ -143,7 +143,7 @@ def update(
         return steps.update(planner.exclusive(partial(planner.update, new_config, force)))
 
 
-@checked
+@validate_arguments
 def preprocess(config: AnyConfig, beam_args: Sequence[str] = ()) -> dict[str, Any]:
     """Convert the raw files to TFRecords, unless those are up to date.
 
@@ -159,7 +159,7 @@ def preprocess(config: AnyConfig, beam_args: Sequence[str] = ()) -> dict[str, An
     return prepared_records(config, beam_args).report
 
 
-@checked
+@validate_arguments
 def train(config: AnyConfig) -> pd.DataFrame:
     """Train on the preprocessed records, resuming from a checkpoint if there is one.
 
@@ -177,7 +177,7 @@ def train(config: AnyConfig) -> pd.DataFrame:
     return pd.json_normalize(history).set_axis(pd.RangeIndex(1, len(history) + 1, name="epoch"))
 
 
-@checked
+@validate_arguments
 def evaluate(
     config: AnyConfig, data: Path | Sequence[Path] | None = None, version: int | None = None
 ) -> dict[str, Any]:
@@ -206,7 +206,7 @@ def evaluate(
         return results
 
 
-@checked
+@validate_arguments
 def report(config: AnyConfig) -> Page:
     """Return the report of the model trained with this config, or else of the served one.
 
@@ -223,7 +223,7 @@ def report(config: AnyConfig) -> Page:
     return Page(files.read_bytes(path).decode())
 
 
-@checked
+@validate_arguments
 def export(config: AnyConfig, item_vectors: Path | None = None) -> str:
     """Check the trained model, and publish it as the next version.
 
@@ -250,7 +250,7 @@ def export(config: AnyConfig, item_vectors: Path | None = None) -> str:
         return folder
 
 
-@checked
+@validate_arguments
 @library_settings()
 def predict(config: AnyConfig, rows: Frame, version: int | None = None) -> pd.DataFrame:
     """Score rows with an export.
@@ -270,7 +270,7 @@ def predict(config: AnyConfig, rows: Frame, version: int | None = None) -> pd.Da
     return scorer.score(scorer.read_frame(rows)).to_pandas().set_axis(rows.index)
 
 
-@checked
+@validate_arguments
 @library_settings()
 def explain(config: AnyConfig, rows: Frame, version: int | None = None) -> pd.DataFrame:
     """Split each row's logit into the contributions of its fields and field pairs.
@@ -289,7 +289,7 @@ def explain(config: AnyConfig, rows: Frame, version: int | None = None) -> pd.Da
     return scorer.explain(scorer.read_frame(rows), rows.index)
 
 
-@checked
+@validate_arguments
 @library_settings()
 def recommend(
     config: AnyConfig,
@@ -332,7 +332,7 @@ def recommend(
     return None
 
 
-@checked
+@validate_arguments
 def compare(config: AnyConfig, models: Sequence[str]) -> pd.DataFrame:
     """Train several models and the linear baseline on the same records.
 
@@ -348,7 +348,7 @@ def compare(config: AnyConfig, models: Sequence[str]) -> pd.DataFrame:
     return compare_models(config, models)
 
 
-@checked
+@validate_arguments
 def tune(config: AnyConfig, trials: PositiveInt, keep_model: bool = False) -> Config:
     """Tune hyperparameters on the validation rows.
 
@@ -366,7 +366,7 @@ def tune(config: AnyConfig, trials: PositiveInt, keep_model: bool = False) -> Co
     return tune_model(config, trials, keep_model)
 
 
-@checked
+@validate_arguments
 @library_settings()
 def load_model(config: AnyConfig) -> DeepXFM:
     """Load the model trained with this config, or else the served one.
@@ -381,6 +381,6 @@ def load_model(config: AnyConfig) -> DeepXFM:
     return Trained(run.folder.training(entry_of(run, config).id)).model.to_keras()
 
 
-status = checked(commands.status)
-rollback = checked(commands.rollback)
-prune = checked(commands.prune)
+status = validate_arguments(commands.status)
+rollback = validate_arguments(commands.rollback)
+prune = validate_arguments(commands.prune)

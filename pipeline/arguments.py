@@ -44,7 +44,7 @@ AnyConfig = Annotated[Config, PlainValidator(_as_config)]
 Frame = Annotated[Any, PlainValidator(as_frame)]
 
 
-def checked(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+def validate_arguments(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """Decorate a function to convert arguments by their annotations, or raise `UserError`."""
     signature = inspect.signature(function)
     settings = ConfigDict(arbitrary_types_allowed=True)

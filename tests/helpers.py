@@ -134,8 +134,8 @@ def scorer_of(config):
 
 def cut_file(*arguments):
     """`split_file`, as a job on several workers cuts it."""
-    stretches = chunking.stretches([[(0, chunk) for chunk in split_file(*arguments)]])
-    return [chunk for _, chunk in chunking.join(map(chunking.survey, stretches))]
+    byte_ranges = chunking.byte_ranges([[(0, chunk) for chunk in split_file(*arguments)]])
+    return [chunk for _, chunk in chunking.join(map(chunking.scan_range, byte_ranges))]
 
 
 def kill_when(process, folder, pattern):

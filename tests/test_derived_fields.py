@@ -64,7 +64,7 @@ def test_a_time_is_never_misread(ads, tmp_path):
     in_units = [[f"1709643600{zeros}" for zeros in ("", "000", "000000", "000000000")]]
     assert set(kind.prepare(tf.constant(in_units)).numpy()[0]) == {int(fingerprint("13"))}
     for bad in ("05/03/2024", "2023-02-29"):
-        with pytest.raises(tf.errors.InvalidArgumentError, match="is no time"):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="is not a time"):
             kind.prepare(tf.constant([[bad]]))
     log = ads.assign(when=14102100 + ads["hour"])
     with pytest.raises(UserError, match='format: "%y%m%d%H"'):
@@ -165,7 +165,7 @@ def test_bad_tables_are_named(ads, tmp_path):
     for changes, message in (
         ({"data__item": "ad"}, "rules out data.item"),
         ({"fields__mix__of": ["user", "topics"]}, "cannot be crossed"),
-        ({"fields__hour__zone": "Tokyo"}, "no time zone"),
+        ({"fields__hour__zone": "Tokyo"}, "not a time zone"),
         ({"fields__brand__table": "add"}, "not in data.tables"),
     ):
         with pytest.raises(UserError, match=message):

@@ -130,7 +130,7 @@ def test_an_edit_of_a_runs_config_holds_and_a_copy_keeps_every_value(config):
     settings = yaml.safe_load((own := Path("runs/ads/config.yaml")).read_text())
     Path("copy.yaml").write_text(own.read_text())
     assert api.load_config("copy.yaml").train.batch_size == settings["train"]["batch_size"]
-    with pytest.raises(UserError, match="adam cannot learn penalties"):
+    with pytest.raises(UserError, match="adam cannot learn its L2 strengths"):
         api.load_config("copy.yaml", ["train.optimizer=adam"])
     settings["train"]["learning_rate"] = 0.01
     own.write_text(yaml.safe_dump(settings))
@@ -244,5 +244,5 @@ def test_an_export_whose_batch_scoring_is_wrong_is_not_published(config, monkeyp
         out += len(dense) == 0  # there it gets only its own weights, of which FFM has none
 
     monkeypatch.setattr(Kernel, "forward", wrong_for_an_export)
-    with pytest.raises(UserError, match="its batch scores are up to"):
+    with pytest.raises(UserError, match="its batch scores differ"):
         api.export(config)

@@ -107,7 +107,7 @@ def test_aligned_columns_and_large_or_cut_arrays(folder):
     assert read(folder / "log.txt", content, columns=["y", "a", "n"]) == (ROWS[:2], {})
     array = json.dumps([{"y": 1, "a": "x" * 50}] * 30_000).encode()
     assert len(read(folder / "log.json", array)[0]) == 30_000
-    with pytest.raises(UserError, match="not whole JSON"):
+    with pytest.raises(UserError, match="not valid JSON"):
         read(folder / "log.json", array[:-1])
 
 

@@ -43,7 +43,9 @@ def test_wrong_options_are_refused(option, message):
 @pytest.mark.parametrize("numbers", [[0, 2], [0, 1, 1], [0, 1, 2, 2]])
 def test_lost_and_repeated_parts_are_noticed(numbers):
     with pytest.raises(UserError, match="results for 3 parts"):
-        beam_steps._whole([beam_steps.NumberedTask(number, 3, None) for number in numbers])
+        beam_steps._ordered_results(
+            [beam_steps.NumberedTask(number, 3, None) for number in numbers]
+        )
 
 
 def test_an_interrupted_job_is_cancelled(capsys):

@@ -193,7 +193,7 @@ def test_a_faulty_export_is_not_published(config, monkeypatch, fault):
         lambda *args: {"score": broken(original(*args)["score"])},
     )
     with pytest.raises(
-        UserError, match="candidates scores are up to" if fault == "wrong" else "Python or XLA op"
+        UserError, match="candidates scores differ" if fault == "wrong" else "Python or XLA op"
     ):
         api.export(config)
     assert versions(config) == ["1"]

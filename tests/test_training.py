@@ -180,7 +180,7 @@ def test_one_seed_gives_one_result(config):
 def test_the_shards_change_nothing(config, changes):
     sharded, whole = (trainer_of(change(config, train__threads=5, **changes)) for _ in range(2))
     for part in (whole.stepper, *whole.stepper.runners):
-        part.shards = 1
+        part.partitions = 1
     assert list(sharded.epoch(0, 0)) == list(whole.epoch(0, 0))
     np.testing.assert_allclose(sharded.model.table.factors, whole.model.table.factors, atol=1e-7)
 

@@ -135,8 +135,10 @@ def test_a_worker_that_never_comes_is_named(present, absent, monkeypatch):
     monkeypatch.setenv("XFM_WORKER_WAIT", "1")
     addresses = [f"127.0.0.1:{free_port()}" for _ in range(3)]
     with ThreadPoolExecutor(2) as pool:
-        for waiting in [pool.submit(rendezvous.meet, addresses, index) for index in present]:
-            with pytest.raises(UserError, match=f"^{addresses[absent]} did not come in 1 s"):
+        for waiting in [
+            pool.submit(rendezvous.wait_for_workers, addresses, index) for index in present
+        ]:
+            with pytest.raises(UserError, match=f"^{addresses[absent]} did not connect within 1 s"):
                 waiting.result()
 
 

@@ -38,7 +38,7 @@ class Inputs:
                 self._add(name, kind.input_name(name), kind)
         for name, kind in fields.items():
             if key := keys.get(kind.table):
-                self._add(name, self.holding(key), _text_field(key, kind.side))
+                self._add(name, self.input_for_column(key), _text_field(key, kind.side))
 
     def _add(self, field: str, name: str, kind: Any) -> None:
         known = self.kinds.setdefault(
@@ -51,7 +51,7 @@ class Inputs:
         )
         self.of[field] = name
 
-    def holding(self, column: str) -> str:
+    def input_for_column(self, column: str) -> str:
         """Return the input that carries `column` as text, or a new input name if none does."""
         wanted = _read_key(column, _text_field(column))
         names = (name for name, kind in self.kinds.items() if _read_key(name, kind) == wanted)

@@ -212,7 +212,7 @@ class Config(Section):
             "data.item needs at least one field with `side: item` and one with `side: context`",
         )
         retrieves = self.data.item and not self.data.implicit
-        require(model.splits or not retrieves, f"data.item needs {model.SPLITTING}")
+        require(model.splits or not retrieves, f"data.item needs {model.SEPARABLE_MODELS}")
         require(
             self.has_users or not self.export.exclude_seen,
             "export.exclude_seen needs data.item, and a data.group that is also a field",

@@ -8,7 +8,7 @@ from pipeline.runtime import files
 Settings = dict[str, Any]
 
 
-def asked_for(config: Config) -> Settings:
+def explicit_settings(config: Config) -> Settings:
     """Return only the settings that differ from the defaults, which a later release may change."""
     return config.model_dump(exclude_defaults=True)
 
@@ -37,10 +37,10 @@ def encoding_id(
     config: Config, schema: Settings | None = None, learn_all: bool = False, grow: bool = False
 ) -> str:
     """Hash everything that determines a set of records, except the input files' content."""
-    return files.digest(data_settings(asked_for(config)), schema, learn_all, grow)
+    return files.digest(data_settings(explicit_settings(config)), schema, learn_all, grow)
 
 
-def recipe(config: Config, records_id: str) -> str:
+def recipe_digest(config: Config, records_id: str) -> str:
     """Hash the model settings and the records. With the parent's id, this identifies a training."""
-    settings = files.digest(*model_settings(asked_for(config)))
+    settings = files.digest(*model_settings(explicit_settings(config)))
     return files.digest(records_id, settings, bool(config.train.init_from), config.data.item)

@@ -38,7 +38,7 @@ class ModelConfig(Section):
     """`model`: the architecture. Unset values default by interaction and data."""
 
     PLAIN_FM: ClassVar = "plain FM: `interaction: fm`, `linear: weight` and no deep tower"
-    SPLITTING: ClassVar = (
+    SEPARABLE_MODELS: ClassVar = (
         "a model that splits into a context and an item vector: "
         f"{', '.join(name for name in INTERACTIONS if entry(name).quadratic)}, with no deep tower"
     )

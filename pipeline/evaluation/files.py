@@ -15,7 +15,7 @@ from pipeline.features.fingerprints import MISSING, as_tensor, fingerprint
 from pipeline.features.records import concatenate
 from pipeline.preprocess import rejects
 from pipeline.preprocess.job import class_columns, target_columns
-from pipeline.reading.block import OWN_WEIGHT
+from pipeline.reading.block import FILE_WEIGHT
 from pipeline.reading.dictionaries import distinct_of, plain, plain_table
 from pipeline.reading.sources import has_weights
 from pipeline.runs import configs
@@ -50,7 +50,7 @@ def predict_files(config: Config, export: Export, patterns: Sequence[str]) -> Pr
                 "other rows, or a version from before that file"
             )
     if not config.data.weight and has_weights(paths, config.data):
-        data = config.data.model_copy(update={"weight": OWN_WEIGHT})
+        data = config.data.model_copy(update={"weight": FILE_WEIGHT})
         config = config.model_copy(update={"data": data})
     return config.task.predict_files(_LabelledFiles(config, export, patterns))
 

@@ -10,7 +10,7 @@ import pydantic
 from pipeline.config import limits
 from pipeline.config.section import require
 from pipeline.features.fingerprints import MISSING
-from pipeline.features.keys import FIRST_OWNED, UNKNOWN
+from pipeline.features.keys import FIRST_VOCABULARY_ID, UNKNOWN
 from pipeline.features.kind import Admission, Encoded, FieldKind
 from pipeline.features.profiles import SKETCH_SIZE, FieldProfile
 from pipeline.features.schema import Field
@@ -70,11 +70,13 @@ class Categorical(FieldKind):
         else:
             known = tf.constant(np.array([[*vocabulary, 2**63 - 1]]))
             below = tf.raw_ops.LowerBound(sorted_inputs=known, values=prepared, out_type=tf.int64)
-            ids = tf.where(tf.gather(known[0], below) == prepared, below + FIRST_OWNED, UNKNOWN)
+            ids = tf.where(
+                tf.gather(known[0], below) == prepared, below + FIRST_VOCABULARY_ID, UNKNOWN
+            )
         return ids * tf.cast(prepared != MISSING, tf.int64), None
 
     def collision_share(self, field: Field, profile: FieldProfile) -> float:
-        if field.has_unknown_row or not profile.distinct:
+        if field.has_oov_id or not profile.distinct:
             return 0.0
         if not profile.complete:
             return float(-np.expm1(-profile.distinct / (field.table_rows - 1)))
@@ -82,7 +84,7 @@ class Categorical(FieldKind):
         return float(sizes[sizes > 1].sum() / profile.distinct)
 
     def known_share(self, field: Field, ids: np.ndarray, live: np.ndarray) -> float | None:
-        if field.has_unknown_row:
+        if field.has_oov_id:
             return float(np.mean((ids != UNKNOWN) & live[ids]))
         fill = live[1:].mean()  # the chance that a new value collides with a trained id
         return max(float((live[ids].mean() - fill) / (1 - fill)), 0) if fill < MAX_FILL else None

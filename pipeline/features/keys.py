@@ -20,7 +20,7 @@ from pipeline.runtime import files
 
 FILE_NAME = "keys.arrow"
 # Ids within a field: 0 is missing, 1 is out of vocabulary (OOV), and the vocabulary starts at 2.
-UNKNOWN, FIRST_OWNED = 1, 2
+UNKNOWN, FIRST_VOCABULARY_ID = 1, 2
 # `last_seen` and `since` (when the key joined the vocabulary) are training numbers: 0 is the first
 # training, and 1 is its first update.
 COLUMNS = pa.schema(
@@ -66,7 +66,9 @@ class KeySet(BaseModel):
         if not len(keys := self.keys):
             return np.full(fingerprints.shape, absent)
         ranks = np.searchsorted(keys, fingerprints)
-        return np.where(keys.take(ranks, mode="clip") == fingerprints, ranks + FIRST_OWNED, absent)
+        return np.where(
+            keys.take(ranks, mode="clip") == fingerprints, ranks + FIRST_VOCABULARY_ID, absent
+        )
 
 
 def columns_of(table: pa.Table | pa.RecordBatch) -> Counts:
@@ -83,13 +85,13 @@ def write(path: str, fields: Iterable[pa.Table]) -> str:
     with files.writing(path) as stream, pa.ipc.new_file(stream, COLUMNS) as writer:
         for table in fields:
             writer.write_batch(pa.record_batch([c.combine_chunks() for c in table], COLUMNS))
-    return xxhash.xxh3_64_hexdigest(files.mapped(path))
+    return xxhash.xxh3_64_hexdigest(files.read_mapped(path))
 
 
 @lru_cache(maxsize=3)
 def _read(path: str, digest: str) -> pa.ipc.RecordBatchFileReader:
     if files.exists(path):
-        data = files.mapped(path)
+        data = files.read_mapped(path)
         if xxhash.xxh3_64_hexdigest(data) == digest:
             return pa.ipc.open_file(data)
     raise UserError(

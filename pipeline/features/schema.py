@@ -48,7 +48,7 @@ class Field(BaseModel):
         return len(self.means)
 
     @property
-    def has_unknown_row(self) -> bool:
+    def has_oov_id(self) -> bool:
         """Whether the field has a vocabulary, and so an out-of-vocabulary (OOV) id."""
         return self.key_set is not None or self.vocabulary is not None
 
@@ -101,7 +101,7 @@ class Schema(BaseModel):
             if ours.key_set and theirs.key_set and ours.key_set != theirs.key_set:
                 absent = -1 - theirs.offset if drop else keys.UNKNOWN
                 mapped = theirs.key_set.find(ours.key_set.keys, absent)
-                ids[ours.span][keys.FIRST_OWNED :] = theirs.offset + mapped
+                ids[ours.span][keys.FIRST_VOCABULARY_ID :] = theirs.offset + mapped
         return ids
 
     def unknown_ids(self, ids: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ from pipeline.features.kind import Encoded, FieldKind
 from pipeline.features.profiles import FieldProfile
 from pipeline.features.schema import Field
 from pipeline.reading import Column
-from pipeline.reading.vectors import as_matrix, usual_length
+from pipeline.reading.vectors import as_matrix, most_common_length
 from pipeline.runtime.libraries import tf
 
 if TYPE_CHECKING:
@@ -46,7 +46,11 @@ class Vector(FieldKind):
         return self
 
     def completed(self, name: str, first_cells: Callable[[], pa.Array]) -> Self:
-        if not 0 < (length := self.length or usual_length(first_cells())) <= limits.VECTOR_LENGTH:
+        if (
+            not 0
+            < (length := self.length or most_common_length(first_cells()))
+            <= limits.VECTOR_LENGTH
+        ):
             raise UserError(
                 f"fields.{name}: the first rows have {length:,} numbers. Give its length, up to "
                 f"{limits.VECTOR_LENGTH:,}"

@@ -15,7 +15,7 @@ from pipeline.lifecycle.input_checks import Day
 from pipeline.lifecycle.plan import Plan, discarding_updates
 from pipeline.lifecycle.publish import write_version
 from pipeline.model.checkpoints import Trained
-from pipeline.preprocess.stage import encoded_again
+from pipeline.preprocess.stage import temporary_records
 from pipeline.runs.ledger import ModelSummary
 from pipeline.runtime.console import say
 from pipeline.serving.exports import Export
@@ -179,7 +179,9 @@ def _predictions(plan: Plan, trained: Trained, split: str, precision: str) -> Pr
     # An update's records tell apart every value that its parent knows. Other records need not.
     fits = trained.id == plan.entry.parent or trained.schema == records.schema
     encoding = (
-        nullcontext(records) if fits else encoded_again(config, plan.entry.inputs, trained.schema)
+        nullcontext(records)
+        if fits
+        else temporary_records(config, plan.entry.inputs, trained.schema)
     )
     with encoding as same_rows, suppress(AlreadyLearned):
         return config.task.predict(as_served(trained.model, precision), same_rows, split)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from pipeline.config import Config
 from pipeline.config.loading import changed
-from pipeline.config.settings import asked_for, data_settings, recipe
+from pipeline.config.settings import data_settings, explicit_settings, recipe_digest
 from pipeline.errors import UserError
 from pipeline.evaluation.summaries import summarize_data
 from pipeline.features.records import Records
@@ -92,12 +92,12 @@ class Planner:
         if run.folder.is_at(config.train.continue_from):
             return self.update(config)
         alike = run.has_updates and matching.has_served_settings(run, config)
-        if alike and matching.brings_nothing_new(run, config):
+        if alike and matching.has_no_new_files(run, config):
             return self.served()
         if publishing and run.has_updates and self.build:
             raise discarding_updates(run)
         # A folder that the first training read may since have been given later days.
-        if alike and not self.build and matching.names_first_files(run, config):
+        if alike and not self.build and matching.has_first_file_patterns(run, config):
             with suppress(UserError):
                 return self.from_scratch()
             return self.served()
@@ -150,7 +150,7 @@ class Planner:
     ) -> Entry:
         """Each recipe and parent has its own, so no training continues or replaces another."""
         training = _training_id(config, records, parent)
-        entry = self.run.find_entry(training) or Entry(id=training, asked=asked_for(config))
+        entry = self.run.find_entry(training) or Entry(id=training, asked=explicit_settings(config))
         entry.records, entry.data = records.key, summarize_data(records, config)
         entry.inputs = records.parsed(inputs) or entry.inputs
         return entry
@@ -188,7 +188,7 @@ class Planner:
             for inputs in (entry.inputs, spec.inputs)
         )
         same_rows = then == now and records.source["tables"] == spec.tables
-        same_settings = data_settings(entry.asked) == data_settings(asked_for(spec.config))
+        same_settings = data_settings(entry.asked) == data_settings(explicit_settings(spec.config))
         is_same = same_rows and same_settings and entry.id == _training_id(spec.config, records)
         return records if is_same and records.key != spec.key(records.source["binary"]) else None
 
@@ -203,7 +203,7 @@ class Planner:
     def _inputs(self) -> list[InputFile]:
         """Only a command that builds records needs the files: a missing one is then a mistake."""
         try:
-            paths = digests.input_paths(asked_for(self.config))
+            paths = digests.input_paths(explicit_settings(self.config))
         except UserError:
             if self.build:
                 raise
@@ -253,7 +253,7 @@ def discarding_updates(run: Run) -> UserError:
 
 
 def _training_id(config: Config, records: Records, parent: Trained | None = None) -> str:
-    return files.digest(recipe(config, records.id), parent.id if parent else None)
+    return files.digest(recipe_digest(config, records.id), parent.id if parent else None)
 
 
 def _no_records(config: Config) -> UserError:

@@ -15,7 +15,13 @@ import yaml
 
 from pipeline.config import Config
 from pipeline.config.loading import changed, validate
-from pipeline.config.settings import asked_for, data_settings, encoding_id, file_patterns, recipe
+from pipeline.config.settings import (
+    data_settings,
+    encoding_id,
+    explicit_settings,
+    file_patterns,
+    recipe_digest,
+)
 from pipeline.migrations import documents
 from pipeline.migrations.documents import Document
 from pipeline.runtime import files, listing
@@ -73,7 +79,7 @@ def _describe_records(folder: str, config: Config | None) -> None:
         source = unknown | digest | {"binary": stored["binary"], "made": _time(path)}
         source["key"] = os.path.basename(folder)
     if config and source.get("first_digest"):
-        asked = asked_for(config)
+        asked = explicit_settings(config)
         data = {key: asked["data"][key] for key in asked["data"].keys() - {"key", "frozen_schema"}}
         if source["first_digest"] == files.digest(data, asked.get("fields", {})):
             source = source | {"settings": encoding_id(config), "patterns": file_patterns(asked)}
@@ -94,7 +100,7 @@ def _entries(summaries: Document, workdir: str, given: Config | None) -> dict[st
             None,
         )
         written_out = given.train.model_dump(exclude_none=True) if given else {}
-        asked = asked_for(_without_old_defaults(used, list(written_out)))
+        asked = explicit_settings(_without_old_defaults(used, list(written_out)))
         for count in range(1, len(recipes)):
             ancestor = ids.get(recipes[:count]) or files.digest(recipes[:count])
             # An ancestor that the user deleted had these settings, as far as anyone can tell.
@@ -105,7 +111,9 @@ def _entries(summaries: Document, workdir: str, given: Config | None) -> dict[st
             "parent": parent,
             "started": started,
             "inputs": list(_inputs(path, file_patterns(asked), summary["train"], workdir)),
-            "records": next((key for key in keys if recipe(config, key) == recipes[-1]), None),
+            "records": next(
+                (key for key in keys if recipe_digest(config, key) == recipes[-1]), None
+            ),
             "asked": asked,
             "used": used.model_dump(),
             "metrics": files.read_json(m) if files.exists(m := f"{path}/metrics.json") else None,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pipeline.runtime.libraries import numba_kernel
-from pipeline.runtime.simd import AHEAD, LINE_FLOATS, load, prefetch, store
+from pipeline.runtime.simd import LINE_FLOATS, PREFETCH_DISTANCE, load, prefetch, store
 
 Array = np.ndarray
 
@@ -22,7 +22,7 @@ def gather(table: Array, ids: Array, out: Array, cached: bool) -> None:
         return
     for index in range(len(ids)):
         if not cached:
-            prefetch(table, ids[min(index + AHEAD, len(ids) - 1)])
+            prefetch(table, ids[min(index + PREFETCH_DISTANCE, len(ids) - 1)])
         for k in range(0, out.shape[1], LINE_FLOATS):
             store(out, index, k, load(table, ids[index], k))
 
@@ -142,7 +142,7 @@ def add_noise(rows: Array, scales: Array, noise: Array, start: int) -> None:
 
 
 @numba_kernel
-def swap_blending(current: Array, saved: Array, live: Array, weight: float) -> None:
+def swap_and_blend(current: Array, saved: Array, live: Array, weight: float) -> None:
     """For live rows, set saved, current = current, weight * saved + (1 - weight) * current."""
     saved_share = np.float32(weight)
     for row in range(len(live)):

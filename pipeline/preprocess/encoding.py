@@ -11,7 +11,7 @@ from pipeline.features.records import DTYPES, Rows
 from pipeline.features.schema import Field, Schema
 from pipeline.features.vector import standardized
 from pipeline.preprocess import spill
-from pipeline.reading.dictionaries import coded, distinct_of, plain
+from pipeline.reading.dictionaries import dictionary_array, distinct_of, plain
 from pipeline.reading.vectors import as_matrix
 
 
@@ -33,7 +33,7 @@ def prepare_fields(table: pa.Table, fields: Mapping[str, FieldKind]) -> dict[str
             if fields[name].derived:  # deduplicate again: many timestamps share one hour
                 values, merged = distinct_of(values)
                 picks = merged[picks]
-            prepared[name] = coded(values, picks.astype(np.min_scalar_type(len(values))))
+            prepared[name] = dictionary_array(values, picks.astype(np.min_scalar_type(len(values))))
     return prepared
 
 

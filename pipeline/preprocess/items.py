@@ -59,13 +59,13 @@ def save_members(table: pa.Table | None, job: PreprocessJob, side: str, schema: 
     names, rows = table["_name"].combine_chunks(), encode_table(table, schema.side(side))
     members = Catalogue(names, keys, counts, rows, np.ones(len(keys), bool))
     if side == "item" and (name := job.data.catalogue_table):
-        members = listed_in(
+        members = catalogue_from_side_table(
             side_tables.read(job.staging, name), members, job.data, job.fields, schema
         )
     members.save(f"{job.staging}/{ITEMS if side == 'item' else USERS}")
 
 
-def listed_in(
+def catalogue_from_side_table(
     table: pa.RecordBatch,
     known: Catalogue,
     data: DataConfig,

@@ -14,7 +14,7 @@ from pipeline.preprocess.encoding import prepare_fields
 from pipeline.preprocess.job import PreprocessJob
 from pipeline.preprocess.row_hashes import BlockHashes, hash_block
 from pipeline.reading import Block, Chunk, block_readers
-from pipeline.reading.dictionaries import coded, distinct_of, plain
+from pipeline.reading.dictionaries import dictionary_array, distinct_of, plain
 from pipeline.runtime.threads import THREADS, prefetch_map
 
 MAX_NAMED_VALUES = 50  # the report lists a field's values only if they are few enough to read
@@ -120,11 +120,11 @@ def _prepare(table: pa.Table, job: PreprocessJob) -> tuple[pa.Table, Names]:
         elif column.kind != "time":
             values = values.cast("float32")
         is_key = column.name.startswith("_key/")
-        arrays[column.name] = coded(values, indices) if is_key else values.take(indices)
+        arrays[column.name] = dictionary_array(values, indices) if is_key else values.take(indices)
     if job.data.item:
-        arrays["_item/text"] = coded(*distinct_of(table["_item"]))
+        arrays["_item/text"] = dictionary_array(*distinct_of(table["_item"]))
     if job.has_users:
-        arrays["_group/text"] = coded(*distinct_of(table["_group"]))
+        arrays["_group/text"] = dictionary_array(*distinct_of(table["_group"]))
     return pa.table(arrays), names
 
 

@@ -44,7 +44,7 @@ class RecordFile:
         self.index: list[list[int]] = []
         self.targets: list[Rows] = []
         self.pending: list[Rows] = []
-        oov_ids = [f.offset + UNKNOWN if f.has_unknown_row else -1 for f in schema.fields]
+        oov_ids = [f.offset + UNKNOWN if f.has_oov_id else -1 for f in schema.fields]
         self.oov_ids = np.array(oov_ids, np.int32)[schema.slot_fields]
         self.oov_counts = np.zeros(len(self.oov_ids), int)
 

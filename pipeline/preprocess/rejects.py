@@ -11,7 +11,7 @@ import pyarrow as pa
 from pipeline.config import DataConfig
 from pipeline.errors import UserError
 from pipeline.reading import Block
-from pipeline.reading.cells import as_labels, plain_spelling
+from pipeline.reading.cells import as_labels, normalize_text
 from pipeline.reading.dictionaries import distinct_of, plain
 from pipeline.runtime import files
 
@@ -69,7 +69,7 @@ def _spellings(cells: pa.ChunkedArray, chosen: np.ndarray) -> Counter[str]:
     values, indices = distinct_of(cells)
     counts, spellings = np.bincount(indices[chosen]), Counter[str]()
     commonest = np.argsort(-counts)[:MAX_SPELLINGS]
-    for text, count in zip(plain_spelling(values.take(commonest)), counts[commonest], strict=True):
+    for text, count in zip(normalize_text(values.take(commonest)), counts[commonest], strict=True):
         spellings[text.as_py()] += int(count)
     return +spellings  # drops zero counts
 

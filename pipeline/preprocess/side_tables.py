@@ -19,7 +19,7 @@ from pipeline.features.schema import columns_of
 from pipeline.preprocess import rejects
 from pipeline.preprocess.encoding import prepare_fields
 from pipeline.reading import Block, Column, block_readers, cells, split_file
-from pipeline.reading.dictionaries import coded, distinct_of, plain
+from pipeline.reading.dictionaries import dictionary_array, distinct_of, plain
 from pipeline.runtime import files, listing
 from pipeline.runtime.threads import prefetch_map
 
@@ -76,7 +76,7 @@ def prepare(
 
 @lru_cache(maxsize=8)
 def read(folder: str, name: str) -> pa.RecordBatch:
-    return pa.ipc.open_file(files.mapped(f"{folder}/tables/{name}.arrow")).get_batch(0)
+    return pa.ipc.open_file(files.read_mapped(f"{folder}/tables/{name}.arrow")).get_batch(0)
 
 
 def find(table: pa.RecordBatch, keys: np.ndarray) -> np.ndarray:
@@ -95,5 +95,5 @@ def join(rows: pa.Table, name: str, table: pa.RecordBatch) -> tuple[pa.Table, in
     for field in table.schema.names[2:]:
         values, picks = distinct_of(table[field].take(found))
         narrow = picks.astype(np.min_scalar_type(len(values)))
-        rows = rows.append_column(field, coded(values, narrow[indices]))
+        rows = rows.append_column(field, dictionary_array(values, narrow[indices]))
     return rows, int(np.count_nonzero((found == len(table) - 1)[indices]))

@@ -3,7 +3,7 @@
 from pipeline.config import limits
 from pipeline.errors import UserError
 from pipeline.features.cross import boundaries_of
-from pipeline.features.keys import FIRST_OWNED
+from pipeline.features.keys import FIRST_VOCABULARY_ID
 from pipeline.features.schema import Field, Schema
 from pipeline.preprocess.admission import AdmittedRange, write_keys
 from pipeline.preprocess.job import PreprocessJob
@@ -19,7 +19,7 @@ def make_schema(profile: Profile, job: PreprocessJob, decided: list[AdmittedRang
         return job.frozen
     fields = job.frozen.fields if job.frozen else _new_fields(profile, job)
     vocabularies = {
-        name: {"key_set": key_set, "table_rows": FIRST_OWNED + key_set.admitted}
+        name: {"key_set": key_set, "table_rows": FIRST_VOCABULARY_ID + key_set.admitted}
         | {"settings": job.fields[name]}
         for name, key_set in write_keys(decided, job).items()
     }

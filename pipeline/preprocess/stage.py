@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.config import Config, DataConfig
-from pipeline.config.settings import asked_for, encoding_id, file_patterns
+from pipeline.config.settings import encoding_id, explicit_settings, file_patterns
 from pipeline.errors import UserError
 from pipeline.features.kind import FieldKind
 from pipeline.features.records import SPLITS, Records
@@ -19,7 +19,7 @@ from pipeline.features.schema import Schema
 from pipeline.features.sparse_fields import sparse_fields
 from pipeline.preprocess.job import PreprocessJob
 from pipeline.reading import format_of
-from pipeline.reading.block import OWN_WEIGHT
+from pipeline.reading.block import FILE_WEIGHT
 from pipeline.reading.formats import format_by_extension
 from pipeline.reading.sources import first_cells, has_weights, whole_file
 from pipeline.runs import digests
@@ -81,7 +81,7 @@ def _candidates(spec: RecordsSpec, workdir: Workdir) -> list[Records]:
     if spec.inputs:
         keys = (spec.key(spec.binary), spec.key(not spec.binary))
         return [Records(workdir.records(key)) for key in keys if workdir.has_records(key)]
-    wanted = {"settings": spec.settings, "patterns": file_patterns(asked_for(spec.config))}
+    wanted = {"settings": spec.settings, "patterns": file_patterns(explicit_settings(spec.config))}
     stored = (Records(workdir.records(key)) for key in workdir.record_keys())
     fitting = (records for records in stored if wanted.items() <= records.source.items())
     return sorted(fitting, key=lambda records: records.source["made"], reverse=True)
@@ -107,7 +107,11 @@ def make_records(spec: RecordsSpec, beam_args: Sequence[str] = ()) -> Records:
     key = spec.key(spec.binary)
     files.remove_partial(workdir.path)
     source: dict[str, Any] = {"key": key, "settings": spec.settings, "binary": spec.binary}
-    source |= {"patterns": file_patterns(asked_for(config)), "run": config.name, "made": now()}
+    source |= {
+        "patterns": file_patterns(explicit_settings(config)),
+        "run": config.name,
+        "made": now(),
+    }
     source["tables"] = spec.tables
     staging = files.temporary_path(workdir.latest_records)
     try:
@@ -144,7 +148,7 @@ def write_records(spec: RecordsSpec, folder: str, beam_args: Sequence[str] = ())
 
 
 @contextmanager
-def encoded_again(config: Config, inputs: list[InputFile], schema: Schema) -> Iterator[Records]:
+def temporary_records(config: Config, inputs: list[InputFile], schema: Schema) -> Iterator[Records]:
     """Yield temporary records of these files, encoded with a trained model's schema."""
     # The config may have renamed a column, or dropped or changed a field, since that training.
     config = config.model_copy(update={"fields": schema.with_columns(config.fields)})
@@ -168,7 +172,7 @@ def make_job(spec: RecordsSpec, staging: str) -> PreprocessJob:
     if data.split_by == "group" and not data.split.by and config.group_is_field:
         data = data.model_copy(update={"split": data.split.model_copy(update={"by": "row"})})
     if not data.weight and has_weights([file.path for file in inputs], data):
-        data = data.model_copy(update={"weight": OWN_WEIGHT})
+        data = data.model_copy(update={"weight": FILE_WEIGHT})
     job = PreprocessJob(
         data,
         fields,

@@ -70,7 +70,9 @@ def preprocess(flow: Flow, job: PreprocessJob) -> None:
 def _chunks(flow: Flow, job: PreprocessJob) -> PCollection:
     if not job.distributed:
         return flow.spread(open_files, job)
-    return chunking.cut(flow, flow.each(open_file, flow.spread(range, len(job.inputs)), job))
+    return chunking.split_chunks(
+        flow, flow.each(open_file, flow.spread(range, len(job.inputs)), job)
+    )
 
 
 def _with_crosses(

@@ -11,7 +11,7 @@ from pipeline.errors import UserError, suggest
 
 Kind = Literal["text", "list", "number", "vector", "label", "binary", "weight", "time"]
 # A virtual column: the weight from a side file or from `label:weight`, and otherwise 1.
-OWN_WEIGHT = ".weight"
+FILE_WEIGHT = ".weight"
 # Names of the extra nesting levels that data lake writers put around a list.
 WRAPPERS = ("list", "bag", "array", "element", "item", "array_element")
 
@@ -69,7 +69,7 @@ def fold(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
-def same_name(name: str, names: Sequence[str]) -> list[int]:
+def matching_indices(name: str, names: Sequence[str]) -> list[int]:
     """Return the indices of `name` in `names`, ignoring case and spacing if none is exact."""
     exact = [index for index, other in enumerate(names) if other == name]
     return exact or [index for index, other in enumerate(names) if fold(other) == fold(name)]
@@ -84,7 +84,7 @@ def locate(columns: Sequence[Column], names: Sequence[str], path: str) -> dict[s
     """Map each column's source to its index in a file's `names`, or raise if it is missing."""
     indices = {}
     for column in columns:
-        matches = same_name(column.source, names)
+        matches = matching_indices(column.source, names)
         if len(matches) > 1:
             raise UserError(f"{path} has {len(matches)} columns named {column.source!r}")
         if matches:

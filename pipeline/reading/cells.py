@@ -11,7 +11,7 @@ from pipeline.config import DataConfig, limits
 from pipeline.errors import UserError
 from pipeline.reading.block import Block, Column
 from pipeline.reading.conversions import NO_NUMBER, as_numbers, as_text
-from pipeline.reading.dictionaries import coded, distinct_of
+from pipeline.reading.dictionaries import dictionary_array, distinct_of
 from pipeline.reading.times import as_times
 from pipeline.reading.vectors import as_vectors
 
@@ -57,7 +57,7 @@ def _convert_column(
         if bad.any():
             block.reject(bad[indices], reason)
 
-    return coded(_convert(values, column, data, reject), indices)
+    return dictionary_array(_convert(values, column, data, reject), indices)
 
 
 def _convert(cells: pa.Array, column: Column, data: DataConfig, reject: Reject) -> pa.Array:
@@ -121,12 +121,12 @@ def as_labels(cells: pa.Array, data: DataConfig) -> np.ndarray:
     return np.select([negative, positive], [0, 1], np.nan)
 
 
-def plain_spelling(cells: pa.Array) -> pa.Array:
+def normalize_text(cells: pa.Array) -> pa.Array:
     """Normalize what data tools often alter: letter case, outer spaces and a trailing `.0`."""
     text = pc.utf8_lower(pc.utf8_trim_whitespace(as_text(cells)))
     return pc.replace_substring_regex(text, r"^\+?(-?\d+)(\.0+)?$", r"\1")
 
 
 def _is_one_of(cells: pa.Array, spellings: Sequence[str] | None) -> np.ndarray:
-    wanted = plain_spelling(pa.array(spellings or [], pa.string()))
-    return np.asarray(pc.is_in(plain_spelling(cells), wanted))
+    wanted = normalize_text(pa.array(spellings or [], pa.string()))
+    return np.asarray(pc.is_in(normalize_text(cells), wanted))

@@ -37,12 +37,12 @@ class ByteRange(NamedTuple):
     lines: int = 0
 
 
-def cut(flow: "Flow", opened: "SideInput | Sequence[Sequence[NumberedChunk]]") -> Any:
+def split_chunks(flow: "Flow", opened: "SideInput | Sequence[Sequence[NumberedChunk]]") -> Any:
     """Add Beam steps that split each file's chunks into smaller ones, one per task."""
-    return flow.spread(join, flow.each(survey, flow.spread(stretches, opened)))
+    return flow.spread(join, flow.each(scan_range, flow.spread(byte_ranges, opened)))
 
 
-def stretches(opened: Iterable[Iterable[NumberedChunk]]) -> Iterator[ByteRange]:
+def byte_ranges(opened: Iterable[Iterable[NumberedChunk]]) -> Iterator[ByteRange]:
     """Divide each splittable file into byte ranges, and pass the other chunks through."""
     for file, chunk in chain.from_iterable(opened):
         if (
@@ -58,7 +58,7 @@ def stretches(opened: Iterable[Iterable[NumberedChunk]]) -> Iterator[ByteRange]:
             yield ByteRange(file, chunk, content[offset : offset + framing.PIECE_BYTES])
 
 
-def survey(byte_range: ByteRange) -> ByteRange:
+def scan_range(byte_range: ByteRange) -> ByteRange:
     """Scan a range speculatively, assuming that a record starts after its first line break."""
     if not (span := byte_range.span):
         return byte_range

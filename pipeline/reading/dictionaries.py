@@ -32,7 +32,7 @@ def distinct_of(cells: Cells) -> tuple[pa.Array, np.ndarray]:
     return values.take(used), indices
 
 
-def coded(values: pa.Array | np.ndarray, indices: np.ndarray) -> pa.DictionaryArray:
+def dictionary_array(values: pa.Array | np.ndarray, indices: np.ndarray) -> pa.DictionaryArray:
     """Build a dictionary-encoded array without checking the indices."""
     return pa.DictionaryArray.from_arrays(indices, values, safe=False)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.reading.dictionaries import coded, distinct_of
+from pipeline.reading.dictionaries import dictionary_array, distinct_of
 from pipeline.reading.framing import Piece
 
 
@@ -51,7 +51,9 @@ class Entries(NamedTuple):
         return [
             self.joined(values, entry_keys == key, absent[key])
             if repeated[key]
-            else coded(pa.concat_arrays([pa.array([absent[key]]), values.take(texts)]), cells[key])
+            else dictionary_array(
+                pa.concat_arrays([pa.array([absent[key]]), values.take(texts)]), cells[key]
+            )
             for key, texts in enumerate(np.split(order, bounds[1:])[:count])
         ]
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.errors import UserError, suggest
-from pipeline.reading.block import WRAPPERS, Block, Column, fold, inner_name, same_name
-from pipeline.reading.dictionaries import coded, distinct_of
+from pipeline.reading.block import WRAPPERS, Block, Column, fold, inner_name, matching_indices
+from pipeline.reading.dictionaries import dictionary_array, distinct_of
 from pipeline.reading.framing import NOT_UTF8, Piece
 from pipeline.runtime.libraries import duckdb
 
@@ -54,7 +54,7 @@ class Objects:
     def find(self, sources: Sequence[str]) -> dict[str, pa.Array]:
         """Like `values`, but ignore letter case and accept paths such as `device.model`."""
         names = self.names
-        keys = {source: [names[at] for at in same_name(source, names)] for source in sources}
+        keys = {source: [names[at] for at in matching_indices(source, names)] for source in sources}
         paths = [source for source in sources if not keys[source]]
         outer = [key for key in names if any(fold(p).startswith(f"{fold(key)}.") for p in paths)]
         cells = self.values(list({*chain(*keys.values()), *outer}))
@@ -63,7 +63,7 @@ class Objects:
             values, indices = distinct_of(cells[key])
             inner = inner_paths(key, values)
             for source in paths:
-                if matches := same_name(source, list(inner)):
+                if matches := matching_indices(source, list(inner)):
                     path = list(inner.values())[matches[0]]
                     extracted = _query(values, "to_json(json_extract(line, $1))", path)
                     found[source] = extracted.take(indices)
@@ -132,7 +132,7 @@ def parse(piece: Piece, columns: Sequence[Column]) -> Block:
         texts = _texts(values.fill_null("null"), column)
         reason = f"{column.source}: expected one value, but got a list or an object"
         block.reject(np.asarray(texts.is_null())[indices], lambda _: reason)  # noqa: B023
-        arrays[column.source] = coded(texts, indices)
+        arrays[column.source] = dictionary_array(texts, indices)
     block.table = pa.table(arrays)
     return block
 

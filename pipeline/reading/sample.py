@@ -17,7 +17,7 @@ from pipeline.reading import Block, Chunk, Column, dialects, json_lines, parquet
 from pipeline.reading.block import locate
 from pipeline.reading.dictionaries import plain_table
 from pipeline.reading.formats import format_of, start_of
-from pipeline.reading.sources import SPARSE, has_weights, pieces_of, whole_file
+from pipeline.reading.sources import SPARSE_FORMATS, has_weights, pieces_of, whole_file
 from pipeline.runtime import files, listing
 
 SAMPLE_ROWS = 100_000  # enough to infer column types, and quick to analyze
@@ -50,7 +50,7 @@ def sample_files(pattern: str, label: str | None) -> Sample:
     if not paths:
         raise UserError(f"{pattern} is empty")
     settings: dict[str, Any] = {}
-    if (file_format := format_of(paths[0], None)) in SPARSE:
+    if (file_format := format_of(paths[0], None)) in SPARSE_FORMATS:
         settings["format"], label = file_format, "label"
     elif file_format == "csv" and (names := _positional_names(paths[0], label)):
         settings["columns"], label = names, label and "label"
@@ -127,7 +127,7 @@ def _column_names(chunk: Chunk, sample: Sample) -> list[str]:
         *listing.partition_values(chunk.path),
         *({"qid"} & set(listing.side_files(chunk.path))),
     ]
-    if chunk.format in SPARSE:
+    if chunk.format in SPARSE_FORMATS:
         return ["label", "qid"]
     if chunk.dialect:
         return [*chunk.dialect.names, *external]

@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.errors import UserError
-from pipeline.reading.block import OWN_WEIGHT, Block
-from pipeline.reading.dictionaries import coded
+from pipeline.reading.block import FILE_WEIGHT, Block
+from pipeline.reading.dictionaries import dictionary_array
 from pipeline.reading.formats import start_of
 from pipeline.runtime import files, listing
 
@@ -26,11 +26,13 @@ class SideFiles:
             names = pa.array(
                 [f"{number + 1}-{suffix}" for number in range(len(sizes))], pa.string()
             )
-            self.columns["qid"] = coded(names, np.arange(len(sizes)).repeat(sizes.astype(int)))
-        if (weights := numbers.get(OWN_WEIGHT)) is not None:
+            self.columns["qid"] = dictionary_array(
+                names, np.arange(len(sizes)).repeat(sizes.astype(int))
+            )
+        if (weights := numbers.get(FILE_WEIGHT)) is not None:
             per_query = sizes is not None and len(weights) == len(sizes)
             by_row = weights[self.columns["qid"].indices] if per_query else weights
-            self.columns[OWN_WEIGHT] = pa.array(by_row)
+            self.columns[FILE_WEIGHT] = pa.array(by_row)
 
     def columns_for(self, block: Block) -> dict[str, pa.Array]:
         """Return the side columns of the next block. Rejected rows have side file entries too."""

@@ -21,14 +21,14 @@ from pipeline.reading import (
     parquet,
     sparse_text,
 )
-from pipeline.reading.block import OWN_WEIGHT, Block, Column, locate, same_name
+from pipeline.reading.block import FILE_WEIGHT, Block, Column, locate, matching_indices
 from pipeline.reading.dialects import Dialect, find_dialect
-from pipeline.reading.dictionaries import coded, plain
+from pipeline.reading.dictionaries import dictionary_array, plain
 from pipeline.reading.formats import check_is_text, format_of, reading, start_of
 from pipeline.reading.side_files import SideFiles
 from pipeline.runtime import files, listing
 
-SPARSE = ("libsvm", "libffm")
+SPARSE_FORMATS = ("libsvm", "libffm")
 PROBE_ROWS = 1000  # enough to detect a column's format without reading the whole file
 
 
@@ -56,12 +56,12 @@ def whole_file(path: str, data: DataConfig, columns: Sequence[Column]) -> Chunk 
     """Check that a file has the columns, and return it as one chunk, or None if it is empty."""
     chunk = Chunk(path, format_of(path, data.format))
     sources = [column.source for column in columns]
-    defaults = listing.partition_values(path) | {OWN_WEIGHT: "1"}
+    defaults = listing.partition_values(path) | {FILE_WEIGHT: "1"}
     sides = {} if chunk.format == "parquet" else listing.side_files(path)
-    aliases = {"weight": OWN_WEIGHT} if chunk.format in SPARSE else {}
+    aliases = {"weight": FILE_WEIGHT} if chunk.format in SPARSE_FORMATS else {}
     side_columns = {s: aliases.get(s, s) for s in sources if aliases.get(s, s) in sides}
     names, values = list(defaults), list(defaults.values())
-    constants = {s: values[index] for s in sources for index in same_name(s, names)}
+    constants = {s: values[index] for s in sources for index in matching_indices(s, names)}
     columns = [
         replace(c, optional=True) if c.source in side_columns | constants else c for c in columns
     ]
@@ -72,8 +72,8 @@ def whole_file(path: str, data: DataConfig, columns: Sequence[Column]) -> Chunk 
     # A column in the file itself takes precedence over side files and partition values.
     side_columns = {source: name for source, name in side_columns.items() if source not in in_file}
     constants = {source: value for source, value in constants.items() if source not in in_file}
-    if chunk.format in SPARSE:
-        constants.pop(OWN_WEIGHT, None)
+    if chunk.format in SPARSE_FORMATS:
+        constants.pop(FILE_WEIGHT, None)
     return replace(chunk, side_columns=side_columns, constants=constants)
 
 
@@ -105,9 +105,9 @@ def _inspect(
 
 def has_weights(paths: Sequence[str], data: DataConfig) -> bool:
     """Return whether the files carry weights, in side files or as `label:weight`."""
-    if any(OWN_WEIGHT in listing.side_files(path) for path in paths):
+    if any(FILE_WEIGHT in listing.side_files(path) for path in paths):
         return True
-    sparse = (path for path in paths if format_of(paths[0], data.format) in SPARSE)
+    sparse = (path for path in paths if format_of(paths[0], data.format) in SPARSE_FORMATS)
     lines = (words for path in sparse for words in sparse_text.first_words(start_of(path)))
     return any(re.fullmatch(sparse_text.WEIGHTED_LABEL, words[0]) for words in lines)
 
@@ -166,7 +166,8 @@ def block_readers(
             zero_indices = np.zeros(len(block.lines), np.int8)
             arrays = dict(zip(block.table.column_names, block.table.columns, strict=True))
             arrays |= {
-                name: coded(pa.array([v]), zero_indices) for name, v in chunk.constants.items()
+                name: dictionary_array(pa.array([v]), zero_indices)
+                for name, v in chunk.constants.items()
             }
             return cells.typed(replace(block, table=pa.table(arrays | side_arrays)), columns, data)
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.errors import UserError
-from pipeline.reading.block import OWN_WEIGHT, Block, Column
+from pipeline.reading.block import FILE_WEIGHT, Block, Column
 from pipeline.reading.conversions import DECIMAL
 from pipeline.reading.dictionaries import distinct_of
 from pipeline.reading.entries import Entries
@@ -131,7 +131,7 @@ def parse(
         if column.source == "features" and file_format == "libsvm":
             entries = words.entries
             arrays["features"] = entries.joined(entries.texts, (words.keys >= 0)[entries.indices])
-        elif column.source in ("weight", OWN_WEIGHT):
+        elif column.source in ("weight", FILE_WEIGHT):
             arrays[column.source] = weights.fill_null("1")
         elif column.source not in arrays and not column.optional:
             raise UserError(

@@ -20,7 +20,7 @@ def as_lists(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         return lengths, numbers.astype(np.float32, copy=False)
 
 
-def usual_length(cells: pa.Array) -> int:
+def most_common_length(cells: pa.Array) -> int:
     """Return the most common vector length, or 0 if all vectors are missing."""
     lengths = as_lists(cells)[0]
     return int(np.bincount(lengths[lengths > 0], minlength=1).argmax())

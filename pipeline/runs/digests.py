@@ -99,7 +99,8 @@ def of_tables(config: Config) -> str | None:
 def _context_digest(path: str) -> str | None:
     """Return a digest of a file's side files and partition folder values, if it has any."""
     sides = {
-        k: xxhash.xxh3_64_hexdigest(files.mapped(v)) for k, v in listing.side_files(path).items()
+        k: xxhash.xxh3_64_hexdigest(files.read_mapped(v))
+        for k, v in listing.side_files(path).items()
     }
     partitions = listing.partition_values(path)
     return files.digest(sides, partitions) if sides or partitions else None

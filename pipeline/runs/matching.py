@@ -1,7 +1,7 @@
 """Matches a config against the trainings in its run's ledger."""
 
 from pipeline.config import Config
-from pipeline.config.settings import asked_for, data_settings, file_patterns, model_settings
+from pipeline.config.settings import data_settings, explicit_settings, file_patterns, model_settings
 from pipeline.runs import digests
 from pipeline.runs.ledger import Entry
 from pipeline.runs.run import Run
@@ -12,7 +12,7 @@ def entry_of(run: Run, config: Config) -> Entry:
 
     If none has them, return the run's current model.
     """
-    asked = asked_for(config)
+    asked = explicit_settings(config)
     if run.has_updates and has_served_settings(run, config):
         return run.model_entry()
     for entry in filter(None, [run.served_entry, *reversed(run.entries())]):
@@ -28,25 +28,25 @@ def has_served_settings(run: Run, config: Config) -> bool:
     Its data settings must be those of the first training, and its model settings those of the first
     training or of the latest update.
     """
-    lineage, asked = run.lineage(run.served_entry), asked_for(config)
+    lineage, asked = run.lineage(run.served_entry), explicit_settings(config)
     fitted = [model_settings(entry.asked) for entry in (lineage[0], lineage[-1])]
     return (
         data_settings(asked) == data_settings(lineage[0].asked) and model_settings(asked) in fitted
     )
 
 
-def names_first_files(run: Run, config: Config) -> bool:
+def has_first_file_patterns(run: Run, config: Config) -> bool:
     """Return whether the config has the same file patterns as the first training."""
     first = file_patterns(run.lineage(run.served_entry)[0].asked)
-    return not first["train"] or first == file_patterns(asked_for(config))
+    return not first["train"] or first == file_patterns(explicit_settings(config))
 
 
-def brings_nothing_new(run: Run, config: Config) -> bool:
+def has_no_new_files(run: Run, config: Config) -> bool:
     """Return whether the served model was built from all of the config's files that still exist."""
     lineage = run.lineage(run.served_entry)
-    paths = digests.input_paths(asked_for(config), missing_ok=True)
+    paths = digests.input_paths(explicit_settings(config), missing_ok=True)
     present = digests.identify(paths, run.folder.workdir)
-    if not names_first_files(run, config):
+    if not has_first_file_patterns(run, config):
         first = {(file.split, file.content) for file in lineage[0].inputs}
         return first == {(file.split, file.content) for file in present}
     known = {file.content for entry in lineage for file in entry.inputs}

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from pipeline.config import Config
-from pipeline.config.settings import asked_for, model_settings
+from pipeline.config.settings import explicit_settings, model_settings
 from pipeline.errors import UserError
 from pipeline.runs import digests
 from pipeline.runs.ledger import Entry, InputFile, RowHashes
@@ -23,7 +23,9 @@ def find(
     run: Run, parent: Entry, config: Config, force: bool, beam_args: Sequence[str]
 ) -> list[InputFile]:
     """Return the config's files, except those that were learned, withheld or rolled back."""
-    inputs = digests.identify(digests.input_paths(asked_for(config)), run.folder.workdir, beam_args)
+    inputs = digests.identify(
+        digests.input_paths(explicit_settings(config)), run.folder.workdir, beam_args
+    )
     learned = run.learned(parent)
     learned_by = {file.content: entry for entry, file in learned if file.rows != 0}
     empty = [(entry, file) for entry, file in learned if file.rows == 0]
@@ -69,7 +71,7 @@ def _rejected_updates(run: Run, parent: Entry, config: Config) -> list[tuple[Ent
     for entry in run.entries():
         if entry.parent not in lineage or entry.id in lineage:
             continue
-        same_settings = model_settings(entry.asked) == model_settings(asked_for(config))
+        same_settings = model_settings(entry.asked) == model_settings(explicit_settings(config))
         if run.withdrawn_version(entry) and same_settings:
             rejected.append((entry, f"those of {run.name_of(entry)}, which was rolled back"))
         elif faults := PERMANENT_FAULTS & entry.faults.keys():

@@ -14,7 +14,7 @@ REQUEST_SECONDS = 10  # a server that takes longer to report its status counts a
 RETRY_SECONDS = 0.2  # status requests are cheap, and the user is waiting
 
 
-def note_port(folder: RunFolder, port: int) -> None:
+def record_port(folder: RunFolder, port: int) -> None:
     """Record the port for later commands, keyed by path so that a copy of the run ignores it."""
     files.write_json(f"{folder.serving}/.server.json", {files.absolute(folder.path): port})
 

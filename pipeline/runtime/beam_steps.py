@@ -53,7 +53,7 @@ class Flow:
 
     def each(self, function: Function, tasks: PCollection, *arguments: Any) -> SideInput:
         """Call `function(task, *arguments)` for each task, and list the results in task order."""
-        return SideInput(AsList(tasks | self._step(_each, function, arguments)), _whole)
+        return SideInput(AsList(tasks | self._step(_each, function, arguments)), _ordered_results)
 
     def each_merged(
         self, function: Function, merge: Function, tasks: PCollection, *arguments: Any
@@ -62,7 +62,9 @@ class Flow:
         step = self._step(_each_merged, function, arguments)
         seconds, firsts = tasks | step.with_outputs("first", main="rest")
         merged = firsts | f"{step.label}: merge" >> beam.CombinePerKey(merge)
-        return SideInput(AsList(merged), _merged_value), SideInput(AsList(seconds), _whole)
+        return SideInput(AsList(merged), _merged_value), SideInput(
+            AsList(seconds), _ordered_results
+        )
 
     def _step(self, wrapper: Function, function: Function, arguments: tuple[Any, ...]) -> Any:
         unpackers = [each.unpack if isinstance(each, SideInput) else None for each in arguments]
@@ -106,7 +108,7 @@ def _merged_value(merged: list[tuple[int, Any]]) -> Any:
     return merged[0][1] if merged else None
 
 
-def _whole(parts: list[NumberedTask]) -> list[Any]:
+def _ordered_results(parts: list[NumberedTask]) -> list[Any]:
     """Return the results in task order, after checking that each task has exactly one."""
     parts = sorted(parts, key=itemgetter(0))
     if parts and [part.number for part in parts] != list(range(parts[0].total)):

@@ -106,7 +106,7 @@ def join_cluster() -> Cluster:
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec({"worker": addresses}), num_accelerators={"GPU": 0}, **task
     )
-    rendezvous.meet(addresses, index)
+    rendezvous.wait_for_workers(addresses, index)
     strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
     if strategy.num_replicas_in_sync != len(addresses):
         raise UserError("run one worker per GPU, and give each its own CUDA_VISIBLE_DEVICES")

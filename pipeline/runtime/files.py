@@ -116,7 +116,7 @@ def read_bytes(path: str) -> bytes:
         return bytes(file.read())
 
 
-def mapped(path: str) -> pa.Buffer:
+def read_mapped(path: str) -> pa.Buffer:
     """Return a file's bytes, memory-mapped if it is local."""
     with pa.memory_map(path) if is_local(path) else open_file(path) as file:
         return file.read_buffer()
@@ -179,7 +179,7 @@ def mirror(source: str, target: str) -> None:
     """Copy `source` to `target` unless they are equal. Remove `target` if `source` is missing."""
     if not exists(source):
         remove(target)
-    elif not exists(target) or not mapped(target).equals(mapped(source)):
+    elif not exists(target) or not read_mapped(target).equals(read_mapped(source)):
         copy(source, target)
 
 

@@ -48,7 +48,7 @@ def _host_and_port(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def meet(addresses: list[str], index: int) -> None:
+def wait_for_workers(addresses: list[str], index: int) -> None:
     """Wait for all workers. TensorFlow's own wait is uninterruptible and names no missing worker.
 
     Each worker connects to the chief's port. Once all have connected, or at the deadline, the chief

@@ -16,7 +16,9 @@ from numba.extending import intrinsic, models, overload, register_model
 
 LINE_BYTES = 64  # the size of a cache line
 LINE_FLOATS = LINE_BYTES // 4  # float32 values in a cache line
-AHEAD = 36  # the prefetch distance in rows: far enough ahead to hide the latency of main memory
+PREFETCH_DISTANCE = (
+    36  # the prefetch distance in rows: far enough ahead to hide the latency of main memory
+)
 INT32, VECTOR = ir.IntType(32), ir.VectorType(ir.FloatType(), LINE_FLOATS)
 
 
@@ -123,7 +125,7 @@ def read(typing: Any, array: Any, at: Any, lanes: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def read_apart(
+def gather_lanes(
     typing: Any, array: Any, starts: Any, first: Any, shift: Any, lanes: Any, count: Any
 ) -> Any:
     """Concatenate a `read` at `start + shift` for each of starts[first : first + count].

@@ -34,7 +34,7 @@ def serve(
     pointer.refresh(run)
     folder = run.folder
     installed = shutil.which("tensorflow_model_server")
-    on_start = partial(server_status.note_port, folder)
+    on_start = partial(server_status.record_port, folder)
     if not builtin and installed and public:
         command = ["tensorflow_model_server", *server_flags(folder, ports[1], ports[0])]
     elif not builtin and files.is_local(folder.path) and _docker_is_running():

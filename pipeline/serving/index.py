@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from pipeline.features.fingerprints import MISSING
-from pipeline.features.keys import FIRST_OWNED, UNKNOWN
+from pipeline.features.keys import FIRST_VOCABULARY_ID, UNKNOWN
 
 
 class KeyIndex(tf.saved_model.experimental.TrackableResource):
@@ -32,7 +32,10 @@ class KeyIndex(tf.saved_model.experimental.TrackableResource):
         )
 
     def _initialize(self) -> None:
-        ids = [tf.pad(tf.range(FIRST_OWNED, FIRST_OWNED + size), [[1, 0]]) for size in self._sizes]
+        ids = [
+            tf.pad(tf.range(FIRST_VOCABULARY_ID, FIRST_VOCABULARY_ID + size), [[1, 0]])
+            for size in self._sizes
+        ]
         tf.raw_ops.LookupTableImportV2(
             table_handle=self.resource_handle, keys=self.keys, values=tf.concat(ids, 0)
         )

@@ -128,7 +128,9 @@ def _run_with_beam(
     def steps(flow: Any) -> Any:
         numbered = list(enumerate(tasks))
         are_files = all(isinstance(task, Chunk) for task in tasks)
-        spread = chunking.cut(flow, [numbered]) if are_files else flow.spread(iter, numbered)
+        spread = (
+            chunking.split_chunks(flow, [numbered]) if are_files else flow.spread(iter, numbered)
+        )
         return flow.each(_run_task, spread, work, folder)
 
     folder = files.temporary_path(output)

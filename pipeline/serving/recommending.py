@@ -17,7 +17,7 @@ from pipeline.features.fingerprints import as_tensor, fingerprint
 from pipeline.model import top_k
 from pipeline.model.top_k import Seen, Top
 from pipeline.reading import Block, Chunk
-from pipeline.reading.block import same_name
+from pipeline.reading.block import matching_indices
 from pipeline.reading.dictionaries import plain
 from pipeline.runtime.console import say
 from pipeline.runtime.threads import one_blas_thread, prefetch_map
@@ -182,7 +182,7 @@ class Recommender(Reader):
         scores = self.export.module.link({"logits": tf.constant(top.scores)}).numpy()
         columns = {name: cells.take(queries) for name, cells in keys.items()} | {"rank": ranks + 1}
         item = str(self.data.item)
-        if same_name(item, [*columns, "score"]):
+        if matching_indices(item, [*columns, "score"]):
             item += "_"
         columns[item] = self.held["item_names"].take(top.items[queries, ranks])
         return pa.table(columns | {"score": scores[queries, ranks]})

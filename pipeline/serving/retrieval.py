@@ -9,7 +9,7 @@ import tensorflow as tf
 from fm_layers.head import Gathered
 from pipeline.features.feedback import Feedback
 from pipeline.features.fingerprints import as_tensor, fingerprint
-from pipeline.features.keys import FIRST_OWNED
+from pipeline.features.keys import FIRST_VOCABULARY_ID
 from pipeline.features.records import Rows
 from pipeline.model.model import Model
 from pipeline.serving.index import KeyIndex
@@ -92,7 +92,9 @@ class ExportedCatalogue:
             with tf.control_dependencies(
                 [tf.raw_ops.Assert(condition=shapes_match, data=["inputs must be shaped [B]"])]
             ):
-                user_indices = self.index(["user"], fingerprint(users)[None])[0] - FIRST_OWNED
+                user_indices = (
+                    self.index(["user"], fingerprint(users)[None])[0] - FIRST_VOCABULARY_ID
+                )
             starts, ends = (
                 tf.gather(arrays["starts"], tf.maximum(user_indices + step, 0)) for step in (0, 1)
             )

@@ -16,7 +16,7 @@ from pipeline.features.schema import Schema
 from pipeline.model.model import Model
 from pipeline.preprocess import side_tables
 from pipeline.preprocess.encoding import encode_table
-from pipeline.preprocess.items import listed_in
+from pipeline.preprocess.items import catalogue_from_side_table
 from pipeline.runs import digests
 from pipeline.serving.index import KeyIndex
 from pipeline.serving.tables import ServedTables
@@ -58,7 +58,7 @@ def current_feedback(model: Model, config: Config, sides: Prepared) -> Feedback 
     if feedback and (name := config.data.catalogue_table):
         kinds = schema.with_columns(config.fields)
         feedback = feedback.among(
-            listed_in(sides[name], feedback.catalogue, config.data, kinds, schema)
+            catalogue_from_side_table(sides[name], feedback.catalogue, config.data, kinds, schema)
         )
     return feedback and feedback.listed
 

@@ -37,7 +37,9 @@ class Signatures:
         self.inputs = self.encode.inputs
         self.retrieval = None
         self.context, self.items = map(self.inputs.side, ("context", "item"))
-        self.user = self.inputs.holding(str(config.data.group)) if config.has_users else None
+        self.user = (
+            self.inputs.input_for_column(str(config.data.group)) if config.has_users else None
+        )
         self.excludes_seen = config.excludes_seen
         if feedback := current_feedback(model, config, side_tables):
             to_export_ids = partial(tables.from_model_ids, model=model)
@@ -141,7 +143,7 @@ def explained(model: Model, fields: list[Field], ids: tf.Tensor, rows: Gathered)
     parts = contributions(
         model.head, Gathered(*(p if p is None else tf.convert_to_tensor(p) for p in rows))
     )
-    unknown = [f.offset + UNKNOWN if f.has_unknown_row else -1 for f in fields]
+    unknown = [f.offset + UNKNOWN if f.has_oov_id else -1 for f in fields]
     slot_fields = list(model.head.fields)
     membership = np.eye(len(fields), dtype=np.float32)[slot_fields]
     parts["unknown"] = tf.cast(ids == np.array(unknown)[slot_fields], tf.float32) @ membership

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import tensorflow as tf
 
-from pipeline.features.keys import FIRST_OWNED, UNKNOWN
+from pipeline.features.keys import FIRST_VOCABULARY_ID, UNKNOWN
 from pipeline.features.schema import Schema
 from pipeline.model.model import Model
 from pipeline.model.table import Table
@@ -63,8 +63,8 @@ class ServedTables(tf.Module):
         kept, keys = np.ones(len(table), bool), {}
         for field in model.schema.fields:
             if field.key_set:
-                learned = table.live[field.span][FIRST_OWNED:]
-                kept[field.span][FIRST_OWNED:] = learned
+                learned = table.live[field.span][FIRST_VOCABULARY_ID:]
+                kept[field.span][FIRST_VOCABULARY_ID:] = learned
                 keys[field.name] = field.key_set.keys[learned]
         self.index = KeyIndex("keys", keys) if keys else None
         self.sources = np.flatnonzero(kept)  # the model's id for each exported id
@@ -84,7 +84,7 @@ class ServedTables(tf.Module):
         self.used = None
         if architecture.sparse or used.mean() < MIN_NONZERO_SHARE:
             self.used = KeyIndex("used", {"ids": np.flatnonzero(used)})
-            padding = [(FIRST_OWNED, 0), (0, 0)]
+            padding = [(FIRST_VOCABULARY_ID, 0), (0, 0)]
             weights, factors = (np.pad(part[used], padding) for part in (weights, factors))
         self.indexes = [each for each in (self.index, self.used) if each]
         self.keys = [each.keys for each in self.indexes]  # an index cannot track its own variable

@@ -30,9 +30,9 @@ class Lists:
     def auc(self) -> Estimate | None:
         """Each group's AUC, averaged by the groups' total weights."""
         positive, negative = self.weights * self.relevant, self.weights * ~self.relevant
-        prefetch_map = self._before_tie(positive) + self._in_tie(positive) / 2
+        ahead = self._before_tie(positive) + self._in_tie(positive) / 2
         pairs = self._by_group(positive) * self._by_group(negative)
-        return _mean(self._by_group(negative * prefetch_map), pairs, self._by_group(self.weights))
+        return _mean(self._by_group(negative * ahead), pairs, self._by_group(self.weights))
 
     def auc_influence(self, auc: float) -> np.ndarray:
         """DeLong's, for a single list: by the share of the other class that each row beats."""

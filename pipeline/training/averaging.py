@@ -3,7 +3,7 @@
 import numpy as np
 
 from pipeline.model.checkpoints import State
-from pipeline.model.kernels import swap_blending
+from pipeline.model.kernels import swap_and_blend
 from pipeline.model.table import VALUES
 from pipeline.runtime.threads import parallel_starmap
 
@@ -40,7 +40,7 @@ class Average:
     def _swap(self, weight: float) -> None:
         """Set the model's weights aside, and blend them with those that were set aside."""
         table = self.model.table
-        swap_blending(self.model.dense[None], self.dense[None], np.ones(1, bool), weight)
+        swap_and_blend(self.model.dense[None], self.dense[None], np.ones(1, bool), weight)
         spans = [slice(at, at + IDS_PER_TASK) for at in range(0, len(table), IDS_PER_TASK)]
         tasks = [(a[s], b[s], table.live[s], weight) for a, b in self.pairs for s in spans]
-        parallel_starmap(swap_blending, tasks, table.factors.size)
+        parallel_starmap(swap_and_blend, tasks, table.factors.size)

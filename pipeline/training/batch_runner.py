@@ -24,11 +24,11 @@ class BatchRunner:
     """Holds one thread's buffers. `rows` are copies of the batch's distinct embedding rows."""
 
     def __init__(
-        self, updater: Updater, objective: Objective, shards: int, like: Any = None
+        self, updater: Updater, objective: Objective, partitions: int, like: Any = None
     ) -> None:
         """`like` is an earlier runner, whose compiled function and noise this one shares."""
         model = self.model = updater.model
-        self.updater, self.objective, self.shards = updater, objective, shards
+        self.updater, self.objective, self.partitions = updater, objective, partitions
         shape = (objective.batch_rows, len(model.head.fields))
         self.indices, self.values = np.zeros(shape, np.int32), aligned_zeros(shape)
         self.values[:] = 1
@@ -58,7 +58,9 @@ class BatchRunner:
         if "values" in batch.rows:
             self.values[:] = batch.rows["values"]
         given, weights = batch.rows["ids"].ravel(), batch.targets["weight"]
-        ids, bounds = kernels.find_distinct(given, self.indices.ravel(), self.marks, self.shards)
+        ids, bounds = kernels.find_distinct(
+            given, self.indices.ravel(), self.marks, self.partitions
+        )
         l2_scales = self.objective.slot_l2_scales
         uses = kernels.count_uses(self.indices, self.values, weights, l2_scales, len(ids))
         for slot, _, vector_ids in self.places:  # vector fields' ids go in the last partition
@@ -139,7 +141,7 @@ class Computed(NamedTuple):
     """The result of one batch."""
 
     dense: Array  # gradients, then changes to the non-trainable variables, then the loss
-    shards: list[RowGradients]
+    partitions: list[RowGradients]
 
 
 class GatherKernel(NamedTuple):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pipeline.features.keys import FIRST_OWNED, UNKNOWN, KeySet
+from pipeline.features.keys import FIRST_VOCABULARY_ID, UNKNOWN, KeySet
 from pipeline.features.schema import Schema
 from pipeline.runtime.libraries import numba_kernel
 
@@ -26,7 +26,7 @@ class IdDropout:
         self.drop_rates = np.zeros(schema.table_rows, np.uint8)  # for each id, in 256ths
         for field in schema.fields:
             if field.key_set and field.key_set.admitted:
-                self.drop_rates[field.span][FIRST_OWNED:] = _drop_rates(field.key_set)
+                self.drop_rates[field.span][FIRST_VOCABULARY_ID:] = _drop_rates(field.key_set)
         self.is_active = self.drop_rates.any()
         offsets = np.array([field.offset for field in schema.fields], np.int32)
         self.oov_ids = offsets[schema.slot_fields] + np.int32(UNKNOWN)

@@ -5,7 +5,7 @@ import numpy as np
 from pipeline.model.table import VALUES
 from pipeline.runtime.cluster import Cluster
 from pipeline.runtime.libraries import numba_kernel
-from pipeline.runtime.simd import AHEAD, prefetch
+from pipeline.runtime.simd import PREFETCH_DISTANCE, prefetch
 from pipeline.training.updates import Updater
 
 Array = np.ndarray
@@ -117,7 +117,7 @@ def _first_touches(touched: Array, ids: Array) -> Array:
 @numba_kernel
 def _copy_rows(source: Array, ids: Array, target: Array) -> None:
     for index in range(len(ids)):
-        row, upcoming = np.uint32(ids[index]), ids[min(index + AHEAD, len(ids) - 1)]
+        row, upcoming = np.uint32(ids[index]), ids[min(index + PREFETCH_DISTANCE, len(ids) - 1)]
         prefetch(source, upcoming)
         prefetch(target, upcoming)
         for k in range(source.shape[1]):

@@ -12,7 +12,7 @@ from pipeline.training.updates import Updater
 MAX_PARTITIONS = 4  # with more, the extra calls hold the GIL for longer than a turn takes
 
 
-def shards_for(threads: int) -> int:
+def partitions_for(threads: int) -> int:
     """The number of table partitions. Two threads seldom contend, so they need only one."""
     return min(threads, MAX_PARTITIONS) if threads > 2 else 1
 
@@ -27,9 +27,11 @@ class Stepper:
     """
 
     def __init__(self, updater: Updater, objective: Objective, threads: int) -> None:
-        self.updater, self.shards = updater, shards_for(threads)
-        first = BatchRunner(updater, objective, self.shards)
-        others = (BatchRunner(updater, objective, self.shards, first) for _ in range(threads - 1))
+        self.updater, self.partitions = updater, partitions_for(threads)
+        first = BatchRunner(updater, objective, self.partitions)
+        others = (
+            BatchRunner(updater, objective, self.partitions, first) for _ in range(threads - 1)
+        )
         self.runners = [first, *others]
 
     def run(self, batch_at: Callable[[int], Batch], steps: Sequence[int], seed: int) -> float:
@@ -38,7 +40,7 @@ class Stepper:
         losses = []
         failed = threading.Event()
         # For each thread, a queue for each partition and a last one for the dense weights.
-        turns = [[SimpleQueue[None]() for _ in range(1 + self.shards)] for _ in range(count)]
+        turns = [[SimpleQueue[None]() for _ in range(1 + self.partitions)] for _ in range(count)]
 
         def give_turns(index: int) -> None:
             for turn in turns[index]:
@@ -54,10 +56,10 @@ class Stepper:
                 losses.append(float(done.dense[-1]))
             runner.dense[:] = updater.model.dense
             next_turns[-1].put(None)
-            for partition in range(self.shards):
+            for partition in range(self.partitions):
                 own_turns[partition].get()
                 if done:
-                    updater.apply(done.shards[partition], step)
+                    updater.apply(done.partitions[partition], step)
                 if fetching:
                     runner.fetch(partition)
                 next_turns[partition].put(None)

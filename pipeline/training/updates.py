@@ -9,7 +9,7 @@ from pipeline.config import Config
 from pipeline.model.checkpoints import State
 from pipeline.model.table import VALUES
 from pipeline.runtime.libraries import numba_kernel
-from pipeline.runtime.simd import AHEAD, prefetch
+from pipeline.runtime.simd import PREFETCH_DISTANCE, prefetch
 from pipeline.training.optimizers.adam import Adam
 from pipeline.training.regularization import NOISE, LearnedL2
 
@@ -165,7 +165,7 @@ def _l2_and_noise(
     found = np.empty((3, len(ids)), np.float32)
     for index in range(len(ids)):
         row = np.uint32(ids[index])
-        prefetch(learned, ids[min(index + 3 * AHEAD, len(ids) - 1)])
+        prefetch(learned, ids[min(index + 3 * PREFETCH_DISTANCE, len(ids) - 1)])
         for part in range(2):
             found[part, index] = uses[index] * (given[part] + learned[row, part])
         found[NOISE, index] = learned[row, NOISE]

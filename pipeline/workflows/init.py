@@ -17,11 +17,11 @@ from pipeline.config.inputs import field_name_for
 from pipeline.config.loading import from_yaml
 from pipeline.errors import UserError, suggest
 from pipeline.reading import frames
-from pipeline.reading.block import same_name
-from pipeline.reading.cells import as_labels, plain_spelling
+from pipeline.reading.block import matching_indices
+from pipeline.reading.cells import as_labels, normalize_text
 from pipeline.reading.conversions import as_numbers
 from pipeline.reading.sample import Sample, sample_files
-from pipeline.reading.sources import SPARSE
+from pipeline.reading.sources import SPARSE_FORMATS
 from pipeline.runtime import files
 from pipeline.workflows.type_inference import Cells, Guess, Settings, guess_vector
 
@@ -68,7 +68,7 @@ def drafted_config(
     if isinstance(data, pd.DataFrame):
         workdir = workdir or "runs/frame"
         saved = frames.save(frames.as_table(data), files.temporary_path(f"{workdir}/rows.parquet"))
-        data = f"{workdir}/rows-{xxhash.xxh3_64_hexdigest(files.mapped(saved))}.parquet"
+        data = f"{workdir}/rows-{xxhash.xxh3_64_hexdigest(files.read_mapped(saved))}.parquet"
         files.mirror(saved, data)
         files.remove(saved)
     settings = from_yaml(draft_config(data, label, objective, implicit, tables))
@@ -102,7 +102,7 @@ class Draft:
         self.joined: dict[str, dict[str, Guess]] = {}  # by side table and column
         self.cells, self.guesses = infer_columns(sample)
         columns = sample.table.column_names
-        if not implicit and (matches := same_name("label", columns)):
+        if not implicit and (matches := matching_indices("label", columns)):
             self.data.setdefault("label", columns[matches[0]])
         label = self.cells.pop(self.data["label"]) if "label" in self.data else None
         self.guesses.pop(self.data.get("label", ""), None)
@@ -119,7 +119,7 @@ class Draft:
 
     def _read_labels(self, label: Cells, objective: str | None) -> str:
         """Validate the labels, exclude columns that leak them, and return a suitable objective."""
-        texts = plain_spelling(label.present).to_pandas()
+        texts = normalize_text(label.present).to_pandas()
         counts, numbers = texts.value_counts(), label.numbers
         if len(counts) < 2 and self.sample.whole:
             raise UserError(
@@ -131,7 +131,7 @@ class Draft:
         standard_classes = is_binary and set(classes) in ({"0", "1"}, {"-1", "1"})
         is_standard = (standard_numbers and label.numeric) or standard_classes
         if is_binary and not is_standard and objective != "squared":
-            values = as_numbers(plain_spelling(label.present), label.decimal)[0]
+            values = as_numbers(normalize_text(label.present), label.decimal)[0]
 
             def positive_rank(text: str) -> tuple[float, ...]:
                 """The positive class is the larger number, the yes-like word, or the rarer one."""
@@ -253,7 +253,7 @@ class Draft:
         """Add a side table. Its join key is the shared column with the most distinct values."""
         sample = sample_files(pattern, None)
         cells, guesses = infer_columns(sample)
-        shared = [name for name in cells if same_name(name, list(self.cells))]
+        shared = [name for name in cells if matching_indices(name, list(self.cells))]
         if not shared:
             raise UserError(f"{pattern} shares no column with the log, so it has no join key")
         key = max(shared, key=lambda name: len(cells[name].distinct))
@@ -284,7 +284,7 @@ class Draft:
                 f"  {key}: {_inline_yaml(value)}"
                 + (f"  # {self.notes[key]}" if key in self.notes else "")
             )
-        if self.data.get("format") in SPARSE:
+        if self.data.get("format") in SPARSE_FORMATS:
             lines.append("# The fields come from the file.")
         else:
             lines.append("fields:")

@@ -19,7 +19,7 @@ from pipeline.reading.conversions import DECIMAL, as_numbers
 from pipeline.reading.dictionaries import distinct_of
 from pipeline.reading.sample import ITEM_BREAK
 from pipeline.reading.times import DAY_OR_MONTH_FIRST, UNIT_BOUNDS, as_times, digit_format
-from pipeline.reading.vectors import as_lists, usual_length
+from pipeline.reading.vectors import as_lists, most_common_length
 
 ID_NAME = re.compile(r"(?i:(^|[^a-z])(id|user|item|zip|code|key|uid|sku)s?$)|[a-z]I[dD]$")
 TIME_NAME = re.compile(r"(?i)time|date|hour|(^|_)(ts|at|dt|day)$")
@@ -276,7 +276,7 @@ class Cells:
 def guess_vector(cells: pa.Array) -> Guess:
     """Infer a vector field from lists of numbers that have a constant length."""
     lengths, numbers = as_lists(cells)
-    length = usual_length(cells)
+    length = most_common_length(cells)
     if not length or (lengths[lengths > 0] == length).mean() < MOST:
         return Guess("it holds lists of numbers whose lengths differ")
     decimals = np.isfinite(numbers).mean() > MOST and (numbers % 1 > 0).any()

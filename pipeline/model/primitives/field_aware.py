@@ -11,7 +11,16 @@ import numpy as np
 
 from pipeline.model.primitives.scratch import FLOAT_BYTES, matrix
 from pipeline.runtime.libraries import numba_kernel
-from pipeline.runtime.simd import LINE_FLOATS, load, prefetch, read, read_apart, total, write, zeros
+from pipeline.runtime.simd import (
+    LINE_FLOATS,
+    gather_lanes,
+    load,
+    prefetch,
+    read,
+    total,
+    write,
+    zeros,
+)
 
 Array = np.ndarray
 Pair = tuple[Array, Array]
@@ -84,7 +93,7 @@ def _compiled_for(dim: int, blocks: int) -> tuple[Any, Any]:
                     # A tile on the diagonal holds each of its pairs twice.
                     x = scales[np.uint64(g), 0] * np.float32(0.5 if g < low + blocks else 1)
                     line = read(table, starts[np.uint64(g)] + h * dim, lanes) * x
-                    transposed = read_apart(table, starts, h, g * dim, dim, blocks)
+                    transposed = gather_lanes(table, starts, h, g * dim, dim, blocks)
                     one, other = other, one + line * transposed
                 scale = read(scales, h * dim, lanes) * read(
                     lane_mask, lanes - (low - h) * dim, lanes
@@ -114,7 +123,7 @@ def _compiled_for(dim: int, blocks: int) -> tuple[Any, Any]:
                 stop = count - blocks + 1 if grad else 0  # skip the loop for padding
                 for h in range(0, stop, blocks):
                     at = start + h * dim
-                    transposed = read_apart(table, starts, h, own_block, dim, blocks)
+                    transposed = gather_lanes(table, starts, h, own_block, dim, blocks)
                     scale = read(scales, h * dim, lanes) * grad
                     write(grad_table, at, read(grad_table, at, lanes) + transposed * scale)
                 for h in range(count - count % blocks, count):

@@ -23,7 +23,7 @@ class Softmax(Objective):
 
     @classmethod
     def check(cls, config: Config) -> None:
-        require(config.model.splits, f"objective softmax needs {config.model.SPLITTING}")
+        require(config.model.splits, f"objective softmax needs {config.model.SEPARABLE_MODELS}")
 
     def prepare(self) -> None:
         assert self.model.feedback

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pipeline.runtime.libraries import numba_kernel
-from pipeline.runtime.simd import AHEAD, prefetch
+from pipeline.runtime.simd import PREFETCH_DISTANCE, prefetch
 from pipeline.training.optimizers.base import Array, RowOptimizer
 
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-7  # Keras's defaults
@@ -34,7 +34,7 @@ def _update(arrays: tuple[Array, ...], rate: float) -> None:
     table, state, ids, gradients, l2 = arrays
     width = table.shape[1]
     for index in range(len(ids)):
-        row, later = np.uint32(ids[index]), ids[min(index + AHEAD, len(ids) - 1)]
+        row, later = np.uint32(ids[index]), ids[min(index + PREFETCH_DISTANCE, len(ids) - 1)]
         prefetch(table, later)
         prefetch(state, later)
         steps = state[row, 2 * width] + 1

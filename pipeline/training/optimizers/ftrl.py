@@ -9,7 +9,7 @@ from pipeline.config.search import SearchSpace
 from pipeline.config.section import require
 from pipeline.model.table import Table
 from pipeline.runtime.libraries import numba_kernel
-from pipeline.runtime.simd import AHEAD, prefetch
+from pipeline.runtime.simd import PREFETCH_DISTANCE, prefetch
 from pipeline.training.optimizers.base import Array, RowOptimizer
 
 # FTRL has no warm-up, so beta damps the first steps of batches with more values than this.
@@ -100,7 +100,7 @@ def _update(table: Array, state: Array, ids: Array, gradients: Array, settings: 
     alpha, beta, l1, l2 = settings
     width = table.shape[1]
     for index in range(len(ids)):
-        row, later = np.uint32(ids[index]), ids[min(index + AHEAD, len(ids) - 1)]
+        row, later = np.uint32(ids[index]), ids[min(index + PREFETCH_DISTANCE, len(ids) - 1)]
         prefetch(table, later)
         prefetch(state, later)
         for k in range(width):

@@ -214,7 +214,7 @@ class Side:
         """Set untrained OOV embeddings to the field's mean, so new users get popular items."""
         for field, (ids, matrix, _) in zip(self.fields, self.parts, strict=True):
             oov_id = field.offset + UNKNOWN
-            if field.has_unknown_row and oov_id not in ids:
+            if field.has_oov_id and oov_id not in ids:
                 shares = matrix.sum(0) / max(matrix.sum(), 1)
                 self.table.assign(np.array([oov_id]), 0, shares @ self.table.factors[ids])
 
