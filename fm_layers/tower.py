@@ -66,10 +66,15 @@ class Tower(keras.layers.Layer):
         for norm, width in zip(self.norms, self.widths, strict=False):
             norm.build((None, width))
 
-    def call(self, inputs: Tensor, training: bool = False) -> Tensor:
+    def call(self, inputs: Tensor, mask: Tensor | None = None, training: bool = False) -> Tensor:
+        if mask is not None:
+            inputs = ops.where(mask[..., None], inputs, ops.zeros((), inputs.dtype))
         if len(inputs.shape) != 2:
             inputs = ops.reshape(inputs, (-1, math.prod(inputs.shape[1:])))
         return self.finish(self.project(inputs), training)
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor | None) -> None:
+        """Return no mask, because the output has no slot axis."""
 
     def project(self, inputs: Tensor, columns: np.ndarray | None = None) -> Tensor:
         """Multiply flat inputs by the first kernel.

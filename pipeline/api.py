@@ -115,13 +115,13 @@ def run(config: AnyConfig, beam_args: Sequence[str] = (), restart: bool = False)
     """
     with planning(config, build=True, beam_args=beam_args) as planner:
         choose = planner.from_scratch if restart else planner.plan
-        return steps.run(planner.exclusive(partial(choose, True)))
+        return steps.run(steps.start(planner, partial(choose, True)))
 
 
 @validate_arguments
 def update(
     config: AnyConfig,
-    data: Path | Sequence[Path],
+    data: Path | Sequence[Path] = (),
     force: bool = False,
     beam_args: Sequence[str] = (),
 ) -> dict[str, Any]:
@@ -129,6 +129,7 @@ def update(
 
     Args:
         data: files, folders or globs. Files that the model was already trained on are skipped.
+            With none, only side tables that have changed are published.
         force: whether to publish even if the checks fail.
         beam_args: Apache Beam pipeline options, such as `--runner=...`.
 
@@ -139,8 +140,13 @@ def update(
         update(config, "logs/")["before_update"]["logloss"]
     """
     with planning(config, build=True, beam_args=beam_args) as planner:
-        new_config = update_config(config, [data] if isinstance(data, str) else data)
-        return steps.update(planner.exclusive(partial(planner.update, new_config, force)))
+        choose = partial(planner.nothing_new, force)
+        if data:
+            today = update_config(config, [data] if isinstance(data, str) else data)
+            choose = partial(planner.update, today, force)
+        elif not config.data.tables:
+            raise UserError("name the new logs: this config has no side tables to refresh")
+        return steps.update(steps.start(planner, choose))
 
 
 @validate_arguments
@@ -170,7 +176,7 @@ def train(config: AnyConfig) -> pd.DataFrame:
         train(config)["validation.logloss"].min()
     """
     with planning(config, build=False) as planner:
-        plan = planner.exclusive(planner.plan)
+        plan = steps.start(planner, planner.plan)
         steps.train(plan)
         history = plan.trained.progress.history
     history = [{key: entry[key] for key in entry if key != "penalties"} for entry in history]
@@ -200,7 +206,7 @@ def evaluate(
     if version is not None:
         raise UserError("--version needs labelled rows to evaluate on: give --data too")
     with planning(config, build=False) as planner:
-        plan = planner.exclusive(planner.plan)
+        plan = steps.start(planner, planner.plan)
         results = evaluate_plan(plan, again=True)
         pointer.show_training(plan.run, plan.entry.id, results_only=True)
         return results
@@ -238,7 +244,7 @@ def export(config: AnyConfig, item_vectors: Path | None = None) -> str:
         tf.saved_model.load(export(config))
     """
     with planning(config, build=False) as planner:
-        plan = planner.exclusive(planner.plan)
+        plan = steps.start(planner, planner.plan)
         if not item_vectors:
             return steps.export(plan)
         if not (config.data.item and plan.trained.model.split.is_dot_product):

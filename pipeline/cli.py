@@ -99,7 +99,7 @@ def demo() -> None:
 
 @app.command()
 def init(
-    data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder or glob.")],
+    data: Annotated[list[str], typer.Argument(metavar="DATA", help="A file, folder or glob.")],
     label: Annotated[
         str | None, typer.Option(help="The label column: its name, or its index from 0.")
     ] = None,
@@ -114,7 +114,12 @@ def init(
     """Print a config inferred from the data."""
     from pipeline.workflows.init import draft_config
 
-    sys.stdout.buffer.write(draft_config(data, label, objective, implicit, tables or ()).encode())
+    if len(data) > 1:
+        raise UserError(
+            f"unexpected argument {data[1]!r}. Give one file, a folder or a quoted glob"
+        )
+    draft = draft_config(data[0], label, objective, implicit, tables or ())
+    sys.stdout.buffer.write(draft.encode())
 
 
 @with_config
@@ -193,14 +198,16 @@ def export(
 def update(
     config: Config,
     data: Annotated[
-        list[str], typer.Argument(metavar="DATA... [-- BEAM_OPTIONS]", help="The new logs.")
-    ],
+        list[str] | None,
+        typer.Argument(
+            metavar="[DATA...] [-- BEAM_OPTIONS]",
+            help="The new logs; with none, side tables are refreshed.",
+        ),
+    ] = None,
     force: Annotated[bool, typer.Option("--force", help="Publish even if checks fail.")] = False,
 ) -> None:
     """Train the served model incrementally on new logs, and export the next version."""
-    logs, beam_args = _split_beam_args(data)
-    if not logs:
-        raise UserError("name the new logs before Beam's options")
+    logs, beam_args = _split_beam_args(data or [])
     _show_metrics(api.update(config, logs, force, beam_args))
 
 

@@ -142,7 +142,8 @@ def test_a_model_that_is_worse_than_a_constant_is_not_published(tmp_path, capsys
         {"time": range(4000), "ad": ad, "click": (ad % 2) ^ (np.arange(4000) >= 3200)}
     )
     with pytest.raises(UserError, match=r"worse than a constant: logloss on the test rows"):
-        api.run(config := make_config(tmp_path, log, categorical("ad"), data__time="time"))
+        data = {"data__time": "time", "data__allow_leaks": ["ad"]}
+        api.run(config := make_config(tmp_path, log, categorical("ad"), **data))
     assert api.status(config)["served"] is None
     api.run(make_config(tmp_path, log.assign(click=drawn(0.0 * ad)), categorical("ad")))
     assert "no better than a constant" in capsys.readouterr().out

@@ -99,6 +99,7 @@ def joined_config(ads, folder, **changes):
     return change(base, fields=fields, data__tables=tables, **changes), log
 
 
+@pytest.mark.slow
 def test_an_export_with_a_table_equals_a_model_of_the_joined_file(ads, tmp_path):
     config, log = joined_config(ads, tmp_path)
     joined = log.merge(catalogue(ads), "left")
@@ -130,6 +131,7 @@ def test_an_export_with_a_table_equals_a_model_of_the_joined_file(ads, tmp_path)
     np.testing.assert_allclose(api.predict(carried, joined[:200])["score"], expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_update_picks_up_a_changed_table(ads, tmp_path):
     config, log = joined_config(ads, tmp_path)
     api.run(config)
@@ -156,7 +158,7 @@ def test_bad_tables_are_named(ads, tmp_path):
     (config, _), table = joined_config(ads, tmp_path), catalogue(ads)
     for bad, message in (
         (pd.concat([table, table[3:4]]), f"several rows with the ad '{table['ad'].iloc[3]}'"),
-        (table.assign(ad=table["ad"].str.upper()), "none of the log's values of 'ad'"),
+        (table.assign(ad=table["ad"].str.upper()), "lacks the 'ad' of 100% of the log's rows"),
         (table.assign(picture=[[1.0, 2.0], *table["picture"][1:]]), "is not a list of 5 numbers"),
     ):
         bad.to_parquet(tmp_path / "ads.parquet")

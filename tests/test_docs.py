@@ -137,6 +137,7 @@ def test_a_guide_prints_what_it_shows(page, tmp_path, monkeypatch, no_report):
         check_figures(shown, printed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "(?:sh|python)")], ids=lambda page: page.stem
 )

@@ -104,6 +104,7 @@ def test_admission_and_expiry_equal_a_plain_loop(tmp_path, monkeypatch, seed, mi
         assert records.report["fields"]["user"]["unknown"] == expected.count(1)
 
 
+@pytest.mark.slow
 def test_growth_moves_rows_with_their_state_and_a_returning_value_starts_afresh(tmp_path):
     days = [np.arange(2000) % 100 + start for start in (0, 50, 0)]
     logs = [visits(users, 0.2 + 0.6 * (users % 2), seed) for seed, users in enumerate(days)]

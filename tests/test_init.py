@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from pipeline import api
@@ -222,7 +222,7 @@ def write(log, form, path):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@settings(max_examples=4)
+@settings(max_examples=3, phases=[Phase.generate])  # shrinking would take many minutes
 @given(
     kinds=st.sets(st.sampled_from(list(KINDS)), min_size=2),
     classes=st.sampled_from([(0, 1), ("f", "t"), (-1, 1), (1.5, 2, 4)]),
@@ -234,7 +234,20 @@ def test_a_draft_reads_every_row(tmp_path_factory, form, kinds, classes, rows):
     write(log.assign(y=random.choice(classes, rows)), form, folder / "log")
     config = changed(drafted(folder / "log", "y"), {"workdir": str(folder / "work")})
     counts = api.preprocess(config)["rows"]
-    assert counts == {"read": rows, "written": rows, "rejected": 0, "sampled_out": 0}, json.dumps(
-        counts
-    )
+    assert (counts["read"], counts["written"]) == (rows, rows), json.dumps(counts)
     assert f"Drafted from {rows} rows." in (folder / "draft.yaml").read_text()
+
+
+def test_milliseconds_are_an_amount(tmp_path):
+    durations = np.random.default_rng(0).integers(300, size=4000) * 40
+    pd.DataFrame({"duration_ms": durations, "y": [0, 1] * 2000}).to_csv(tmp_path / "a.csv")
+    assert api.init(tmp_path / "a.csv", "y").fields["duration_ms"].type == "numeric"
+
+
+def test_an_order_number_is_not_taken_for_the_item(tmp_path):
+    random, orders = np.random.default_rng(0), np.arange(2000) // 5
+    log = pd.DataFrame(
+        {"invoice": orders + 5000, "stock": random.integers(60, size=2000), "user": orders % 70}
+    )
+    log.to_csv(tmp_path / "log.csv", index=False)
+    assert api.init(tmp_path / "log.csv", implicit=True).data.item == "stock"

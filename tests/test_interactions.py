@@ -365,3 +365,10 @@ def test_export(tmp_path, with_values):
     model.export(tmp_path / "model", verbose=False)
     loaded = importlib.import_module("tensorflow").saved_model.load(str(tmp_path / "model"))
     assert_close(loaded.serve(rows), expected, atol=1e-5)
+
+
+def test_a_tower_leaves_masked_slots_out():
+    table = keras.layers.Embedding(9, DIM, keras.initializers.RandomNormal(1), mask_zero=True)
+    ids, tower = np.array([[3, 0, 5], [0, 0, 1]]), fm_layers.Tower([8])
+    rows = ops.convert_to_numpy(table(ids)) * (ids > 0)[..., None]
+    assert_close(tower(table(ids)), ops.convert_to_numpy(tower(rows)), rtol=1e-5, atol=1e-5)

@@ -153,6 +153,9 @@ class Cubic(Objective):
     def loss(self, rows, targets):
         return tf.reduce_sum(targets["weight"] * abs(self.score(rows) - targets["label"]) ** 3)
 
+class Unnamed(Objective):
+    row_losses, loss = staticmethod(Cubic.row_losses), Cubic.loss
+
 class Misnamed(Cubic):
     metrics = classmethod(lambda cls, config: ["cubic", "mape"])
 """
@@ -164,8 +167,12 @@ def test_a_custom_objectives_metrics_are_what_their_names_say(config):
         patch.syspath_prepend(".")
         with pytest.raises(UserError, match="'mape', which has no definition"):
             change(config, train__objective="custom_objectives:Misnamed")
+        unnamed = change(config, train__objective="custom_objectives:Unnamed")
+        assert list(unnamed.task.metrics) == ["mean_loss", "auc"]
         config = change(config, train__objective="custom_objectives:Cubic", data__test="day2.csv")
-        found, labels = api.run(config)["test"], day_log(2)["click"]
+        results, labels = api.run(config), day_log(2)["click"]
+        found, constant = results["test"], results["constant"]["test"]["mean_score"]
+        assert constant == pytest.approx(day_log(1)["click"].mean(), abs=0.02)
         scores = api.predict(config, day_log(2))["score"]
     expected = {
         "cubic": (abs(scores - labels) ** 3).mean(),

@@ -46,6 +46,7 @@ OPTIONS = {
     "table": [False, True],
     "time": [False, True],
     "weight": [False, True],
+    "accidents": [False, True],  # the first day is delivered twice, and a later day is broken
     "search": ["compare", "tune"],
 }
 
@@ -167,7 +168,7 @@ def test_a_cell(cell, tmp_path, monkeypatch, request):
     if not (in_full := cell in WITH_REPORT_AND_HTTP):
         request.getfixturevalue("no_report")
     task, settings = task_of(cell), METHODS[cell["method"]]
-    options = {name: cell[name] for name in cell.keys() - {"method", "search"}}
+    options = {name: cell[name] for name in cell.keys() - {"method", "accidents", "search"}}
     path = write_config(tmp_path, task, **options)
     if refusal := refusal_of(cell, "run"):
         with pytest.raises(api.UserError, match=refusal.message):
@@ -176,6 +177,12 @@ def test_a_cell(cell, tmp_path, monkeypatch, request):
     config, folder = api.load_config(path, settings), tmp_path / "runs" / task
     next_day, fresh_file = write_day(tmp_path, task, 2), write_day(tmp_path, task, 3, FRESH_ROWS)
     fresh = pd.read_csv(fresh_file)
+
+    new_files = [next_day]
+    if cell["accidents"]:
+        pd.concat([day(task, 1)] * 2).to_csv(tmp_path / "day1.csv", index=False)
+        day(task, 4).assign(item="lost").to_csv(tmp_path / "day4.csv", index=False)
+        new_files.append(tmp_path / "day4.csv")
 
     api.run(config)
     check_model(cell, config, fresh_file, days=[1])
@@ -188,8 +195,10 @@ def test_a_cell(cell, tmp_path, monkeypatch, request):
         both_days = f"data.train=[{tmp_path / 'day1.csv'}, {next_day}]"
         api.run(api.load_config(path, [*settings, both_days]))
     else:
-        api.update(config, next_day)
+        api.update(config, new_files)
+        assert api.status(config)["versions"][1]["rows"] <= len(day(task, 2))
     assert states(config) == {1: "replaced", 2: "served"}
+    assert api.status(config)["versions"][0]["rows"] <= 1.01 * len(day(task, 1))
     check_model(cell, config, fresh_file, days=[1, 2])
     assert not answers(config, fresh).equals(first)
     check_serving(config, fresh, in_session(folder / "export/2"))

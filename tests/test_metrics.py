@@ -106,7 +106,7 @@ def test_a_comparisons_standard_error_is_the_spread_over_fresh_samples(metric, g
 
     samples = [comparison() for _ in range(200)]
     spread = np.std([each.gain for each in samples])
-    assert np.mean([each.noise(1) for each in samples]) == pytest.approx(spread, rel=0.15)
+    assert np.mean([each.margin_of_error(1) for each in samples]) == pytest.approx(spread, rel=0.15)
 
 
 def test_a_comparison_needs_a_gap_beyond_noise_and_tolerance():

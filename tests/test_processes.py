@@ -25,6 +25,7 @@ from pipeline import api
 from pipeline.workflows.demo import ad_log
 
 
+@pytest.mark.slow
 def test_the_demo_is_quiet_and_learns_interactions(tmp_path):
     environment = {key: value for key, value in os.environ.items() if not key.startswith("TF_")}
     result = xfm("demo", cwd=tmp_path, env=environment)

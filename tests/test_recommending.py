@@ -204,7 +204,10 @@ def test_item_vectors_give_the_scores(tmp_path):
 def test_a_log_of_repeats_says_why_its_lists_miss(tmp_path, capsys):
     log = pd.DataFrame({"user": range(80)}).assign(film=lambda rows: rows["user"] % 40)
     (tmp_path / "again").mkdir()
-    measured = api.run(implicit(tmp_path / "again", pd.concat([log] * 20)))
+    config = implicit(tmp_path / "again", pd.concat([log] * 20))
+    with pytest.raises(api.UserError, match="exclude_seen: false"):
+        api.run(config)
+    measured = api.evaluate(config)
     assert (measured["repeats"], measured["test"]["recall@10"]) == (1, 0)
     assert "exclude_seen: false" in " ".join(capsys.readouterr().out.split())
     assert api.run(implicit(tmp_path, plays(700).drop_duplicates()))["repeats"] == 0

@@ -17,7 +17,7 @@ from helpers import change, make_config, scorer_of
 from pipeline import api
 from pipeline.errors import Interrupted, UserError
 from pipeline.reading import framing
-from pipeline.runs import contents
+from pipeline.runs import digests
 from pipeline.runtime import beam, beam_steps, files
 from pipeline.serving import outputs
 from pipeline.workflows.demo import ad_log
@@ -60,7 +60,7 @@ def test_an_interrupted_job_is_cancelled(capsys):
 
 def test_jobs_in_parts_equal_whole_ones_and_need_a_shared_disk(ads, tmp_path, no_report):
     no_report.setattr(framing, "PIECE_BYTES", 50_000)
-    no_report.setattr(contents, "LAUNCHER_BYTES", 0)
+    no_report.setattr(digests, "LAUNCHER_BYTES", 0)
     config = make_config(tmp_path, ads.assign(note="two\nlines"))
     in_parts = change(config, workdir=str(tmp_path / "parts"))
     assert api.run(in_parts, TWO)["test"] == api.run(config)["test"]

@@ -273,7 +273,8 @@ def test_extreme_values_and_huge_labels_train_finitely(tmp_path):
         "b": {"type": "numeric", "encoding": "value"},
         "tags": {"type": "multi", "weighted": True},
     }
-    config = make_config(tmp_path, log, fields, train={"objective": "squared"})
+    leaks = {"data__allow_leaks": ["a", "b"]}
+    config = make_config(tmp_path, log, fields, train={"objective": "squared"}, **leaks)
     assert api.run(config)["test"]["rmse"] < 100
     assert api.predict(config, log)["score"].between(1e6, 1.1e6).all()
 

@@ -225,7 +225,7 @@ def test_implicit_updates_add_every_item_and_are_checked(tmp_path, no_report):
 
 def summary(rows, mean=0.1, files=1, is_update=True):
     data = DataSummary(rows=rows, binary=True, label_mean=mean, label_deviation=0.3, fields={})
-    return checks.Day(data, None, files, is_update)
+    return checks.TrainingSummary(data, None, files, is_update)
 
 
 @pytest.mark.parametrize(

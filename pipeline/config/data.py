@@ -62,6 +62,7 @@ class TableConfig(Section):
     key: str
     in_request: bool = False
     catalogue: bool = True
+    max_unmatched_share: Annotated[float, Field(ge=0, le=1)] = 0.5
     format: Format | None = None
     columns: list[str] | None = None
     separator: Separator | None = None
@@ -94,6 +95,8 @@ class DataConfig(Section):
     split: SplitConfig = SplitConfig()
     keep_negatives: Annotated[float, Field(gt=0, le=1)] = 1.0
     max_bad_share: Rate = 0.01
+    deduplicate: bool = True
+    allow_leaks: list[str] = []
     frozen_schema: Location | None = None
     layout: Literal["packed", "standard"] = "packed"
 

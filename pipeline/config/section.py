@@ -14,6 +14,12 @@ class Section(BaseModel):
 
     model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """Give a pickled section the defaults of keys that were added since."""
+        fields = type(self).model_fields
+        defaults = {name: field.get_default() for name, field in fields.items()}
+        super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
+
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, given: Any) -> Any:

@@ -22,7 +22,7 @@ def model_settings(settings: Settings) -> tuple[Settings, Settings]:
 
 def data_settings(settings: Settings) -> tuple[Settings, Settings]:
     """Return the `data` and `fields` settings that affect encoding, without file locations."""
-    ignored = ("train", "validation", "test", "key", "frozen_schema")
+    ignored = ("train", "validation", "test", "key", "frozen_schema", "allow_leaks")
     data = {key: value for key, value in settings["data"].items() if key not in ignored}
     if tables := data.get("tables"):
         data["tables"] = {name: table | {"path": None} for name, table in tables.items()}

@@ -23,7 +23,7 @@ from pipeline.config.registry import INTERACTIONS, InteractionSpec, Rate, entry
 from pipeline.config.section import Location, Section, require
 from pipeline.errors import suggest
 
-Check = Literal["rows", "label", "fields", "scores", "model"]
+Check = Literal["rows", "label", "fields", "scores", "tables", "model"]
 
 
 class DeepConfig(Section):

@@ -124,6 +124,11 @@ class XFM(BaseEstimator):
             units = len(table) if keys is None else 2 * len(keys.unique())
             skip_validation = units * self.validation_fraction < MIN_VALIDATION_ROWS
             self.model_ = Fitted(self._config(folder, data, fields, skip_validation), table)
+        if skip_validation and self.validation_fraction and eval_set is None:
+            self.model_.fault = (
+                f"{len(table):,} rows are too few to hold any out, so the model is not validated. "
+                "Give more, or set validation_fraction=0"
+            )
         if self.model_.fault:
             warnings.warn(self.model_.fault, stacklevel=2)
         self.metrics_ = (self.model_.entry.metrics or {})["validation"]

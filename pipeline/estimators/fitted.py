@@ -16,7 +16,7 @@ from pipeline.features.encoder import Encoder
 from pipeline.features.fingerprints import as_tensor, fingerprint
 from pipeline.features.schema import Field
 from pipeline.lifecycle import steps
-from pipeline.lifecycle.check import worse_than_baseline
+from pipeline.lifecycle.check import find_leak, worse_than_baseline
 from pipeline.lifecycle.plan import planning
 from pipeline.model.checkpoints import Trained
 from pipeline.model.model import Model
@@ -45,7 +45,7 @@ class Fitted(Scorer):
             steps.train(plan)
             trained = plan.trained
             self.entry, self.config = plan.entry, config
-            self.fault = worse_than_baseline(plan)
+            self.fault = find_leak(plan) or worse_than_baseline(plan)
         names = files.children(trained.folder)
         needed = (n for n in names if n == trained.summary.checkpoint or not n.endswith(".npz"))
         self.stored = {name: files.read_bytes(f"{trained.folder}/{name}") for name in needed}

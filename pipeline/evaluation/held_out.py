@@ -22,7 +22,11 @@ class Scores(NamedTuple):
 def held_out_scores(
     trained: Trained, split: str, config: Config, cluster: Cluster = ONE_WORKER
 ) -> Scores | None:
-    """From the saved file, which is made if need be. None if that can no longer be done."""
+    """Return the model's and the baseline's predictions on a split, cached in a file.
+
+    Without that file, returns None if the split is empty, the records are gone, or every kept
+    checkpoint has learned the split.
+    """
     path = f"{trained.folder}/scores-{split}{'-unseen-items' * config.excludes_seen}.npz"
     if not cluster.all_gather(files.exists(path))[0]:
         records, task = trained.records, config.task

@@ -139,6 +139,7 @@ class Records:
         stored = [InputFile(**file) for file in files.read_json(path)]
         for file, now in zip(stored, inputs, strict=False):
             file.path, file.from_workdir = now.path, now.from_workdir
+            file.learned_days, file.withheld_days = now.learned_days, now.withheld_days
         return stored
 
     def rows(self, split: str) -> int:
@@ -156,8 +157,8 @@ class Records:
     @cached_property
     def _row_ids(self) -> list[str]:
         """One id from the stored bytes, and one from the inputs and splits, ignoring the fields."""
-        inputs = [(file.split, file.content, file.learned_lines) for file in self.parsed([])]
-        known = inputs and all(content for _, content, _ in inputs)
+        inputs = [(f.split, f.content, f.learned_lines, *f.skipped_days) for f in self.parsed([])]
+        known = inputs and all(content for _, content, *_ in inputs)
         return [self.id, files.digest(inputs, self.report["splits"])] if known else [self.id]
 
     def sample(self, split: str, limit: int) -> Rows:

@@ -42,7 +42,7 @@ def rollback(config: AnyConfig, to: int | None = None) -> int:
 
 
 def route(config: AnyConfig, moves: dict[str, int]) -> None:
-    """Point the server's labels at versions, and serve the highest of them."""
+    """Point version labels, such as `stable` and `canary`, at versions. See `pointer.route`."""
     run = Run.of(config)
     labels = sorted(pointer.route(run, moves).items())
     described = [f"{label} is version {number}" for label, number in labels]

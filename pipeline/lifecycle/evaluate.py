@@ -11,11 +11,11 @@ from pipeline.runtime import files
 
 
 def score(plan: Plan, splits: Sequence[str]) -> None:
-    """Save all that will be wanted of these splits, which the model is about to learn."""
+    """Save the model's predictions on these held-out splits, before the refit learns them."""
     trained, records = plan.trained, plan.needed_records()
     for split in splits:
         held_out_scores(trained, split, plan.config, plan.cluster)
-    # The first update's checks need this. Later ones have the days before them.
+    # The reference for the first update's checks. Each update stores its own in `entry.before`.
     if plan.cluster.is_chief and not plan.is_update and splits[-1] == records.held_out[-1]:
         plan.entry.held_out = summarize_model(trained.model, records, splits, plan.config)
         plan.run.save(plan.entry)
@@ -39,7 +39,7 @@ def evaluate(plan: Plan, again: bool = False) -> dict[str, Any]:
         results["models"] = {"test": "as exported"} | before
     if days := [each.before.metrics for each in plan.run.lineage(entry) if each.before]:
         results["before_update"] = days[-1]
-    results |= task.figures(trained.model, records) | {"train": _training_figures(plan)}
+    results |= task.extra_results(trained.model, records) | {"train": _training_results(plan)}
     page = run_report(config, trained, results, {s: scores[s].model for s in scores}, days)
     files.write_bytes(f"{trained.folder}/report.html", page.encode())
     files.write_json(f"{trained.folder}/metrics.json", results)
@@ -48,9 +48,9 @@ def evaluate(plan: Plan, again: bool = False) -> dict[str, Any]:
     return results
 
 
-def _training_figures(plan: Plan) -> dict[str, Any]:
+def _training_results(plan: Plan) -> dict[str, Any]:
     config, model, progress = plan.config, plan.trained.model, plan.trained.progress
-    figures = {
+    results = {
         "rows": plan.needed_records().rows("train"),
         "epochs": len(progress.history),
         "best_epoch": progress.best + 1,
@@ -58,7 +58,7 @@ def _training_figures(plan: Plan) -> dict[str, Any]:
     }
     if config.objective.loss_is_own_metric and config.trains_calibrated:
         # In the first epoch every row is scored before it is learned.
-        figures[f"progressive_{config.objective.own_metric}"] = progress.history[0]["loss"]
+        results[f"progressive_{config.objective.own_metric}"] = progress.history[0]["loss"]
     if penalties := progress.history[progress.best].get("penalties"):
-        figures["penalties"] = penalties
-    return figures | config.trainer.figures(config, model.table)
+        results["penalties"] = penalties
+    return results | config.trainer.extra_results(config, model.table)

@@ -1,4 +1,4 @@
-"""Fit: train the plan's model on its training rows, resume, or find that this is done."""
+"""Fit: train the plan's model, resuming from a checkpoint. A finished training is skipped."""
 
 from functools import partial
 
@@ -39,7 +39,7 @@ def fit(plan: Plan) -> None:
 
 
 def starting_model(plan: Plan) -> Trained | None:
-    """The parent, from before it learned any rows that this training holds out."""
+    """Return the parent's latest checkpoint that has not learned this plan's held-out rows."""
     parent, records = plan.parent, plan.needed_records()
     for split in records.held_out:
         if parent and not (parent := parent.before(records, split)):
@@ -56,19 +56,19 @@ def trainer_for(plan: Plan, parent: Trained | None) -> Trainer:
 
 def _training_config(plan: Plan) -> Config:
     config, entry = plan.config, plan.entry
-    if entry.used:  # a checkpoint goes on as it began, whatever the defaults are by now
+    if entry.used:  # resume with the recorded settings, even if the defaults have changed
         model, train = model_settings(entry.used)
         starts = config.train.model_dump(include={"init_from", "continue_from"})
         return changed(config, {"model": model, "train": train | starts})
     if plan.is_update and not plan.needed_records().rows("validation"):
-        # With nothing to stop on, one pass, unless this update was given a number of its own.
+        # No early stopping is possible: one epoch, unless `train.epochs` differs from the first's.
         first = plan.run.lineage(entry)[0].asked.get("train", {}).get("epochs")
         return changed(config, {"train.epochs": 1}) if config.train.epochs == first else config
     return config
 
 
 def _refits(plan: Plan) -> list[list[str]]:
-    """The held-out splits that the model will learn, each time after they have been scored."""
+    """Return the refits in order, each as the held-out splits that it learns."""
     config, splits = plan.config, _held_out_of_log(plan.entry, plan.needed_records())
     if plan.is_update:
         return [splits] if splits else []
@@ -91,5 +91,5 @@ def _backlog(plan: Plan) -> HeldOut | None:
 
 
 def _held_out_of_log(entry: Entry, records: Records) -> list[str]:
-    """Files of their own for validation or test are no part of the log."""
+    """Return the held-out splits that were cut from `data.train`, not given as separate files."""
     return [split for split in records.held_out if not file_patterns(entry.asked)[split]]

@@ -1,4 +1,4 @@
-"""Plan: from a config to the entry of the ledger that it means, and that entry's records."""
+"""Plan: resolve a config to a ledger entry, and find or build that entry's records."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,6 +13,7 @@ from pipeline.evaluation.summaries import summarize_data
 from pipeline.features.records import Records
 from pipeline.features.schema import Schema
 from pipeline.model.checkpoints import Trained
+from pipeline.preprocess.side_tables import PreparedTables
 from pipeline.preprocess.stage import RecordsSpec, find_records, make_records
 from pipeline.runs import digests, matching, new_files
 from pipeline.runs.layout import RunFolder
@@ -36,7 +37,7 @@ class Plan:
     parent: Trained | None = None  # in this run for an update, and otherwise in another
     force: bool = False  # publish an update although its checks fail
     restart: bool = False  # replace a model that has updates
-    trainer: Trainer | None = None  # from `fit` to `refit`, which saves compiling it again
+    trainer: Trainer | None = None  # kept from `fit` for `refit`, to avoid recompiling
     cluster: Cluster = field(default_factory=join_cluster)
 
     @property
@@ -77,7 +78,7 @@ class Planner:
         self.config = config
 
     def exclusive(self, choose: Callable[[], Plan]) -> Plan:
-        """The plan that `choose` makes, with other trainings kept out of the run folder."""
+        """Lock the run folder until the command ends, and return the plan that `choose` makes."""
         with join_cluster().chief_first():
             if self.is_chief:
                 self.stack.enter_context(files.locked(self.run.folder.path))
@@ -87,7 +88,11 @@ class Planner:
             return choose()
 
     def plan(self, publishing: bool = False) -> Plan:
-        """On a run with updates, the first day's config means the served model."""
+        """Return the plan for the config: an update, the served model or a training from scratch.
+
+        On a run with updates, a config with the served model's settings and no new files resolves
+        to the served model.
+        """
         run, config = self.run, self.config
         if run.folder.is_at(config.train.continue_from):
             return self.update(config)
@@ -96,7 +101,7 @@ class Planner:
             return self.served()
         if publishing and run.has_updates and self.build:
             raise discarding_updates(run)
-        # A folder that the first training read may since have been given later days.
+        # The first training's file patterns may by now also match newer logs.
         if alike and not self.build and matching.has_first_file_patterns(run, config):
             with suppress(UserError):
                 return self.from_scratch()
@@ -128,27 +133,57 @@ class Planner:
         return Plan(self, config, entry, records, parent, restart=restart)
 
     def update(self, config: Config, force: bool = False) -> Plan:
-        """`config` has the new logs for its data. With nothing new in them, the served model."""
+        """Plan an update on the new files in `config`, or return the served model's plan."""
+        inputs = new_files.find(self.run, self.run.model_entry(), config, force, self.beam_args)
+        return self.update_on(config, inputs, force)
+
+    def update_on(self, config: Config, inputs: list[InputFile], force: bool) -> Plan:
+        """An update on these files, which are new to the served model."""
         run, base = self.run, self.run.model_entry()
         if not (parent := self.trained(base)).finished:
             raise UserError(f"{parent.folder} is gone, so there is no model to continue")
-        if not (inputs := new_files.find(run, base, config, force, self.beam_args)):
-            return self._nothing_new(force)
-        records = self._records(RecordsSpec(config, inputs, parent.schema, True, grow=True))
+        if not inputs:
+            return self.nothing_new(force)
+        tables = self.served_tables() if run.table_fault(digests.of_tables(config)) else None
+        spec = RecordsSpec(config, inputs, parent.schema, True, True, tables)
+        parsed = (records := self._records(spec)).parsed(inputs)
+        remaining = [new_files.with_learned_days(run, base, file) for file in parsed]
+        if remaining != parsed:
+            return self.update_on(config, remaining, force)
         for earlier in run.lineage(base):
-            if new_files.has_same_rows(earlier, records.parsed(inputs)):
+            if new_files.has_same_rows(earlier, parsed):
                 say("update", f"{run.name_of(earlier)} has learned these very rows")
-                return self._nothing_new(force)
+                return self.nothing_new(force)
         entry = self.entry(config, records, inputs, parent)
         entry.parent = base.id
         if not force:
             new_files.check_rows_are_new(run, base, entry.inputs)
         return Plan(self, config, entry, records, parent, force)
 
+    def nothing_new(self, force: bool) -> Plan:
+        """Return the served model's plan, which may still be exported with new side tables."""
+        say("update", "no new rows to learn")
+        plan = self.served()
+        plan.force = force
+        return plan
+
+    def served_tables(self) -> PreparedTables | None:
+        """The side tables of the served version, if they are still stored."""
+        if not (served := self.run.served) or not (digest := served.export.get("tables")):
+            return None
+        records = self._records_of(self.run.entry(served.entry))
+        if records and records.source["tables"] == digest:
+            return PreparedTables(digest, records.folder)
+        folder = self.run.folder.tables(served.entry, digest)
+        return PreparedTables(digest, folder) if files.exists(folder) else None
+
     def entry(
         self, config: Config, records: Records, inputs: list[InputFile], parent: Trained | None
     ) -> Entry:
-        """Each recipe and parent has its own, so no training continues or replaces another."""
+        """Find or create the ledger entry for these model settings, records and parent.
+
+        Its id is a digest of all three, so different trainings never share a folder.
+        """
         training = _training_id(config, records, parent)
         entry = self.run.find_entry(training) or Entry(id=training, asked=explicit_settings(config))
         entry.records, entry.data = records.key, summarize_data(records, config)
@@ -201,7 +236,7 @@ class Planner:
             return Records(workdir.records(entry.records))
 
     def _inputs(self) -> list[InputFile]:
-        """Only a command that builds records needs the files: a missing one is then a mistake."""
+        """Identify the input files. A missing one is an error only if records are to be built."""
         try:
             paths = digests.input_paths(explicit_settings(self.config))
         except UserError:
@@ -209,12 +244,6 @@ class Planner:
                 raise
             return []
         return digests.identify(paths, self.workdir, self.beam_args)
-
-    def _nothing_new(self, force: bool) -> Plan:
-        say("update", "nothing new to learn")
-        plan = self.served()
-        plan.force = force
-        return plan
 
 
 @contextmanager
@@ -224,7 +253,7 @@ def planning(config: Config, build: bool, beam_args: Sequence[str] = ()) -> Iter
 
 
 def prepared_records(config: Config, beam_args: Sequence[str] = ()) -> Records:
-    """Preprocessing by itself."""
+    """Run only the preprocessing, and return the records."""
     with planning(config, build=True, beam_args=beam_args) as planner, join_cluster().chief_first():
         return planner.plan().records or planner.from_scratch().needed_records()
 
@@ -237,7 +266,7 @@ def update_config(config: Config, data: Sequence[str]) -> Config:
 
 
 def first_training(config: Config) -> Config:
-    """For searches, which train from scratch even when given an update's config.yaml."""
+    """Drop a `train.continue_from` that names the run itself, so searches train from scratch."""
     is_update = Run.of(config).folder.is_at(config.train.continue_from)
     return changed(config, {"train.continue_from": None}) if is_update else config
 

@@ -3,7 +3,7 @@
 schema.json, keys.arrow, config.yaml
 catalogue.parquet, users.parquet, seen.parquet      with data.item
 epoch-003-00000.npz     all state, as of that epoch and window
-fitted.npz              in place of that, if the trainer went on from its best epoch
+fitted.npz              replaces that file, if the trainer continued from its best epoch
 refit-SPLIT.npz         after it has also learned that held-out split
 scores-SPLIT.npz        its predictions on that split, from before
 trained.json            written last: the history, and which checkpoint is the model
@@ -57,7 +57,7 @@ class Progress(BaseModel):
         return Progress(epoch=self.best + 1).file_name
 
     def of(self, model: Model) -> "Progress":
-        """A copy, with what the model knows of itself."""
+        """Return a copy with the model's `label_range` and `learned`."""
         known = {"label_range": model.label_range, "learned": sorted(model.learned)}
         return self.model_copy(update=known)
 
@@ -87,14 +87,14 @@ class State:
     def add_dense(
         self, name: str, flat: np.ndarray, start: int = 0, inherited: bool = True
     ) -> None:
-        """An array that is laid out as `model.dense[start:]` is. It is stored weight by weight."""
+        """Register a flat array laid out like `model.dense[start:]`, as one entry per weight."""
         for weight, view in self.model.by_name(flat, start).items():
             self.add(f"{name}/{weight}", view, inherited)
 
     def add_per_id(
         self, name: str, width: int, dtype: type = np.float32, inherited: bool = True
     ) -> np.ndarray:
-        """Zeros for each id. They follow their ids when the vocabulary changes."""
+        """Add a zeroed `(ids, width)` array, whose rows move when the ids are renumbered."""
         self.table_arrays.append(name)
         self.not_inherited |= set() if inherited else {name}
         return self.model.table.add(name, width, dtype)
@@ -141,7 +141,7 @@ def restore(path: str, state: State, renumbering: np.ndarray | None = None) -> P
     Args:
         path: the checkpoint. The archive's checksums reveal any damage.
         state: what to fill.
-        renumbering: each stored id's new one, if a new training inherits the state.
+        renumbering: maps stored ids to new ids. Given only when a new training inherits the state.
     """
     model, skipped = state.model, set() if renumbering is None else state.not_inherited
     try:
@@ -163,12 +163,12 @@ class Summary(BaseModel):
     version: int = migrations.VERSIONS["training"]
     architecture: Architecture
     progress: Progress  # at the end of fitting
-    validation: dict[str, Any]  # the metrics on those rows, then
-    fitted: str | None  # the checkpoint of that time, while it is kept
-    checkpoint: str  # the model's
+    validation: dict[str, Any]  # the validation metrics, before any refit
+    fitted: str | None  # file name of the checkpoint before any refit, or None if not kept
+    checkpoint: str  # file name of the current model's checkpoint
     learned: list[str]  # as in `Progress`, for that checkpoint
     refitted: list[str] = []  # the held-out splits that it has learned since
-    pending: list[list[str]] = []  # those that it has yet to learn, refit by refit
+    pending: list[list[str]] = []  # the refits still to do, each as a list of splits
 
 
 @dataclass
@@ -228,7 +228,7 @@ class Trained:
 
     @cached_property
     def model(self) -> Model:
-        """Ready to score."""
+        """The model, restored from its checkpoint and calibrated."""
         architecture, schema = self.summary.architecture, self.schema
         model = Model(architecture, schema, architecture.build_head(schema))
         try:
@@ -241,7 +241,7 @@ class Trained:
         return self.adopt(model)
 
     def adopt(self, model: Model) -> Model:
-        """Make a model that holds the checkpoint's numbers the one that scores."""
+        """Calibrate `model`, which has the checkpoint's weights, and cache it as `self.model`."""
         model.recalibrate(*self.progress.history[self.progress.best].get("calibration", (1, 0)))
         model.learned, self.model = self.learned, model
         return model

@@ -22,6 +22,15 @@ class PreprocessJob:
     grow: bool = False  # new values may join the vocabularies of `frozen`
     has_users: bool = False
     distributed: bool = False  # only then is it worth scanning a text file to cut it into chunks
+    prepared_tables: str | None = None  # a folder with side tables to use in place of the files'
+
+    @property
+    def event_key(self) -> list[str]:
+        """The columns of `data.key`, unless it is an input of the model, such as a user's id."""
+        data = self.data
+        key = [data.key] if isinstance(data.key, str) else data.key or []
+        inputs = {column.source.casefold() for column in self.columns}
+        return key if data.deduplicate and {name.casefold() for name in key} - inputs else []
 
     @property
     def scratch(self) -> str:
@@ -61,7 +70,8 @@ class PreprocessJob:
 
     @property
     def columns_to_read(self) -> list[Column]:
-        return self.columns + class_columns(self.data, self.targets.binary)
+        keys = [Column(f"_event/{key}", key, "text", optional=True) for key in self.event_key]
+        return self.columns + keys + class_columns(self.data, self.targets.binary)
 
 
 def target_columns(data: DataConfig, binary: bool) -> list[Column]:

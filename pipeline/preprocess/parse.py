@@ -12,9 +12,11 @@ from pipeline.features.fingerprints import MISSING, as_tensor, fingerprint
 from pipeline.preprocess import rejects, side_tables, spill
 from pipeline.preprocess.encoding import prepare_fields
 from pipeline.preprocess.job import PreprocessJob
-from pipeline.preprocess.row_hashes import BlockHashes, hash_block
+from pipeline.preprocess.join_keys import Unmatched
+from pipeline.preprocess.row_hashes import BlockHashes, hash_block, hash_rows
 from pipeline.reading import Block, Chunk, block_readers
 from pipeline.reading.dictionaries import dictionary_array, distinct_of, plain
+from pipeline.reading.times import day_numbers
 from pipeline.runtime.threads import THREADS, prefetch_map
 
 MAX_NAMED_VALUES = 50  # the report lists a field's values only if they are few enough to read
@@ -40,7 +42,9 @@ class ParsedBlock:
     last_line: int
     hashes: BlockHashes
     label_weights: np.ndarray | None  # see `_label_weight_pairs`
-    unmatched: dict[str, int]  # per side table: rows whose join key it lacks
+    unmatched: dict[str, Unmatched]  # for each side table
+    days: list[int]  # under a split by time, those of its rows
+    duplicates: int = 0  # rows that were removed as copies
 
 
 def parse_chunk(
@@ -69,14 +73,16 @@ def _spill(block: Block, file: int, job: PreprocessJob) -> tuple[ParsedBlock, Na
         raise UserError(f"none of the first rows can be read: {row_counts.examples[0]}")
     if job.targets.positives_only and job.data.label:
         table = table.filter(pc.greater(plain(table["_label"]), 0))
+    if skipped := job.inputs[file].skipped_days:
+        table = table.filter(~np.isin(_days(table, job), skipped))
     prepared, names = _prepare(table, job)
     path = f"{job.scratch}/{name}.arrow"
-    joined = prepared
+    joined = _with_identity(prepared, table, file, job)
     unmatched = {}
     for side in job.data.tables:
-        joined, unmatched[side] = side_tables.join(
-            joined, side, side_tables.read(job.staging, side)
-        )
+        side_table, key = side_tables.read(job.staging, side), f"_key/{side}"
+        unmatched[side] = Unmatched.of(table[key], prepared[key], side_table)
+        joined = side_tables.join(joined, side, side_table)
     spill.write(path, joined)
     has_groups = not job.data.group or bool((prepared["_group"].to_numpy() != MISSING).any())
     parsed = ParsedBlock(
@@ -90,8 +96,35 @@ def _spill(block: Block, file: int, job: PreprocessJob) -> tuple[ParsedBlock, Na
         hashes=hash_block(prepared),
         label_weights=_label_weight_pairs(prepared),
         unmatched=unmatched,
+        days=np.unique(_days(table, job)).tolist() if "_time" in table.column_names else [],
     )
     return parsed, names
+
+
+def _days(table: pa.Table, job: PreprocessJob) -> np.ndarray:
+    times, indices = distinct_of(table["_time"])
+    return day_numbers(times.to_numpy(), job.data.time_format)[indices]
+
+
+def _with_identity(prepared: pa.Table, raw: pa.Table, file: int, job: PreprocessJob) -> pa.Table:
+    """Add each row's `_file`, and the hashes `_features` and `_event`, which find duplicates."""
+    table = prepared.append_column("_file", [np.full(len(raw), file, np.int32)])
+    if job.data.deduplicate:
+        features = set(prepared.column_names) - {"_label", "_weight", "_time"}
+        table = table.append_column("_features", [hash_rows(prepared.select(sorted(features)))])
+    if job.event_key:
+        keys = {}
+        for name in job.event_key:
+            given = f"_event/{name}" in raw.column_names
+            texts = (
+                plain(raw[f"_event/{name}"].combine_chunks()) if given else pa.repeat("", len(raw))
+            )
+            keys[name] = fingerprint(as_tensor(texts)).numpy()
+        has_key = np.any([each != MISSING for each in keys.values()], axis=0)
+        table = table.append_column(
+            "_event", [np.where(has_key, hash_rows(pa.table(keys)), MISSING)]
+        )
+    return table
 
 
 def _label_weight_pairs(table: pa.Table) -> np.ndarray | None:

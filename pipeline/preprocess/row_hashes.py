@@ -8,6 +8,7 @@ rows, each mixed with its number of occurrences. `total` is the sum of all row h
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,7 @@ from pipeline.runs.ledger import RowHashes
 SKETCH_HASHES = 32  # few, because the ledger stores a sketch for every input file
 WINDOW_ROWS = 32  # a power of two, because windows are built by doubling
 HASH_MULTIPLIER = np.int64(0x2545F4914F6CDD1D)  # odd, so that multiplying loses no bits
+ALL_ROWS = slice(None)
 
 
 @dataclass(frozen=True)
@@ -31,14 +33,19 @@ class BlockHashes:
     total: int
 
 
+def hash_rows(table: pa.Table, picks: np.ndarray | slice = ALL_ROWS) -> np.ndarray:
+    """Return a hash of all prepared columns, for each of those rows."""
+    hashes: Any = 0
+    for name in sorted(name for name in table.column_names if not name.endswith("/text")):
+        values, indices = spill.distinct_of(table[name])
+        hashes = hashes * HASH_MULTIPLIER + _bits(values)[indices[picks]]
+    return splitmix64(hashes, ROW_HASHING)
+
+
 def hash_block(table: pa.Table) -> BlockHashes:
     """Sketch the positive rows of a prepared block."""
     positive = np.flatnonzero(table["_label"].to_numpy() > 0)
-    rows = np.zeros(len(positive), np.int64)
-    for name in sorted(set(table.column_names) - {"_item/text", "_group/text"}):
-        values, indices = spill.distinct_of(table[name])
-        rows = rows * HASH_MULTIPLIER + _bits(values)[indices[positive]]
-    rows = windows = splitmix64(rows, ROW_HASHING)
+    rows = windows = hash_rows(table, positive)
     for width in 2 ** np.arange(int(np.log2(WINDOW_ROWS))):
         windows = splitmix64(windows[:-width] * HASH_MULTIPLIER + windows[width:], ROW_HASHING)
     # Skip windows of mostly repeated rows: a sorted log has the same ones every day.

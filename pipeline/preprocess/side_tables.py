@@ -6,7 +6,7 @@ row has only missing values, and is used for keys that match no other.
 
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +24,17 @@ from pipeline.runtime import files, listing
 from pipeline.runtime.threads import prefetch_map
 
 SENTINEL_KEY = 2**63 - 1  # sorts after every fingerprint
+
+
+class PreparedTables(NamedTuple):
+    """All of a config's side tables."""
+
+    digest: str | None  # of the files that they were read from
+    folder: str
+
+
+def path_of(folder: str, name: str) -> str:
+    return f"{folder}/tables/{name}.arrow"
 
 
 def prepare(
@@ -67,7 +78,7 @@ def prepare(
     empty = Block(pa.table({column.source: [""] for column in columns}), np.zeros(1, int))
     last = prepared(cells.typed(empty, columns, reading)).set_column(0, "_key", [[SENTINEL_KEY]])
     with (
-        files.writing(f"{folder}/tables/{name}.arrow") as stream,
+        files.writing(path_of(folder, name)) as stream,
         pa.ipc.new_file(stream, table.schema) as writer,
     ):
         writer.write_table(pa.concat_tables([table, last]).combine_chunks())
@@ -76,7 +87,7 @@ def prepare(
 
 @lru_cache(maxsize=8)
 def read(folder: str, name: str) -> pa.RecordBatch:
-    return pa.ipc.open_file(files.read_mapped(f"{folder}/tables/{name}.arrow")).get_batch(0)
+    return pa.ipc.open_file(files.read_mapped(path_of(folder, name))).get_batch(0)
 
 
 def find(table: pa.RecordBatch, keys: np.ndarray) -> np.ndarray:
@@ -87,13 +98,12 @@ def find(table: pa.RecordBatch, keys: np.ndarray) -> np.ndarray:
     return np.where(known[rows] == keys, rows, len(known) - 1)
 
 
-def join(rows: pa.Table, name: str, table: pa.RecordBatch) -> tuple[pa.Table, int]:
-    """Replace `_key/NAME` with the side table's fields, and count the unmatched rows."""
+def join(rows: pa.Table, name: str, table: pa.RecordBatch) -> pa.Table:
+    """Add the side table's fields, for the join keys in `_key/NAME`."""
     keys, indices = distinct_of(rows[f"_key/{name}"])
     found = find(table, keys.to_numpy())
-    rows = rows.drop_columns(f"_key/{name}")
     for field in table.schema.names[2:]:
         values, picks = distinct_of(table[field].take(found))
         narrow = picks.astype(np.min_scalar_type(len(values)))
         rows = rows.append_column(field, dictionary_array(values, narrow[indices]))
-    return rows, int(np.count_nonzero((found == len(table) - 1)[indices]))
+    return rows

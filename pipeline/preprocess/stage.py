@@ -18,6 +18,7 @@ from pipeline.features.records import SPLITS, Records
 from pipeline.features.schema import Schema
 from pipeline.features.sparse_fields import sparse_fields
 from pipeline.preprocess.job import PreprocessJob
+from pipeline.preprocess.side_tables import PreparedTables
 from pipeline.reading import format_of
 from pipeline.reading.block import FILE_WEIGHT
 from pipeline.reading.formats import format_by_extension
@@ -38,6 +39,7 @@ class RecordsSpec:
     frozen: Schema | None = None
     learn_all: bool = False  # held-out rows will be learned by a refit, as in an update
     grow: bool = False  # new values may join the vocabularies of `frozen`
+    prepared_tables: PreparedTables | None = None  # to use in place of the side tables' files
 
     @property
     def binary(self) -> bool:
@@ -50,7 +52,8 @@ class RecordsSpec:
 
     @cached_property
     def tables(self) -> str | None:
-        return digests.of_tables(self.config)
+        given = self.prepared_tables
+        return given.digest if given else digests.of_tables(self.config)
 
     def key(self, binary: bool) -> str:
         """Return the cache key of these records, with labels read as binary or not."""
@@ -61,10 +64,12 @@ class RecordsSpec:
                 file.surroundings,
                 file.learned_lines,
                 format_by_extension(file.path),
+                *file.skipped_days,
             )
             for file in self.inputs
         ]
-        return files.digest(self.settings, inputs, binary, self.tables)
+        key = [self.config.data.key] if self.config.data.key else []  # it identifies duplicates
+        return files.digest(self.settings, inputs, binary, self.tables, *key)
 
 
 def find_records(spec: RecordsSpec) -> Records | None:
@@ -183,6 +188,7 @@ def make_job(spec: RecordsSpec, staging: str) -> PreprocessJob:
         spec.learn_all,
         growing,
         config.has_users,
+        prepared_tables=spec.prepared_tables.folder if spec.prepared_tables else None,
     )
     for file in (inputs[0], inputs[-1]):  # catch wrong column names before Beam starts
         whole_file(file.path, data, job.columns)
@@ -229,6 +235,8 @@ def _log_summary(records: Records, seconds: float) -> None:
     say("preprocess", f"{rows['read']:,} rows in {seconds:.1f} s: {splits}")
     if rows["sampled_out"]:
         say("preprocess", f"{rows['sampled_out']:,} negative rows dropped by downsampling")
+    if rows["duplicates"]:
+        say("preprocess", f"{rows['duplicates']:,} duplicate rows dropped (see data.deduplicate)")
     if rows["rejected"]:
         say("preprocess", f"{rows['rejected']:,} bad rows, listed in {records.folder}/rejected")
     for name, table in records.report.get("tables", {}).items():

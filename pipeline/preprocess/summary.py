@@ -9,6 +9,7 @@ from pipeline.errors import UserError
 from pipeline.features import records
 from pipeline.features.profiles import UNIT_MAGNITUDE, FieldProfile
 from pipeline.features.schema import Field, Schema
+from pipeline.preprocess import join_keys, side_tables
 from pipeline.preprocess.admission import AdmittedRange
 from pipeline.preprocess.job import PreprocessJob
 from pipeline.preprocess.parse import Names, ParsedBlock
@@ -42,7 +43,9 @@ def write_summary(
     splits = {split: _describe_split(split_files) for split, split_files in by_split.items()}
     rejected = sum(part.row_counts.rejected for part in parts)
     read = sum(part.row_counts.rows for part in parts)
+    duplicates = sum(part.duplicates for part in parts)
     kept = sum(split["rows"] for split in splits.values())
+    is_sampled = job.data.keep_negatives < 1 or job.targets.positives_only
     oov_by_slot = sum(file.oov_counts for file in by_split["train"])
     oov_by_field = np.bincount(schema.slot_fields, oov_by_slot)
     report: dict[str, Any] = {
@@ -50,7 +53,8 @@ def write_summary(
             "read": read,
             "written": kept,
             "rejected": rejected,
-            "sampled_out": max(read - rejected - kept, 0),
+            "duplicates": duplicates,
+            "sampled_out": max(read - rejected - duplicates - kept, 0) if is_sampled else 0,
         },
         "splits": splits,
         "fields": {
@@ -63,10 +67,12 @@ def write_summary(
         "slots": len(schema.slot_fields),
     }
     for name, table in zip(job.data.tables, tables, strict=True):
-        share = sum(part.unmatched[name] for part in parts) / sum(part.rows for part in parts)
-        if share == 1 and not job.frozen:
-            key = job.data.tables[name].key
-            raise UserError(f"data.tables.{name} has none of the log's values of {key!r}")
+        unmatched = [part.unmatched[name] for part in parts]
+        rows = sum(part.rows + part.duplicates for part in parts)
+        if not job.frozen:  # an update's table is compared with the served one instead
+            prepared = side_tables.read(job.staging, name)
+            join_keys.check(name, job.data.tables[name], unmatched, rows, prepared)
+        share = sum(each.rows for each in unmatched) / rows
         report.setdefault("tables", {})[name] = table | {"unmatched_share": share}
     schema.save(f"{job.staging}/schema.json")
     schema_digest = files.digest(files.read_json(f"{job.staging}/schema.json"))
@@ -94,6 +100,7 @@ def _describe_inputs(parts: list[ParsedBlock], job: PreprocessJob) -> list[dict[
         | {
             "rows": sum(part.row_counts.rows for part in file_parts),
             "last_line": max((part.last_line for part in file_parts), default=file.learned_lines),
+            "days": sorted({day for part in file_parts for day in part.days}),
             "marks": merge_hashes([part.hashes for part in file_parts]).model_dump(),
         }
         for file, file_parts in zip(job.inputs, by_file, strict=True)

@@ -10,7 +10,9 @@ from pipeline.features import cross
 from pipeline.preprocess import (
     admission,
     cutoffs,
+    duplicates,
     items,
+    log_sample,
     parse,
     profile,
     shards,
@@ -21,6 +23,7 @@ from pipeline.preprocess import (
 )
 from pipeline.preprocess.job import PreprocessJob
 from pipeline.reading import Chunk, chunking, split_file
+from pipeline.runtime import files
 from pipeline.runtime.beam_steps import Flow, SideInput
 
 
@@ -32,6 +35,8 @@ def preprocess(flow: Flow, job: PreprocessJob) -> None:
     names, parsed = flow.each_merged(
         parse.parse_chunk, parse.merge_names, _chunks(flow, job), job, tables
     )
+    if job.data.deduplicate:
+        parsed = flow.once(duplicates.remove, parsed, job)
     sharded = flow.spread(shards.plan_shards, parsed, job)
     time_cutoffs = None
     if job.data.split_by == "time":
@@ -49,6 +54,11 @@ def preprocess(flow: Flow, job: PreprocessJob) -> None:
         )
         decided = flow.each(admission.admit, flow.spread(admission.set_quotas, ranges, job), job)
     schema = flow.once(sizing.make_schema, merged_profile, job, decided)
+    if log_sample.is_needed(job):
+        sample, _ = flow.each_merged(
+            log_sample.sample_shard, log_sample.merge, sharded, job, schema
+        )
+        flow.once(log_sample.save, sample, job)
     for side, wanted in (("item", job.data.item), ("context", job.has_users)):
         if not wanted:
             continue
@@ -94,7 +104,12 @@ def _with_crosses(
 
 
 def prepare_table(name: str, job: PreprocessJob) -> dict[str, Any]:
-    return side_tables.prepare(name, job.data, job.fields, job.staging)
+    if not job.prepared_tables:
+        return side_tables.prepare(name, job.data, job.fields, job.staging)
+    files.copy(
+        *(side_tables.path_of(folder, name) for folder in (job.prepared_tables, job.staging))
+    )
+    return {"rows": len(side_tables.read(job.staging, name)) - 1, "rejected": 0}
 
 
 def open_file(file: int, job: PreprocessJob) -> list[tuple[int, Chunk]]:

@@ -78,3 +78,13 @@ def _parse_with_pandas(cells: pa.Array, time_format: str | None) -> np.ndarray:
             raise UserError(f"cannot read times as {form}: {error}") from None
         times[unparsed] = _seconds(pa.array(dates.to_numpy("datetime64[us]"), from_pandas=True))
     return times
+
+
+def day_numbers(times: np.ndarray, time_format: str | None) -> np.ndarray:
+    """Return the UTC day of each of `as_times`' results, counted from 1970."""
+    unit = UNITS.get(time_format or "") or 1000.0 ** np.searchsorted(UNIT_BOUNDS, np.abs(times))
+    return (times / unit // 86400).astype(np.int64)
+
+
+def day_name(number: int) -> str:
+    return str(np.datetime64(number, "D"))

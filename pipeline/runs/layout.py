@@ -116,6 +116,10 @@ class RunFolder:
     def is_trained(self, training: str) -> bool:
         return files.exists(f"{self.training(training)}/{TRAINING_MARKER}")
 
+    def tables(self, training: str, digest: str | None) -> str:
+        """Where a training's side tables are prepared, if they are newer than its records."""
+        return f"{self.training(training)}/tables-{digest}"
+
     def tensorboard(self, training: str) -> str:
         return f"{self.path}/tensorboard/{training}"
 

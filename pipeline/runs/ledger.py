@@ -37,6 +37,13 @@ class InputFile(BaseModel):
     last_line: int | None = None  # this and the next two are set once the file is parsed
     rows: int | None = None
     marks: RowHashes = RowHashes()
+    days: list[int] = []  # under a split by time, the UTC days of the rows that are learned
+    learned_days: list[int] = []  # that an earlier training has learned from this file
+    withheld_days: dict[int, str] = {}  # that failed a check, each with its reason
+
+    @property
+    def skipped_days(self) -> list[int]:
+        return sorted({*self.learned_days, *self.withheld_days})
 
     def has_path_of(self, other: "InputFile") -> bool:
         return self.path == other.path or (self.from_workdir or "") == other.from_workdir
@@ -81,6 +88,7 @@ class Entry(BaseModel):
     data: DataSummary | None = None
     before: ModelSummary | None = None  # the parent's results on this entry's rows
     held_out: ModelSummary | None = None  # the baseline: a first training on its held-out rows
+    unusual_files: list[DataSummary] | None = None  # of its files, those unlike the whole
     metrics: dict[str, Any] | None = None
     faults: dict[str, str] = {}  # failed data validation checks, each with its reason
 
@@ -115,6 +123,7 @@ class Versions(BaseModel):
     served: int | None = None
     versions: list[Version] = []
     last_number: int = 0
+    withheld_tables: dict[str, str] = {}  # the reason for each digest of side tables
     written: ServerListing = ServerListing()
     config_file: str | None = None  # the config that owns this run, relative to the run's folder
 

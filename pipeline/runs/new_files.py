@@ -12,7 +12,8 @@ from pipeline.runs.run import Run
 from pipeline.runtime import files
 from pipeline.runtime.console import say
 
-# Logs that failed one of these checks are bad in themselves, so later updates skip them too.
+# Logs that failed one of these checks are bad in themselves, so later updates skip them too. After
+# the check `model` they do as long as the settings, which may have been the cause, are the same.
 PERMANENT_FAULTS = {"label", "fields", "scores"}
 MIN_HASHES = 8  # a smaller sketch could match by chance
 MIN_SHARED_WINDOWS = 2  # new data practically never repeats a window of consecutive rows
@@ -22,12 +23,17 @@ MIN_SHARED_ROW_SHARE = 0.75  # single rows do recur from day to day, so most mus
 def find(
     run: Run, parent: Entry, config: Config, force: bool, beam_args: Sequence[str]
 ) -> list[InputFile]:
-    """Return the config's files, except those that were learned, withheld or rolled back."""
+    """Return the config's files, except those that were learned, withheld or rolled back.
+
+    Withheld files are returned if nothing else is new, so that a retry is checked again.
+    """
     inputs = digests.identify(
         digests.input_paths(explicit_settings(config)), run.folder.workdir, beam_args
     )
     learned = run.learned(parent)
     learned_by = {file.content: entry for entry, file in learned if file.rows != 0}
+    if force and len(inputs) == 1 and withheld_days(learned, inputs[0]):
+        learned_by.pop(inputs[0].content, None)  # so that the days it was missing are learned
     empty = [(entry, file) for entry, file in learned if file.rows == 0]
     new: dict[str | None, InputFile] = {}
     skipped: dict[str, list[str]] = {}
@@ -74,7 +80,9 @@ def _rejected_updates(run: Run, parent: Entry, config: Config) -> list[tuple[Ent
         same_settings = model_settings(entry.asked) == model_settings(explicit_settings(config))
         if run.withdrawn_version(entry) and same_settings:
             rejected.append((entry, f"those of {run.name_of(entry)}, which was rolled back"))
-        elif faults := PERMANENT_FAULTS & entry.faults.keys():
+        elif faults := (PERMANENT_FAULTS | ({"model"} if same_settings else set())) & set(
+            entry.faults
+        ):
             rejected.append((entry, f"withheld before, since {entry.faults[min(faults)]}"))
     return rejected
 
@@ -93,6 +101,26 @@ def _with_learned_lines(file: InputFile, processed: list[InputFile]) -> InputFil
     if lines := max((shorter.get(prefix) or 0 for prefix in prefixes), default=0):
         say("update", f"{file.path} has grown: skipping the {lines:,} lines that it had before")
     return file.model_copy(update={"learned_lines": lines})
+
+
+def withheld_days(learned: list[tuple[Entry, InputFile]], file: InputFile) -> set[int]:
+    """Return the days that were withheld from a file of this path or content, and still are."""
+    earlier = _earlier_copies(learned, file)
+    withheld = {day for old in earlier for day in old.withheld_days}
+    return withheld - {day for old in earlier for day in old.days}
+
+
+def with_learned_days(run: Run, parent: Entry, file: InputFile) -> InputFile:
+    """Set `learned_days` if a parsed file brings withheld days again, beside learned ones."""
+    learned = run.learned(parent)
+    if file.learned_lines or not withheld_days(learned, file) & set(file.days):
+        return file
+    days = {day for old in _earlier_copies(learned, file) for day in old.days} & set(file.days)
+    return file.model_copy(update={"learned_days": sorted({*days, *file.learned_days})})
+
+
+def _earlier_copies(learned: list[tuple[Entry, InputFile]], file: InputFile) -> list[InputFile]:
+    return [old for _, old in learned if old.has_path_of(file) or old.content == file.content]
 
 
 def has_same_rows(entry: Entry, parsed: list[InputFile]) -> bool:
@@ -116,7 +144,7 @@ def check_rows_are_new(run: Run, parent: Entry, parsed: list[InputFile]) -> None
         ]
         if match := known.sharing_rows_with(file):
             raise _duplicate_rows_error(f"{file.path} holds rows of {match}")
-        if earlier and not file.learned_lines:
+        if earlier and not (file.learned_lines or file.learned_days):
             origin, old = earlier[-1]
             if not _comparable(old.marks):
                 doubt = "has changed" if old.content else "was touched or copied since"

@@ -144,6 +144,20 @@ class Run:
         ]
         return versions[-1] if versions and versions[-1].withdrawn else None
 
+    def table_fault(self, digest: str | None) -> str | None:
+        """Return why the side tables with this digest are not to be served, if they are not."""
+        published = (version for version in self.versions.versions if version.published)
+        having = [version for version in published if version.export.get("tables") == digest]
+        if digest is None or not all(version.withdrawn for version in having):
+            return None
+        if having:
+            return f"they are those of version {having[-1].number}, which was rolled back"
+        return self.versions.withheld_tables.get(digest)
+
+    def withhold_tables(self, digest: str | None, reason: str) -> None:
+        with self.changing_versions() as versions:
+            versions.withheld_tables[str(digest)] = reason
+
     def version(self, number: int | None = None) -> Version:
         """Return a usable version, by default the served one."""
         served = self.check_published()

@@ -3,6 +3,7 @@
 from typing import Any
 
 from pipeline.config import Config
+from pipeline.reading.times import day_name
 from pipeline.runs.ledger import Entry, Version
 from pipeline.runs.run import Run
 from pipeline.runs.server_files import read_models_config
@@ -71,6 +72,9 @@ def _describe(run: Run, entry: Entry, version: Version | None) -> dict[str, Any]
         "rows": entry.data and entry.data.rows,
         "metrics": entry.metrics,
         "failed_checks": entry.faults,
+        "withheld_days": {
+            day_name(day): why for file in entry.inputs for day, why in file.withheld_days.items()
+        },
         "settings": {section: entry.used.get(section) for section in ("model", "train")},
         "folders": folders,
         "bytes": {name: files.size_of(path) if path else 0 for name, path in folders.items()},
@@ -108,3 +112,5 @@ def show_status(status: dict[str, Any], config: Config) -> None:
     for each, row in zip(listed, rows, strict=True):
         for reason in each["failed_checks"].values():
             say("forced" if "version" in each else "withheld", f"{row['data']}: {reason}")
+        for day, reason in each["withheld_days"].items():
+            say("withheld", f"{row['data']}, the rows of {day}: {reason}")

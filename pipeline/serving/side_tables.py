@@ -1,54 +1,18 @@
 """Side tables inside an export, stored already encoded and looked up by join key."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from tempfile import TemporaryDirectory
-
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
 from pipeline.config import Config
-from pipeline.errors import UserError
 from pipeline.features.feedback import Feedback
-from pipeline.features.records import Records
-from pipeline.features.schema import Schema
 from pipeline.model.model import Model
-from pipeline.preprocess import side_tables
 from pipeline.preprocess.encoding import encode_table
 from pipeline.preprocess.items import catalogue_from_side_table
-from pipeline.runs import digests
 from pipeline.serving.index import KeyIndex
 from pipeline.serving.tables import ServedTables
 
 Prepared = dict[str, pa.RecordBatch]  # side tables by name; the last row has the missing values
-MAX_LOST_KEYS = 0.5  # a side table that loses more of its join keys is probably truncated
-
-
-@contextmanager
-def current_tables(
-    config: Config, schema: Schema, records: Records | None, force: bool
-) -> Iterator[Prepared]:
-    """Yield the records' side tables, or read them again if their files have changed."""
-    names = list(filter(None, {*config.data.joined_keys, config.data.catalogue_table}))
-    previous = {name: side_tables.read(records.folder, name) for name in names} if records else {}
-    if not names or (records and digests.of_tables(config) in (None, records.source["tables"])):
-        yield previous
-        return
-    with TemporaryDirectory() as folder:
-        for name in names:
-            side_tables.prepare(name, config.data, schema.with_columns(config.fields), folder)
-        tables = {name: side_tables.read(folder, name) for name in names}
-        to_check = {} if force else previous
-        for name, old in to_check.items():
-            positions = side_tables.find(tables[name], old["_key"].to_numpy()[:-1])
-            lost = np.mean(positions == len(tables[name]) - 1)
-            if lost > MAX_LOST_KEYS:
-                raise UserError(
-                    f"the export is withheld: the table {name} has lost {lost:.0%} of its keys. If "
-                    "that is intended, use `xfm update --force`"
-                )
-        yield tables
 
 
 def current_feedback(model: Model, config: Config, sides: Prepared) -> Feedback | None:

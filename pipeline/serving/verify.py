@@ -110,7 +110,7 @@ def _reference_scores(model: Model, rows: Request, inputs: Inputs, sides: Prepar
         prepare_fields(pa.table(arrays), {f: schema.settings[f] for f in arrays}) | keys
     )
     for name, side in sides.items():
-        table, _ = side_tables.join(table, name, side)
+        table = side_tables.join(table, name, side)
     table = with_crosses(table, schema.settings, schema.crossed_boundaries)
     return np.asarray(model.link(model.logits(encode_table(table, schema.fields))))
 

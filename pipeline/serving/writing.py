@@ -10,7 +10,9 @@ from pipeline import migrations
 from pipeline.config import Config
 from pipeline.config.settings import Settings
 from pipeline.model.checkpoints import Trained
-from pipeline.runs import configs, digests, pointer
+from pipeline.preprocess import side_tables
+from pipeline.preprocess.side_tables import PreparedTables
+from pipeline.runs import configs, pointer
 from pipeline.runs.ledger import Entry
 from pipeline.runtime import files
 from pipeline.runtime.console import say
@@ -18,7 +20,6 @@ from pipeline.serving import kernel_scoring
 from pipeline.serving.description import describe
 from pipeline.serving.exports import Export
 from pipeline.serving.requests import WARMUP, example_rows, requests_for, rest_body, warmup_records
-from pipeline.serving.side_tables import current_tables
 from pipeline.serving.signatures import Signatures
 from pipeline.serving.tables import as_served
 from pipeline.serving.verify import verify
@@ -26,11 +27,11 @@ from pipeline.serving.verify import verify
 USUALLY_PRESENT = 0.5  # scoring rejects a JSON file that lacks a field which most training rows had
 
 
-def export_settings(config: Config) -> Settings:
+def export_settings(config: Config, tables: PreparedTables | None) -> Settings:
     """Return the settings that affect the contents of an export."""
-    tables = {"tables": digests.of_tables(config)} if config.data.tables else {}
+    digest = {"tables": tables.digest} if tables else {}
     seen = {"exclude_seen": True} if config.excludes_seen else {}
-    return config.export.model_dump(include={"precision", "top_k"}) | tables | seen
+    return config.export.model_dump(include={"precision", "top_k"}) | digest | seen
 
 
 def write_export(
@@ -39,17 +40,24 @@ def write_export(
     entry: Entry,
     trained: Trained,
     learned: Sequence[str] = (),
-    force: bool = False,
+    tables: PreparedTables | None = None,
 ) -> int:
     """Write a SavedModel to a local folder and verify it. Return its embeddings' size in bytes.
 
     `learned` has the content digests of the files that the model was trained on.
     """
     model, served = trained.model, as_served(trained.model, config.export.precision)
-    with current_tables(config, model.schema, trained.records, force) as sides:
-        signatures = Signatures(model, served, config, sides)
-        _write(signatures, folder, config, trained, entry, learned)
-        verify(Export(folder), served, config, sides)
+    sides = {name: side_tables.read(tables.folder, name) for name in config.data.tables if tables}
+    signatures = Signatures(model, served, config, sides)
+    _write(
+        signatures,
+        folder,
+        config,
+        trained,
+        entry,
+        {"learned": list(learned)} | export_settings(config, tables),
+    )
+    verify(Export(folder), served, config, sides)
     return signatures.tables.bytes
 
 
@@ -59,7 +67,7 @@ def _write(
     config: Config,
     trained: Trained,
     entry: Entry,
-    learned: Sequence[str],
+    settings: Settings,
 ) -> None:
     schema, names = trained.model.schema, signatures.save(folder)
     all_requests = requests_for(example_rows(signatures.inputs, 2), signatures.inputs)
@@ -73,7 +81,6 @@ def _write(
         "batch_rows": 4 * trained.model.batch_limit,
         "primitives": kernel_scoring.describe_primitives(trained.model),
         "training": trained.id,
-        "learned": list(learned),
         "keys": config.data.joined_keys,
         "usual": [
             n
@@ -84,7 +91,7 @@ def _write(
     files.write_json(f"{folder}/{configs.EXPORT_CONFIG}", configs.for_export(config))
     readme = describe(config, signatures.inputs, names, entry)
     files.write_bytes(f"{folder}/assets.extra/README.md", readme.encode())
-    files.write_json(f"{folder}/assets.extra/export.json", about | export_settings(config))
+    files.write_json(f"{folder}/assets.extra/export.json", about | settings)
     files.write_bytes(f"{folder}/{WARMUP}", warmup_records(config.name, requests))
     for name, inputs in requests.items():
         files.write_json(f"{folder}/{pointer.REQUESTS}/{name}.json", rest_body(name, inputs))

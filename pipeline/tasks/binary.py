@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pipeline.config import Config
     from pipeline.model.model import Model
 
+MIN_CLASS_ROWS = 10  # the usual rule of thumb for estimating a single rate
 MAX_LOGIT = 30  # stands for a probability that float32 has rounded to 0 or 1
 
 
@@ -35,6 +36,9 @@ class Binary(Task):
         odds = labels["positive_share"] / (1 - labels["positive_share"])
         return 1, np.log(odds * config.data.keep_negatives)
 
+    def constant_output(self, labels: LabelStatistics) -> float:
+        return self.start(labels, self.config)[1]
+
     def available_metrics(self) -> dict[str, Metric]:
         """Errors of numbers are left out, since the outputs are logits."""
         known = super().available_metrics()
@@ -48,6 +52,13 @@ class Binary(Task):
 
     def residual_variance(self, scores: np.ndarray) -> np.ndarray:
         return scores * (1 - scores)
+
+    def lack_of_evidence(self, predictions: Predictions) -> str | None:
+        counts = np.bincount(predictions.labels > 0, minlength=2)
+        if counts.min() >= MIN_CLASS_ROWS:
+            return None
+        rare = ("negatives", "positives")[counts.argmin()]
+        return f"the {counts.sum():,} held-out rows have only {counts.min()} {rare}"
 
     def predict_files(self, files: LabelledFiles) -> Predictions:
         served = files.scores()

@@ -35,6 +35,7 @@ COLUMNS = ("ndcg", "recall", "mrr", f"ndcg@{LONG_LIST}")  # of a query's outputs
 # Beyond this many scores, evenly spaced queries stand for all. Validation comes every epoch.
 MAX_SCORES = {"validation": 1e9, "test": 5e10}
 FULL_SCORE_COST = 300  # in dot products, for a model that is none
+MIN_HITS = 5  # fewer queries with any hit are no sign that a model has learned anything
 MIN_QUERIES, REPEATS_SAMPLE = 500, 2000
 
 Ranker = Callable[[Rows, Seen], Top]
@@ -110,17 +111,28 @@ class Retrieval(Task):
     ) -> Predictions:
         return self.predict(model, records, splits[0])
 
-    def contrasts(self, model: Model, rows: Rows) -> Predictions:
+    def check_predictions(self, model: Model, rows: Rows) -> Predictions:
         """There are no negatives, so each row also gets another row's item."""
         swapped = shuffled(rows, model.item_columns)
         outputs = np.concatenate([model.logits(rows), model.logits(swapped)])
         labels = np.repeat([1.0, 0.0], len(rows["label"]))
         return Predictions(outputs, labels, np.tile(rows["weight"], 2))
 
+    def reason_unusable(self, predictions: Predictions) -> str | None:
+        hits, queries = np.count_nonzero(predictions.outputs[:, -1]), len(predictions.outputs)
+        if hits >= min(MIN_HITS, queries / 2):
+            return None
+        return (
+            f"the lists of {LONG_LIST} items hold a held-out item for only {hits} of {queries:,} "
+            f"users. data.item, now {self.config.data.item!r}, must name things that many users "
+            "choose, and not orders. If users choose only what they have had before, set "
+            "export.exclude_seen: false"
+        )
+
     def predict_files(self, files: LabelledFiles) -> Predictions:
         return files.recommendations()
 
-    def figures(self, model: Model, records: Records) -> dict[str, Any]:
+    def extra_results(self, model: Model, records: Records) -> dict[str, Any]:
         """`repeats`: the share of validation rows whose user had had the item before."""
         if not (self.config.excludes_seen and records.rows("validation")):
             return {}

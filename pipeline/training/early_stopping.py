@@ -6,14 +6,14 @@ from pipeline.tasks.metrics import Metric
 
 MIN_RELATIVE_GAIN = 5e-4  # a smaller gain is not worth more epochs
 # Factors start near zero, where their gradients are small, so training may begin on a plateau.
-# Waiting it out takes LambdaFM on planted pairs, at a patience of 2, from NDCG 0.51 to 0.80.
+# Waiting it out takes LambdaFM on synthetic data, at a patience of 2, from NDCG 0.51 to 0.80.
 PLATEAU_EPOCHS = 10  # a run that improves later than this has left the plateau
 MIN_ACCELERATION = 1.2  # of the loss's drop from one epoch to the next; a margin against noise
 PLATEAU_TOLERANCE = 0.02  # a validation metric this much worse than at first means overfitting
 
 
 def stale_epochs(monitor: Metric, values: Sequence[float], losses: Sequence[float]) -> int:
-    """Count the epochs since the last gain, from each epoch's validation metric and loss."""
+    """Count the epochs since the last gain of `MIN_RELATIVE_GAIN` in the validation metric."""
     last_gain = 0
     for epoch, value in enumerate(values):
         reached = values[last_gain]

@@ -38,7 +38,7 @@ def fit(
         if backlog:
             trainer.refit(backlog)
             rows = sum(map(backlog.records.rows, backlog.splits))
-            say("train", f"learned the {rows:,} rows that were held out of that model")
+            say("train", f"learned the {rows:,} held-out rows that the starting model had not")
     if len(set(cluster.all_gather(loop.progress.file_name))) > 1:
         raise UserError("the workers see different checkpoints: they must share one workdir")
     if cluster.is_chief:

@@ -164,7 +164,7 @@ class LearnedL2:
         eigenvalues = np.linalg.eigvalsh(moments).clip(1e-30)
         return (eigenvalues / eigenvalues.mean()).astype(np.float32)
 
-    def figures(self) -> dict[str, dict[str, float]]:
+    def extra_results(self) -> dict[str, dict[str, float]]:
         """Return the precisions by field and part, for the metrics."""
         return {
             field.name: {part: float(self.precisions[part][index]) for part in self.parts}

@@ -16,7 +16,7 @@ from pipeline.evaluation import charts, report
 from pipeline.evaluation.comparison import Comparison
 from pipeline.evaluation.held_out import held_out_scores
 from pipeline.evaluation.report import Panel
-from pipeline.lifecycle import steps
+from pipeline.lifecycle import side_tables, steps
 from pipeline.lifecycle.evaluate import evaluate
 from pipeline.lifecycle.plan import Plan, first_training, planning
 from pipeline.lifecycle.publish import write_version
@@ -79,7 +79,9 @@ def compare_models(config: Config, models: Sequence[str]) -> pd.DataFrame:
         comparisons = (
             Comparison(task.monitor, predictions[name], predictions[best]) for name in others
         )
-        intervals = [f"{c.candidate - c.reference:+.4f} ± {c.noise(Z_95):.4f}" for c in comparisons]
+        intervals = [
+            f"{c.candidate - c.reference:+.4f} ± {c.margin_of_error(Z_95):.4f}" for c in comparisons
+        ]
         title = f"{split} {monitor} minus {best}'s (95%)"
         table.insert(len(table.columns) - 3, title, ["picked", *intervals])
         panels = [
@@ -114,7 +116,7 @@ def _train_and_measure(config: Config, base: Plan) -> tuple[Plan, dict[str, Any]
                 folder = steps.ensure_exported(plan)
         if not folder:
             folder = f"{scratch}/export"
-            write_version(plan, folder)
+            write_version(plan, folder, side_tables.for_export(plan))
         return plan, results, _median_latency_us(Export(folder))
 
 

@@ -36,7 +36,6 @@ NEGATIVE_TEXT = re.compile(r"^(f|n|un|dis|bad|<)")
 MAX_STRAY_LABELS = 0.01  # relative to the rarer class; a few typos do not make a third class
 MIN_LABELS_PER_QUERY = 1.05  # mean distinct labels; ranking needs queries whose labels differ
 SMALL_DATA = 50  # with fewer rows or queries, the default split would hold out too few
-MIN_SPLIT_SIZE = 20  # with fewer, nothing is held out
 MAX_TIED_TIMES = 0.15  # equal times go to one split, so a common time would distort the shares
 
 
@@ -161,7 +160,10 @@ class Draft:
             )
         self.labels = as_labels(label.text, DataConfig(train=["-"], **self.data))
         for name, guess in self.guesses.items():
-            if guess.settings and name in self.cells and self.cells[name].leaks_label(self.labels):
+            is_input = guess.settings or guess.parts or guess.role == "time"
+            length = (guess.settings or {}).get("length")
+            cells = self.cells.get(name)
+            if is_input and cells and cells.leaks_label(self.labels, length):
                 self.guesses[name] = Guess(
                     "it leaks the label, so it is probably not available at serving time"
                 )
@@ -187,7 +189,13 @@ class Draft:
         user = min(
             names, key=lambda name: (not USER_NAME.search(name), bool(ITEM_NAME.search(name)))
         )
-        item = min((name for name in names if name != user), key=lambda n: not ITEM_NAME.search(n))
+
+        def item_rank(name: str) -> tuple[bool, bool]:
+            """An order's or a session's id belongs to one user, and so is not an item."""
+            values = self.cells[name].text.to_numpy(False)
+            return _is_function_of(self.cells[user], values), not ITEM_NAME.search(name)
+
+        item = min((name for name in names if name != user), key=item_rank)
         self.data |= {"implicit": True, "group": user, "item": item}
         self.notes["implicit"] = "every row is a positive"
         self.objective = "als"
@@ -245,8 +253,7 @@ class Draft:
         by_query = "group" in self.data and "implicit" not in self.data
         units = len(self.cells[self.data["group"]].distinct) if by_query else self.sample.rows
         if units < SMALL_DATA:
-            share = 0.25 if units >= MIN_SPLIT_SIZE else 0
-            self.data["split"] = {"validation": share, "test": share}
+            self.data["split"] = {"validation": 0.25, "test": 0.25}
             self.notes["split"] = f"there are only {units} {'queries' if by_query else 'rows'}"
 
     def _add_table(self, pattern: str) -> None:
@@ -276,7 +283,8 @@ class Draft:
         read = f"{sample.rows:,} rows" if sample.whole else "a sample of the rows"
         bad = f", of which {len(sample.rejects):,} cannot be read" if sample.rejects else ""
         lines = [
-            f"# Drafted from {read}{bad}. Check the types, and add `side: item` to item fields."
+            f"# Drafted from {read}{bad}. Check the types, and add `side: item` to item fields.",
+            "# Remove fields that are known only after the event: they leak the label.",
         ]
         lines += [*(f"{key}: {_inline_yaml(value)}" for key, value in top.items()), "data:"]
         for key, value in (data | self.data).items():

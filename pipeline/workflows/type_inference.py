@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from pandas.tseries.api import guess_datetime_format
 
 from pipeline.config import limits
+from pipeline.features import leakage
 from pipeline.features.time_parsing import ISO
 from pipeline.reading.conversions import DECIMAL, as_numbers
 from pipeline.reading.dictionaries import distinct_of
@@ -24,7 +25,7 @@ from pipeline.reading.vectors import as_lists, most_common_length
 ID_NAME = re.compile(r"(?i:(^|[^a-z])(id|user|item|zip|code|key|uid|sku)s?$)|[a-z]I[dD]$")
 TIME_NAME = re.compile(r"(?i)time|date|hour|(^|_)(ts|at|dt|day)$")
 AMOUNT_NAME = re.compile(
-    r"(?i)(^|[^a-z])(age|amount|count|distance|duration|length|price|size|time|year|hour)s?$"
+    r"(?i)(^|[^a-z])(age|amount|count|distance|duration|length|ms|price|size|time|year|hour)s?$"
 )
 FLOAT_LIST = rf"^[\[({{]?\s*{DECIMAL}([,;|\s{ITEM_BREAK}]+{DECIMAL})+\s*[\])}}]?$"
 FORMATTED_AMOUNT = r"^[-+]?[$€£¥]? ?(\d{1,3}([,. \xa0']\d{3})+|\d+)([.,]\d\d?)? ?[$€£¥%]?$"
@@ -34,8 +35,6 @@ MAX_PROBED = 5000  # distinct values that the slow tests examine
 MAX_PLACEHOLDERS = 3  # a numeric column has only a few ways to write "missing"
 MAX_UNREADABLE = 0.005  # share of text in a numeric column that is put down to bad rows
 MOST, NEARLY_ALL = 0.9, 0.99  # shares that must match a pattern, allowing for dirty values
-LEAK_ROWS = 20  # minimum rows per group, so that a group's mean label does not fit by chance
-LEAK_VARIANCE = 0.02  # a legitimate field rarely leaves less of the label's variance unexplained
 DAY = 86400  # seconds
 
 Settings = dict[str, Any]
@@ -256,21 +255,22 @@ class Cells:
         low, middle, high = np.quantile(self.numbers, [0.001, 0.5, 0.999])
         return bool(not rough and high - middle > 2 * (middle - low))
 
-    def leaks_label(self, labels: np.ndarray) -> bool:
-        """Check whether grouping by value, or by numeric bin, nearly determines the label."""
+    def leaks_label(self, labels: np.ndarray, vector_length: int | None = None) -> bool:
+        """Check whether the column's values, bins or presence nearly determine the label."""
         known = np.isfinite(labels)
         labels, text = labels[known], self.text.filter(known)
-        if len(labels) < 10 * LEAK_ROWS:
-            return False
-        values = distinct_of(text)[1] + 1
-        values[np.bincount(values)[values] < LEAK_ROWS] = 0
-        numbers = as_numbers(text, self.decimal)[0]
-        edges = np.sort(numbers)[::LEAK_ROWS]
-        for groups in (values, np.searchsorted(edges, numbers)):
-            means = np.bincount(groups, labels) / np.maximum(np.bincount(groups), 1)
-            if np.var(labels - means[groups]) < LEAK_VARIANCE * np.var(labels):
-                return True
-        return False
+        if vector_length:
+            lengths, numbers = as_lists(text)
+            vectors, whole = np.zeros((len(text), vector_length)), lengths == vector_length
+            vectors[whole] = np.nan_to_num(numbers[whole.repeat(lengths)]).reshape(
+                -1, vector_length
+            )
+            bins = leakage.vector_groups(vectors, labels)
+        else:
+            numbers = as_numbers(text, self.decimal)[0]
+            bins = np.searchsorted(np.sort(numbers)[:: leakage.MIN_GROUP], numbers)
+        present = pc.not_equal(text, "").to_numpy(zero_copy_only=False)
+        return leakage.leaks_label(labels, present, distinct_of(text)[1], bins)
 
 
 def guess_vector(cells: pa.Array) -> Guess:

@@ -69,6 +69,10 @@ class Objective:
     primitives: tuple[Any, ...] = ()  # the primitives that the loss needs beyond the head's
     reads_model = False  # whether making a batch uses the model's current scores
 
+    def __init_subclass__(cls) -> None:
+        if cls.row_losses and cls.own_metric == Objective.own_metric:
+            cls.own_metric = "mean_loss"
+
     @classmethod
     def check(cls, config: Config) -> None:
         """Raise ValueError if the config does not suit the objective."""

@@ -103,7 +103,7 @@ class RowOptimizer:
         return 0
 
     @staticmethod
-    def figures(table: Table) -> dict[str, float]:
+    def extra_results(table: Table) -> dict[str, float]:
         """Return extra entries for the `train` section of the metrics."""
         return {}
 

@@ -57,7 +57,7 @@ class FTRL(RowOptimizer):
             space.number("model.init_scale", 0.003, 0.2)
 
     @staticmethod
-    def figures(table: Table) -> dict[str, float]:
+    def extra_results(table: Table) -> dict[str, float]:
         return {"zero_row_share": 1 - len(table.nonzero_ids()) / len(table.live_ids())}
 
     @staticmethod

@@ -76,7 +76,7 @@ class Trainer:
         return sum(widths)
 
     @classmethod
-    def figures(cls, config: Config, table: Table) -> dict[str, float]:
+    def extra_results(cls, config: Config, table: Table) -> dict[str, float]:
         """Return extra entries for the `train` section of the metrics."""
         return {}
 

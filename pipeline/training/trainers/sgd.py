@@ -60,8 +60,8 @@ class SGD(Trainer):
         space.config.optimizer.search(space)
 
     @classmethod
-    def figures(cls, config: Config, table: Table) -> dict[str, float]:
-        return dict(config.optimizer.figures(table))
+    def extra_results(cls, config: Config, table: Table) -> dict[str, float]:
+        return dict(config.optimizer.extra_results(table))
 
     @classmethod
     def floats_per_id(cls, config: Config, widths: tuple[int, int], workers: int) -> int:
@@ -136,7 +136,7 @@ class SGD(Trainer):
         self.learned_l2.on_continue()
 
     def epoch_figures(self) -> dict[str, Any]:
-        return {"penalties": self.learned_l2.figures()} if self.learned_l2.parts else {}
+        return {"penalties": self.learned_l2.extra_results()} if self.learned_l2.parts else {}
 
     def _refit(self, held_out: HeldOut, epoch: int, joint_epochs: int) -> None:
         """Take joint epochs if the weights are averaged, else one pass over the held-out rows."""
