@@ -24,11 +24,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Installs the wheel by itself, and runs it outside the checkout.
-wheel-check: install
-	rm -rf dist && $(BIN)/python -m build --wheel --outdir dist > /dev/null
+# Builds and installs the wheel by itself, and runs it outside the checkout.
+wheel-check:
 	set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder"' EXIT; \
-	$(PYTHON) -m venv "$$folder/venv"; "$$folder/venv/bin/pip" install --quiet --constraint constraints.txt dist/*.whl; \
+	$(PYTHON) -m venv "$$folder/venv"; "$$folder/venv/bin/pip" install --quiet --no-compile --constraint constraints.txt .; \
 	cd "$$folder"; venv/bin/xfm demo; \
 	venv/bin/xfm init xfm-demo/next-day.csv --label click > own.yaml; venv/bin/xfm run own.yaml
 
