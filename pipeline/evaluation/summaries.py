@@ -63,14 +63,12 @@ def summarize_model(
 
 
 def _model_summary(
-    check_predictions: Predictions, metrics: dict[str, Any], known_shares: dict[str, float]
+    predictions: Predictions, metrics: dict[str, Any], known_shares: dict[str, float]
 ) -> ModelSummary:
     return ModelSummary(
         metrics=metrics,
-        correlation=_rank_correlation(check_predictions).value,
-        correlation_error=float(
-            np.linalg.norm(check_predictions.weights) / check_predictions.weights.sum()
-        ),
+        correlation=_rank_correlation(predictions).value,
+        correlation_error=float(np.linalg.norm(predictions.weights) / predictions.weights.sum()),
         known_shares=known_shares,
     )
 

@@ -65,9 +65,8 @@ def check_model(plan: Plan, tables: PreparedTables | None) -> None:
             raise UserError("this model has yet to learn its held-out rows. Run `xfm train` again")
         if not (plan.is_update or plan.restart):
             _check_replacing(plan)
-    checks_tables = "tables" in config.update.checks and not (plan.force or plan.restart)
-    if tables and checks_tables and (fault := side_tables.check(plan, tables)):
-        plan.run.withhold_tables(tables.digest, fault)
+    is_overridden = plan.force or plan.restart
+    if tables and not is_overridden and (fault := side_tables.withhold_if_broken(plan, tables)):
         raise tables_withheld(fault)
     if plan.is_served:  # it has passed before, but may be exported with less precision
         if reason := _fails_gate(plan):

@@ -49,10 +49,7 @@ def screen(plan: Plan) -> Plan:
 def _tables_pass(plan: Plan) -> bool:
     records = plan.needed_records()
     tables = PreparedTables(records.source["tables"], records.folder)
-    if "tables" in plan.config.update.checks and (fault := side_tables.check(plan, tables)):
-        plan.run.withhold_tables(tables.digest, fault)
-        return False
-    return True
+    return not side_tables.withhold_if_broken(plan, tables)
 
 
 def _without_broken_parts(plan: Plan) -> list[InputFile] | None:

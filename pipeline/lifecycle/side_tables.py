@@ -41,13 +41,21 @@ def for_export(plan: Plan) -> PreparedTables | None:
     return PreparedTables(digest, folder)
 
 
-def check(plan: Plan, new: PreparedTables | None) -> str | None:
+def withhold_if_broken(plan: Plan, tables: PreparedTables) -> str | None:
+    """Run the `tables` check if it is enabled. Record a failure in the ledger, and return it."""
+    fault = _find_fault(plan, tables) if "tables" in plan.config.update.checks else None
+    if fault:
+        plan.run.withhold_tables(tables.digest, fault)
+    return fault
+
+
+def _find_fault(plan: Plan, new: PreparedTables) -> str | None:
     """Return why new tables must not replace the served ones.
 
     The served model scores the plan's rows with each, so only the tables differ.
     """
     config, old, entry = plan.config, plan.planner.served_tables(), plan.run.served_entry
-    if not (new and old and entry) or new.digest == old.digest:
+    if not (old and entry) or new.digest == old.digest:
         return None
     served = plan.planner.trained(entry)
     if (
@@ -74,7 +82,7 @@ def check(plan: Plan, new: PreparedTables | None) -> str | None:
 def _lost_keys(plan: Plan, new: PreparedTables, old: PreparedTables) -> Iterator[str]:
     for name in plan.config.data.tables:
         ours, theirs = (side_tables.read(each.folder, name) for each in (new, old))
-        kept = side_tables.find(ours, theirs["_key"].to_numpy()[:-1]) < len(ours) - 1
+        kept = side_tables.contains(ours, theirs["_key"].to_numpy()[:-1])
         if kept.mean() < MIN_KEPT:
             lost, now = theirs["_key/text"][int(kept.argmin())], ours["_key/text"][0]
             yield (

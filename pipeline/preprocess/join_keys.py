@@ -32,7 +32,7 @@ class Unmatched:
         """Count a block's unmatched rows, given its join keys as text and as fingerprints."""
         distinct, indices = distinct_of(keys)
         fingerprints = distinct.to_numpy()
-        lacking = (side_tables.find(table, fingerprints) == len(table) - 1)[indices]
+        lacking = ~side_tables.contains(table, fingerprints)[indices]
         is_empty = (fingerprints == MISSING)[indices]
         rows = np.flatnonzero(lacking & ~is_empty)
         examples = texts.take(rows[:: len(rows) // EXAMPLES + 1]).to_pylist()

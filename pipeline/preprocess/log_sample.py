@@ -71,8 +71,8 @@ class LogSample:
 
     def has_row_in(self, folder: str, name: str) -> np.ndarray:
         """Return whether that side table has each row's join key."""
-        side = side_tables.read(folder, name)
-        return side_tables.find(side, self.table[f"_key/{name}"].to_numpy()) < len(side) - 1
+        keys = self.table[f"_key/{name}"].to_numpy()
+        return side_tables.contains(side_tables.read(folder, name), keys)
 
 
 def encode(table: pa.Table, schema: Schema) -> Rows:

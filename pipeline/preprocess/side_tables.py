@@ -90,6 +90,11 @@ def read(folder: str, name: str) -> pa.RecordBatch:
     return pa.ipc.open_file(files.read_mapped(path_of(folder, name))).get_batch(0)
 
 
+def contains(table: pa.RecordBatch, keys: np.ndarray) -> np.ndarray:
+    """Return whether a prepared table has each key. Its last row stands for the missing ones."""
+    return find(table, keys) < len(table) - 1
+
+
 def find(table: pa.RecordBatch, keys: np.ndarray) -> np.ndarray:
     """Return each fingerprint's row in the side table, or the last row if there is no match."""
     known, order = table["_key"].to_numpy(), np.argsort(keys)

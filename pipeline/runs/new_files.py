@@ -78,11 +78,10 @@ def _rejected_updates(run: Run, parent: Entry, config: Config) -> list[tuple[Ent
         if entry.parent not in lineage or entry.id in lineage:
             continue
         same_settings = model_settings(entry.asked) == model_settings(explicit_settings(config))
+        lasting = PERMANENT_FAULTS | {"model"} if same_settings else PERMANENT_FAULTS
         if run.withdrawn_version(entry) and same_settings:
             rejected.append((entry, f"those of {run.name_of(entry)}, which was rolled back"))
-        elif faults := (PERMANENT_FAULTS | ({"model"} if same_settings else set())) & set(
-            entry.faults
-        ):
+        elif faults := lasting & entry.faults.keys():
             rejected.append((entry, f"withheld before, since {entry.faults[min(faults)]}"))
     return rejected
 
