@@ -48,7 +48,8 @@ def listed_days(config):
     versions = {each["version"]: each for each in status["versions"]}
     days, number = [], status["served"]
     while number:
-        days += [int(Path(path).name[3]) for path in versions[number]["data"]]
+        names = (Path(path).name for path in versions[number]["data"])
+        days += [int(name[3]) for name in names if name.startswith("day")]
         number = versions[number]["parent"]
     return sorted(days)
 

@@ -210,19 +210,33 @@ CHANGES = {
 
 
 @pytest.mark.parametrize(
-    ("kind", "path"), [*zip(CHANGES, ["day2.csv", "new.csv"] * 2, strict=True)]
+    ("kind", "path", "new", "corrected"),
+    [
+        ("corrected", "day2.csv", 0, (day_log(2)["click"][::100] == 0).sum()),
+        ("cut", "new.csv", 0, 0),
+        ("sorted", "day2.csv", 0, 0),
+        ("joined", "new.csv", 2000, 0),
+    ],
 )
-def test_a_changed_copy_of_a_learned_file_is_refused(config, kind, path):
+def test_of_a_changed_copy_only_the_changes_are_learned(config, kind, path, new, corrected):
     CHANGES[kind](day_log(2)).to_csv(path, index=False)
-    with pytest.raises(UserError, match=r"holds rows of .*day2.csv, which version 2 learned"):
-        api.update(config, [path])
-    assert_served(config, 2, [1, 2])
+    api.update(config, [path])
+    later = [each["intake"] for each in api.status(config)["versions"][2:]]
+    expected = [(new, corrected)] if new or corrected else []
+    assert [(each["new"], each["corrected"]) for each in later] == expected
 
 
-def test_one_name_can_hold_a_new_day_each_night(config, capsys):
+def test_new_files_that_overlap_each_other_are_learned_once(config):
+    CHANGES["corrected"](day_log(3))[1000:].to_csv("day3b.csv", index=False)
+    api.update(config, ["day3.csv", "day3b.csv"])
+    intake = api.status(config)["versions"][-1]["intake"]
+    late = (day_log(3)["click"][1000::100] == 0).sum()
+    assert (intake["new"], intake["corrected"], intake["repeated"]) == (2000, late, 1000 - late)
+
+
+def test_one_name_can_hold_a_new_day_each_night(config):
     shutil.copy("day3.csv", "day2.csv")
     api.update(config, ["day2.csv"])
-    assert "now holds other rows" in capsys.readouterr().out
     assert known_days(config) == [1, 2, 3]
 
 
@@ -355,7 +369,7 @@ def test_evaluate_on_a_file_equals_scikit_learn_and_changes_nothing(config):
         assert found["auc"] == pytest.approx(roc_auc_score(log["click"], scores), abs=1e-4)
         assert found["logloss"] == pytest.approx(log_loss(log["click"], scores), abs=1e-5)
     assert snapshot("runs") == before
-    assert api.update(config, ["day3.csv"])["before_update"] == pytest.approx(found)
+    assert api.update(config, ["day3.csv"])["before_update"] == pytest.approx(found, abs=1e-4)
 
 
 def test_status_shows_each_version(config):

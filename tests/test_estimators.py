@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+from days import day_log
 from helpers import in_session, make_config
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import ndcg_score, roc_auc_score
+from sklearn.metrics import log_loss, ndcg_score, roc_auc_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
@@ -141,3 +142,25 @@ def test_a_wrong_argument_is_named(call, message, ads, tmp_path):
     config = make_config(tmp_path, ads[:9])
     with pytest.raises(UserError, match=message):
         call(config)
+
+
+def test_partial_fit_matches_fit_on_all_rows_and_survives_pickling():
+    *days, fresh = (day_log(day, rows) for day, rows in enumerate([600, 600, 600, 5000]))
+    X, y = (
+        [log[["site", "ad"]].astype(str) for log in (*days, fresh)],
+        [log["click"] for log in (*days, fresh)],
+    )
+    model = XFMClassifier(fields={"ad": "categorical"}).partial_fit(X[0], y[0], classes=[0, 1])
+    first = log_loss(y[3], model.predict_proba(X[3]))
+    for day in (1, 2):
+        model = pickle.loads(pickle.dumps(model.partial_fit(X[day], y[day])))
+    scores = model.predict_proba(X[3])
+    whole = clone(model).fit(pd.concat(X[:3]), pd.concat(y[:3]))
+    assert log_loss(y[3], scores) < min(first, 1.01 * log_loss(y[3], whole.predict_proba(X[3])))
+    assert {"only-0-41", "only-2-41"} <= set(model.vectors().loc["ad"].index)
+    np.testing.assert_array_equal(model.partial_fit(X[1], y[1]).predict_proba(X[3]), scores)
+    with pytest.raises(ValueError, match="sample_weight in every call"):
+        model.partial_fit(X[3], y[3], sample_weight=np.ones(len(fresh)))
+    shipped = pickle.loads(pickle.dumps(whole))  # it holds no training rows, and can still go on
+    assert not shipped.model_.run_files
+    assert shipped.partial_fit(X[3], y[3]).score(X[3], y[3]) > whole.score(X[3], y[3])

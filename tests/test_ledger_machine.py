@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from days import DAYS, known_days, listed_days, write_days
+from days import DAYS, day_log, known_days, listed_days, write_days
 from helpers import change
 
 from pipeline import api
@@ -19,6 +19,7 @@ from pipeline.runtime import files
 
 SEEDS = range(int(os.environ.get("XFM_MACHINE_SEEDS", 3)))
 STEPS = 20
+LATE_AD = "7"  # its clicks come late, in a corrected copy of a day
 
 
 class Machine:
@@ -27,6 +28,7 @@ class Machine:
     def __init__(self, seed, folder, monkeypatch):
         self.random, self.folder, self.patch = random.Random(seed), folder, monkeypatch
         self.days, self.previous, self.served = {}, {}, None
+        self.corrected = {None: frozenset()}  # by version, the days whose late clicks it has
         self.withdrawn, self.pruned, self.last = set(), set(), None
         (folder / "0").mkdir()
         monkeypatch.chdir(folder / "0")
@@ -37,12 +39,13 @@ class Machine:
 
     @property
     def line(self):
-        """The served model's trainings, each as its days."""
+        """The served model's trainings, each as its days, or a negative number for none."""
         return self.days[self.served]
 
-    def publish(self, line):
+    def publish(self, line, corrected=()):
         number = api.status(self.config)["served"]
         assert number > max(self.days, default=0)
+        self.corrected[number] = self.corrected[self.served].union(corrected)
         self.days[number], self.previous[number], self.served = line, self.served, number
 
     def new_days(self, asked):
@@ -67,6 +70,28 @@ class Machine:
         api.update(self.config, paths)
         if new:
             self.publish([*self.line, new])
+
+    def resend(self, corrects):
+        """A learned day comes again under a new name: whole with late clicks, or in part."""
+        day = self.random.choice([day for training in self.line for day in training if day > 0])
+        log, path = day_log(day), f"sent{len(list(Path().glob('sent*')))}.csv"
+        is_corrected = day in self.corrected[self.served]
+        late = (log["ad"] == LATE_AD) & (log["click"] == 0)
+        log["click"] |= late & (corrects or is_corrected)
+        log[0 if corrects else self.random.randrange(1500) :].assign(note=path).to_csv(
+            path, index=False
+        )
+        api.update(self.config, [path])
+        if corrects and not is_corrected:
+            self.publish([*self.line, (-len(self.days),)], [day])
+            intake = api.status(self.config)["versions"][-1]["intake"]
+            assert (intake["new"], intake["corrected"]) == (0, late.sum())
+
+    def correct(self):
+        self.resend(corrects=True)
+
+    def overlap(self):
+        self.resend(corrects=False)
 
     def retry(self):
         self.update(self.last)
@@ -109,7 +134,7 @@ class Machine:
                 api.run(other)
 
     def touch(self):
-        Path(f"day{self.random.choice([1, *self.line[-1]])}.csv").touch()
+        Path(f"day{self.random.choice([1, *(d for d in self.line[-1] if d > 0)])}.csv").touch()
         self.run()
 
     def move(self):
@@ -142,7 +167,7 @@ class Machine:
         assert {int(name) for name in os.listdir("runs/ads/export")} == set(present) - self.pruned
 
     def check(self, server=True):
-        expected = sorted(day for training in self.line for day in training)
+        expected = sorted(day for training in self.line for day in training if day > 0)
         assert api.status(self.config)["served"] == self.served
         assert known_days(self.config) == listed_days(self.config) == expected
         loaded = read_models_config(RunFolder.of(self.config))
@@ -158,7 +183,8 @@ def test_the_served_model_knows_exactly_the_days_of_the_ledger(
     monkeypatch.setattr(pointer, "SEEN_AFTER_SECONDS", 0)
     machine = Machine(seed, tmp_path, monkeypatch)
     steps = ["run", "experiment", "touch", "move", "prune", "retry", "retry", "kill", "kill"]
-    steps += ["rollback"] * 4 + ["update"] * (STEPS - len(steps) - 4)
+    steps += ["correct", "correct", "overlap"] + ["rollback"] * 3
+    steps += ["update"] * (STEPS - len(steps))
     machine.random.shuffle(steps)
     for step in steps:
         print(f"--- {step}")

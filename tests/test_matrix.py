@@ -46,7 +46,9 @@ OPTIONS = {
     "table": [False, True],
     "time": [False, True],
     "weight": [False, True],
-    "accidents": [False, True],  # the first day is delivered twice, and a later day is broken
+    # The first day is delivered twice, the next repeats part of it, and a later day is broken.
+    "accidents": [False, True],
+    "large": [False, True],  # an update continues the model, and young rows wait for their labels
     "search": ["compare", "tune"],
 }
 
@@ -168,8 +170,13 @@ def test_a_cell(cell, tmp_path, monkeypatch, request):
     if not (in_full := cell in WITH_REPORT_AND_HTTP):
         request.getfixturevalue("no_report")
     task, settings = task_of(cell), METHODS[cell["method"]]
-    options = {name: cell[name] for name in cell.keys() - {"method", "accidents", "search"}}
+    options = {
+        name: cell[name] for name in cell.keys() - {"method", "accidents", "large", "search"}
+    }
     path = write_config(tmp_path, task, **options)
+    if cell["large"]:
+        has_delay = cell["time"] and task != "retrieval"
+        settings = [*settings, "update.retrain_rows=0", *["data.label_delay=1h"] * has_delay]
     if refusal := refusal_of(cell, "run"):
         with pytest.raises(api.UserError, match=refusal.message):
             api.run(api.load_config(path, settings))
@@ -181,6 +188,8 @@ def test_a_cell(cell, tmp_path, monkeypatch, request):
     new_files = [next_day]
     if cell["accidents"]:
         pd.concat([day(task, 1)] * 2).to_csv(tmp_path / "day1.csv", index=False)
+        if not refusal_of(cell, "update"):
+            pd.concat([day(task, 1)[-200:], day(task, 2)]).to_csv(next_day, index=False)
         day(task, 4).assign(item="lost").to_csv(tmp_path / "day4.csv", index=False)
         new_files.append(tmp_path / "day4.csv")
 
@@ -196,7 +205,7 @@ def test_a_cell(cell, tmp_path, monkeypatch, request):
         api.run(api.load_config(path, [*settings, both_days]))
     else:
         api.update(config, new_files)
-        assert api.status(config)["versions"][1]["rows"] <= len(day(task, 2))
+        assert api.status(config)["versions"][1]["intake"]["new"] <= len(day(task, 2))
     assert states(config) == {1: "replaced", 2: "served"}
     assert api.status(config)["versions"][0]["rows"] <= 1.01 * len(day(task, 1))
     check_model(cell, config, fresh_file, days=[1, 2])

@@ -56,7 +56,7 @@ def assert_withheld(config, folder, day, kind):
 
 @pytest.mark.slow
 def test_a_month_raises_no_false_alarm_and_each_broken_day_is_withheld(tmp_path, no_report):
-    api.run(config := stream_config(tmp_path))
+    api.run(config := stream_config(tmp_path, update__retrain_rows=15_000))  # the first few days
     for day in range(1, 31):
         for kind in BROKEN if day == 1 else list(BROKEN)[day % 9 :][: day > 21]:
             assert_withheld(config, tmp_path, day, kind)
@@ -70,6 +70,7 @@ def test_a_month_raises_no_false_alarm_and_each_broken_day_is_withheld(tmp_path,
             assert found["before_update"]["logloss"] == pytest.approx(served, abs=1e-5)
         assert found["before_update"]["auc"] > 0.65
     assert api.status(config)["served"] == 31
+    assert found["older_version"]["logloss"] > found["before_update"]["logloss"]
     assert "Next-day logloss" in Path(run_dir(config), "report.html").read_text()
 
 
@@ -100,6 +101,7 @@ def test_a_model_that_training_spoilt_is_withheld(config, tmp_path):
         saved(tmp_path, 1, stream_day(1)),
         change(config, train={"learning_rate": 20.0, "l2": 0.02, "linear_l2": 0, "patience": 2}),
     )
+    config = change(config, update__retrain_rows=0)
     for _ in range(2):
         with pytest.raises(UserError, match=r"model: .*logloss on the new validation rows"):
             api.update(wild, day)
@@ -141,7 +143,7 @@ def test_an_update_keeps_the_architecture_and_the_fields(config, tmp_path):
         api.update(change(config, fields__site=None), day)
 
 
-def test_every_row_is_learned_once_an_epoch_and_none_before_it_is_measured(
+def test_with_no_records_to_replay_each_row_is_learned_once_and_after_it_is_measured(
     config, tmp_path, monkeypatch
 ):
     learned, learn = [], SGD._learn
@@ -154,6 +156,7 @@ def test_every_row_is_learned_once_an_epoch_and_none_before_it_is_measured(
     yesterday, logs = np.load(trained_of(config).checkpoint), [stream_day(day) for day in (1, 2)]
     logs[0].loc[len(logs[0]) - 100 :, ["ad", "click"]] = [999, 1]  # among the newest rows alone
     once = change(config, train__epochs=1)
+    monkeypatch.setattr("pipeline.lifecycle.replay._replayable", lambda plan: [])
     found = [api.update(once, saved(tmp_path, day, log)) for day, log in enumerate(logs)]
     first = api.status(config)["versions"][0]
     before = sum(first["metrics"][split]["rows"] for split in ("train", "validation"))
@@ -165,7 +168,8 @@ def test_every_row_is_learned_once_an_epoch_and_none_before_it_is_measured(
     assert api.evaluate(config) == found[1]
 
 
-def test_with_no_validation_rows_an_update_is_one_pass(config, tmp_path):
+def test_with_no_validation_rows_a_continued_model_takes_one_pass(config, tmp_path):
+    config = change(config, update__retrain_rows=0)
     found = api.update(change(config, data__split__validation=0), saved(tmp_path, 1, stream_day(1)))
     labels = stream_day(2)["click"]
     constant = log_loss(labels, np.full(len(labels), labels.mean()))

@@ -1,5 +1,6 @@
 """The `data` and `fields` sections."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -23,6 +24,16 @@ def _as_texts(given: Any) -> Any:
 
 Spellings = Annotated[list[str], BeforeValidator(_as_texts), Field(min_length=1)]
 Separator = Annotated[str, Field(pattern=r'^[^\r\n"\x80-\x{10FFFF}]+$')]
+SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def _check_duration(given: Any) -> Any:
+    is_valid = isinstance(given, str) and re.fullmatch(r"\d{1,9}(\.\d+)?[smhd]", given)
+    require(is_valid, f"expected a number and a unit, as in 30m, 12h or 3d, but got {given!r:.80}")
+    return given
+
+
+Duration = Annotated[str, BeforeValidator(_check_duration)]
 Format = Literal["csv", "parquet", "jsonl", "libsvm", "libffm"]
 
 
@@ -84,6 +95,7 @@ class DataConfig(Section):
     positive: Spellings | None = None
     negative: Spellings | None = None
     label_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    label_delay: Duration | None = None
     tables: dict[Annotated[str, Field(pattern=r"^\w+$")], TableConfig] = {}
     key: str | list[str] | None = None
     group: str | None = None
@@ -99,6 +111,12 @@ class DataConfig(Section):
     allow_leaks: list[str] = []
     frozen_schema: Location | None = None
     layout: Literal["packed", "standard"] = "packed"
+
+    @property
+    def label_delay_seconds(self) -> float:
+        return (
+            float(self.label_delay[:-1]) * SECONDS[self.label_delay[-1]] if self.label_delay else 0
+        )
 
     @property
     def joined_keys(self) -> dict[str, str]:
@@ -135,6 +153,8 @@ class DataConfig(Section):
         both = set(self.positive or ()) & set(self.negative or ())
         require(not both, f"{min(both, default='')!r} is both positive and negative")
         require(self.time or self.split_by != "time", "a split by time needs data.time")
+        require(self.time or not self.label_delay, "label_delay needs data.time")
+        require(self.label or not self.label_delay, "label_delay needs data.label")
         require(self.group or self.split_by != "group", "a split by group needs data.group")
         require(
             not self.implicit or (self.group and self.item),

@@ -29,6 +29,15 @@ def data_settings(settings: Settings) -> tuple[Settings, Settings]:
     return data, settings.get("fields", {})
 
 
+def label_settings(settings: Settings) -> Settings:
+    """Return the `data` settings that say what stored labels, weights and groups mean."""
+    keys = "label", "positive", "weight", "group", "item", "implicit", "keep_negatives"
+    found = {key: settings["data"].get(key) for key in keys}
+    return found | {
+        "seed": found["keep_negatives"] and settings["data"].get("split", {}).get("seed")
+    }
+
+
 def file_patterns(settings: Settings) -> dict[str, list[str]]:
     return {split: settings["data"].get(split) or [] for split in ("train", "validation", "test")}
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 from pydantic import (
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     TypeAdapter,
@@ -190,8 +191,10 @@ class TrainConfig(Section):
 
 
 class UpdateConfig(Section):
-    """`update`: the data validation checks of incremental training."""
+    """`update`: the replay and the data validation checks of incremental training."""
 
+    window: PositiveInt = 28
+    retrain_rows: NonNegativeInt = 1_000_000
     checks: list[Check] = list(get_args(Check))
     reference: Files | None = None
     tolerance: NonNegativeFloat = 0.05

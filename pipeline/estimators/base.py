@@ -96,17 +96,49 @@ class XFM(BaseEstimator):
         Returns:
             The fitted estimator.
         """
+        return self._learn(X, y, sample_weight, groups, eval_set)
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Learn more rows, as `xfm update` does, together with a replay of the earlier ones.
+
+        The first call is like `fit`, and fixes the fields. Rows that were given before are not
+        learned twice.
+
+        Args:
+            X: rows with the same columns each time.
+            y: each row's label.
+            sample_weight: each row's weight, if earlier calls had weights.
+            groups: each row's query or user, if earlier calls had them.
+
+        Returns:
+            The fitted estimator.
+        """
+        self._learn(X, y, sample_weight, groups, earlier=getattr(self, "model_", None))
+        self.model_.is_incremental = True
+        return self
+
+    def _learn(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        groups: Any,
+        eval_set: Any = None,
+        earlier: Fitted | None = None,
+    ) -> Self:
         if y is None:
             raise InputError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None"
             )
         with self._sklearn_context(), TemporaryDirectory() as folder:
-            rows = self._validate_X(X, reset=True)
+            rows = self._validate_X(X, reset=not earlier)
             table = columns.as_table(rows)
-            targets = self._targets(rows, y, sample_weight, groups, True)
+            targets = self._targets(rows, y, sample_weight, groups, reset=not earlier)
             taken = {name.casefold() for name in table.column_names}
             given = {"label": y, "weight": sample_weight, "group": groups}
             names = {key: _unique_name(given[key], key, taken) for key in targets}
+            if earlier:
+                names = self._target_names(earlier.config, targets)
 
             def save_split(split: str, table: pa.Table, targets: dict[str, Any]) -> str:
                 for key, name in names.items():
@@ -118,13 +150,18 @@ class XFM(BaseEstimator):
                 data["validation"] = save_split(
                     "validation", *self._read_eval_set(eval_set, groups)
                 )
-            unused = [self.group] if self.group and self.group not in (self.fields or {}) else []
-            fields = columns.fields_for(rows, table, str(data["train"]), self.fields or {}, unused)
-            keys = table[self.group] if self.group in table.column_names else targets.get("group")
-            units = len(table) if keys is None else 2 * len(keys.unique())
-            skip_validation = units * self.validation_fraction < MIN_VALIDATION_ROWS
-            self.model_ = Fitted(self._config(folder, data, fields, skip_validation), table)
-        if skip_validation and self.validation_fraction and eval_set is None:
+            if earlier:
+                settings: dict[str, Any] = {"workdir": folder, "data.train": data["train"]}
+                config = changed(earlier.config, settings | self._split_of_update(earlier, table))
+            else:
+                config = self._first_config(folder, data, rows, table, targets.get("group"))
+            self.model_ = Fitted(config, table, earlier)
+        has_validation = config.data.split.validation or config.data.validation
+        if (
+            self.validation_fraction
+            and not has_validation
+            and "data.split.validation" not in (self.settings or {})
+        ):
             self.model_.fault = (
                 f"{len(table):,} rows are too few to hold any out, so the model is not validated. "
                 "Give more, or set validation_fraction=0"
@@ -142,9 +179,30 @@ class XFM(BaseEstimator):
         rows = self._validate_X(X, reset=False)
         return columns.as_table(rows), self._targets(rows, y, None, next(iter(more), None), False)
 
-    def _config(
-        self, folder: str, data: dict[str, Any], fields: dict[str, Any], skip_validation: bool
+    def _target_names(self, config: Config, targets: dict[str, Any]) -> dict[str, str]:
+        """Return the columns under which the first training got its labels, weights and groups."""
+        data = config.data
+        names = {"label": data.label, "weight": data.weight, "group": not self.group and data.group}
+        for key, argument in (("weight", "sample_weight"), ("group", "groups")):
+            if bool(names[key]) != (key in targets) and not (key == "group" and self.group):
+                raise UserError(f"partial_fit needs {argument} in every call, or in none")
+        return {key: name for key, name in names.items() if name}
+
+    def _split_of_update(self, earlier: Fitted, table: pa.Table) -> dict[str, Any]:
+        """Return settings that start to hold rows out, if the first rows were too few for that."""
+        share = earlier.config.data.split.validation
+        if len(table) * self.validation_fraction >= MIN_VALIDATION_ROWS:
+            share = share or self.validation_fraction
+        return {"data.split.validation": share, "data.validation": None}
+
+    def _first_config(
+        self, folder: str, data: dict[str, Any], rows: Any, table: pa.Table, groups: Any
     ) -> Config:
+        unused = [self.group] if self.group and self.group not in (self.fields or {}) else []
+        fields = columns.fields_for(rows, table, str(data["train"]), self.fields or {}, unused)
+        keys = table[self.group] if self.group in table.column_names else groups
+        units = len(table) if keys is None else 2 * len(keys.unique())
+        skip_validation = units * self.validation_fraction < MIN_VALIDATION_ROWS
         seed = self.random_state
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)

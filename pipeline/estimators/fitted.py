@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -17,7 +18,7 @@ from pipeline.features.fingerprints import as_tensor, fingerprint
 from pipeline.features.schema import Field
 from pipeline.lifecycle import steps
 from pipeline.lifecycle.check import find_leak, worse_than_baseline
-from pipeline.lifecycle.plan import planning
+from pipeline.lifecycle.plan import Plan, planning, update_config
 from pipeline.model.checkpoints import Trained
 from pipeline.model.model import Model
 from pipeline.reading import Block, cells
@@ -26,6 +27,8 @@ from pipeline.reading.conversions import DECIMAL
 from pipeline.reading.dictionaries import distinct_of
 from pipeline.reading.parquet import leaves
 from pipeline.runs.layout import EXPORT_MARKER
+from pipeline.runs.ledger import Version
+from pipeline.runs.run import Run
 from pipeline.runtime import files
 from pipeline.runtime.process import library_settings
 from pipeline.serving.batch import Scorer
@@ -38,19 +41,27 @@ BATCH_ROWS = 1 << 16  # large, to spread the overhead of running the encoder eag
 class Fitted(Scorer):
     """Scores with the same readers and encoder as an export, but eagerly, with no SavedModel."""
 
-    def __init__(self, config: Config, table: pa.Table) -> None:
-        """Train the model. `table` holds the same rows as the config's files."""
+    is_incremental = False  # whether `partial_fit` made it
+
+    def __init__(self, config: Config, table: pa.Table, earlier: "Fitted | None" = None) -> None:
+        """Train the model, or update `earlier`. `table` holds the rows of the config's files."""
+        if earlier:
+            earlier.restore_run(config)
         with planning(config, build=True) as planner:
-            plan = planner.exclusive(planner.plan)
+            if earlier:
+                today = update_config(config, config.data.train)
+                plan = planner.exclusive(partial(planner.update, today, force=True))
+            else:
+                plan = planner.exclusive(planner.plan)
             steps.train(plan)
-            trained = plan.trained
-            self.entry, self.config = plan.entry, config
+            trained, self.config = plan.trained, config
             self.fault = find_leak(plan) or worse_than_baseline(plan)
+            self.run_files = _needed_by_update(plan)
         names = files.children(trained.folder)
         needed = (n for n in names if n == trained.summary.checkpoint or not n.endswith(".npz"))
         self.stored = {name: files.read_bytes(f"{trained.folder}/{name}") for name in needed}
-        self.entry.metrics = {"validation": trained.summary.validation}
-        self.entry.inputs = []
+        metrics = {"validation": trained.summary.validation}
+        self.entry = plan.entry.model_copy(update={"metrics": metrics, "inputs": []})
         self._set_model(trained.model)
         typed = self.read_table(table).table
         self.values = {
@@ -58,6 +69,23 @@ class Fitted(Scorer):
             for f in self.model.schema.fields
             if f.settings.reads in ("text", "list") and not f.settings.parts
         }
+        for name, known in earlier.values.items() if earlier else ():
+            self.values[name] = pa.concat_arrays([known, self.values[name]]).unique()
+
+    def restore_run(self, config: Config) -> None:
+        """Write this model's run into the config's empty workdir, to update it there."""
+        run = Run.of(config)
+        run.open_for_writing(config)
+        run.save(self.entry.model_copy(update={"parent": None}))  # if `run_files` has no ledger
+        for path, content in self.run_files.items():
+            files.write_bytes(f"{config.workdir}/{path}", content)
+        for name, content in self.stored.items():
+            files.write_bytes(f"{run.folder.training(self.entry.id)}/{name}", content)
+        with run.changing_versions() as versions:
+            versions.versions, versions.served = (
+                [Version(number=1, entry=self.entry.id, export={})],
+                1,
+            )
 
     def _set_model(self, model: Model) -> None:
         for key_set in model.schema.key_sets:
@@ -68,10 +96,13 @@ class Fitted(Scorer):
         self.choose_columns(self.config, model.schema)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("config", "entry", "fault", "stored", "values")}
+        names = ["config", "entry", "fault", "stored", "values"]
+        # Only a model that is learning incrementally takes its training rows with it.
+        names += ["run_files"] if self.is_incremental else []
+        return {name: vars(self)[name] for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"run_files": {}, "is_incremental": "run_files" in state} | state)
         with self._on_disk() as trained:
             self._set_model(trained.model)
 
@@ -158,6 +189,18 @@ class Fitted(Scorer):
                 files.publish(staging, files.absolute(folder), EXPORT_MARKER)
             finally:
                 files.remove(staging)
+
+
+def _needed_by_update(plan: Plan) -> dict[str, bytes]:
+    """Return what the next update reads besides the model, by its path in the workdir."""
+    run, workdir = plan.run, plan.run.folder.workdir
+    window = run.window(plan.entry, plan.config.update)
+    folders = [workdir.records(str(entry.records)) for entry in window]
+    # The parent's model is the older version, against which the next update measures drift.
+    folders += [plan.parent.folder] if plan.parent else []
+    paths = [run.folder.entry(entry.id) for entry in run.lineage(plan.entry)]
+    paths += [f"{folder}/{name}" for folder in folders for name in files.children(folder)]
+    return {path.removeprefix(workdir.path): files.read_bytes(path) for path in paths}
 
 
 def _distinct(column: pa.ChunkedArray, field: Field) -> pa.Array:

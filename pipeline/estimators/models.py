@@ -1,6 +1,6 @@
 """A classifier, a regressor and a ranker. `XFM` describes their parameters."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,28 @@ class XFMClassifier(ClassifierMixin, XFM):
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_class = False
         return tags
+
+    def partial_fit(  # type: ignore[override]  # scikit-learn's classifiers have `classes` third
+        self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None, groups: Any = None
+    ) -> Self:
+        """Learn more rows. See `XFM.partial_fit`.
+
+        Args:
+            classes: both labels. It is optional, since the first call's y must have both.
+
+        Returns:
+            The fitted estimator.
+        """
+        known = getattr(self, "classes_", None)
+        if (
+            classes is not None
+            and y is not None
+            and set(classes) != set(np.unique(np.asarray(y)) if known is None else known)
+        ):
+            raise InputError(
+                f"classes is {list(classes)}, but must be the two labels of the first y"
+            )
+        return super().partial_fit(X, y, sample_weight, groups)
 
     def _labels(self, y: np.ndarray, reset: bool) -> np.ndarray:
         if y.dtype.kind == "f":

@@ -11,6 +11,7 @@ from pipeline.config import Config
 from pipeline.evaluation import charts, tables
 from pipeline.features.records import Records
 from pipeline.model.checkpoints import Trained
+from pipeline.runs.ledger import Entry
 from pipeline.runtime.console import cell
 from pipeline.tasks.metrics import Predictions
 
@@ -36,13 +37,13 @@ class Page(str):
 def run_report(
     config: Config,
     trained: Trained,
+    records: Records,
     results: dict[str, Any],
     scored: dict[str, Predictions],
-    updates: Sequence[dict[str, Any]],
+    updates: Sequence[Entry],
 ) -> str:
-    """Render the report of one training. `updates` has the metrics before each daily update."""
-    assert trained.records
-    model, history, records = trained.model, trained.progress.history, trained.records
+    """Render the report of one training. `updates` are the daily updates that led to it."""
+    model, history = trained.model, trained.progress.history
     task, monitor = config.task, config.task.monitor.name
     split = list(scored)[-1] if scored else "train"
     sample = records.sample(split, SAMPLE_ROWS)
@@ -84,17 +85,21 @@ def run_report(
     return render(config.name, config.description, headline, panels + data_panels(records))
 
 
-def _update_panels(config: Config, updates: Sequence[dict[str, Any]]) -> list[Panel]:
+def _update_panels(config: Config, updates: Sequence[Entry]) -> list[Panel]:
+    """Chart the served model on each update's logs, and an older version on the same rows."""
     note = "The served model on each update's logs, before it was trained on them."
-    keys = [metric.name for metric in config.task.metrics.values()][:2]
-    charted = {f"Next-day {key}": [key] for key in keys if updates[-1].get(key) is not None}
+    served = [each.before.metrics if each.before else {} for each in updates]
+    older = [each.older.metrics if each.older else {} for each in updates]
+    panels = []
+    for key in [metric.name for metric in config.task.metrics.values()][:2]:
+        models = {"served": served} | ({"an older version": older} if any(older) else {})
+        lines = {name: [day.get(key) for day in days] for name, days in models.items()}
+        if served[-1].get(key) is not None:
+            panels.append(Panel(f"Next-day {key}", note, charts.curves(lines, "", x="update")))
     if config.task.predicts_label:
-        charted["Next-day calibration"] = ["mean_score", "mean_label"]
-    lines = (
-        {key: [update.get(key) for update in updates] for key in keys} for keys in charted.values()
-    )
-    images = (charts.curves(each, "", x="update") for each in lines)
-    return [Panel(title, note, chart) for title, chart in zip(charted, images, strict=True)]
+        lines = {key: [day.get(key) for day in served] for key in ("mean_score", "mean_label")}
+        panels.append(Panel("Next-day calibration", note, charts.curves(lines, "", x="update")))
+    return panels
 
 
 def score_panels(

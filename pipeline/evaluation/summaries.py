@@ -25,8 +25,10 @@ SAMPLE_BLOCKS = 256  # about 260,000 rows, evenly spread
 MIN_VALUES = 50  # of a field in the sample, for its share of known values to mean anything
 
 
-def summarize_data(records: Records, config: Config) -> DataSummary:
+def summarize_data(records: Records, config: Config) -> DataSummary | None:
     """Summarize all splits cut from `data.train`, correcting for negative downsampling."""
+    if not records.rows("train"):  # an update that brings only corrections or waiting rows
+        return None
     report, keep = records.report, config.data.keep_negatives
     of_log = [split for split in SPLITS if split == "train" or not getattr(config.data, split)]
     splits = [report["splits"][split] for split in of_log if records.rows(split)]

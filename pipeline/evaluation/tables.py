@@ -26,6 +26,7 @@ def metrics_table(results: dict[str, Any]) -> pd.DataFrame:
     before = ", before learning them" if "models" in results else ""
     names = {"validation": f"validation{before}", "test": "test"}
     names["before_update"] = "all, before the update"
+    names["older_version"] = "all, by an older version"
     rows = [{"split": name} | results[key] for key, name in names.items() if key in results]
     for baseline, how in (("constant", "a constant"), ("popularity", "popularity")):
         by_split = results.get(baseline, {}).items()

@@ -59,8 +59,8 @@ class Catalogue:
 
     def added_to(self, older: "Catalogue") -> "Catalogue":
         """Return the union, with counts summed. For a shared member, this one's features win."""
-        if not len(older):
-            return self
+        if not (len(older) and len(self)):
+            return self if len(self) else older
         arrays = (
             [getattr(c, name) for c in (self, older)] for name in ("keys", "counts", "listed")
         )

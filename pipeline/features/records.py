@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import google_crc32c
 import numpy as np
+from pydantic import BaseModel
 
 from pipeline.errors import UserError
 from pipeline.features.schema import Schema
@@ -18,13 +19,14 @@ from pipeline.runs.ledger import InputFile
 from pipeline.runtime import files
 from pipeline.runtime.libraries import tf
 
-VERSION = 2
+VERSION = 3
 SPLITS = ("train", "validation", "test")
+INTAKE = "intake.json"
 
 # `ids` and `values` are (rows, slots), `vectors` (rows, their lengths) and the others (rows,).
-# Only `ids` and `label` are always present.
+# Only `ids` and `label` are always present. `row` is the number by which a correction names a row.
 Rows = dict[str, np.ndarray]
-DTYPES = {"ids": "<i4", "group": "<i8", "item": "<i8"}
+DTYPES = {"ids": "<i4", "group": "<i8", "item": "<i8", "row": "<i8"}
 DTYPES |= dict.fromkeys(["values", "vectors", "label", "weight"], "<f4")
 FEATURES = ("ids", "values", "vectors")
 BLOCK_IDS = 1 << 16  # 256 KB: large enough to read efficiently, small enough to shuffle well
@@ -37,6 +39,18 @@ class Targets(NamedTuple):
 
     binary: bool = False  # a label that is of neither class makes its row bad
     positives_only: bool = False  # rows are users' events, and any that is not positive is dropped
+
+
+class Intake(BaseModel):
+    """What became of the log's good rows, other than duplicates within it."""
+
+    new: int = 0  # never received before
+    repeated: int = 0  # received before, with the same label
+    corrected: int = 0  # received before, with another label
+    unmatched: int = 0  # late positives whose rows are unknown
+    waiting: int = 0  # too young to learn, from this log and from earlier ones
+    fault: str | None = None  # why the corrections look broken
+    label_trend: tuple[float, float] | None = None  # oldest and newest rows' means, if they fall
 
 
 def take(rows: Rows, which: np.ndarray | slice) -> Rows:
@@ -91,6 +105,8 @@ class BlockRange:
 class Records:
     """A published records folder."""
 
+    retrains = False  # whether an update learns them from scratch, in place of continuing a model
+
     def __init__(self, folder: str) -> None:
         self.folder = folder
         path = f"{folder}/manifest.json"
@@ -127,6 +143,16 @@ class Records:
         """The settings that these records were built from, and when."""
         return dict(files.read_json(f"{self.folder}/source.json"))
 
+    @cached_property
+    def intake(self) -> Intake:
+        path = f"{self.folder}/{INTAKE}"
+        return Intake(**files.read_json(path)) if files.exists(path) else Intake()
+
+    @property
+    def unseen(self) -> Records:
+        """The rows that the model which a training starts from has not learned."""
+        return self
+
     @property
     def key(self) -> str:
         """The records' cache key, which is their folder's name in the workdir."""
@@ -139,7 +165,7 @@ class Records:
         stored = [InputFile(**file) for file in files.read_json(path)]
         for file, now in zip(stored, inputs, strict=False):
             file.path, file.from_workdir = now.path, now.from_workdir
-            file.learned_days, file.withheld_days = now.learned_days, now.withheld_days
+            file.withheld_days = now.withheld_days
         return stored
 
     def rows(self, split: str) -> int:
@@ -157,7 +183,8 @@ class Records:
     @cached_property
     def _row_ids(self) -> list[str]:
         """One id from the stored bytes, and one from the inputs and splits, ignoring the fields."""
-        inputs = [(f.split, f.content, f.learned_lines, *f.skipped_days) for f in self.parsed([])]
+        given = self.parsed([])
+        inputs = [(f.split, f.content, f.learned_lines, *sorted(f.withheld_days)) for f in given]
         known = inputs and all(content for _, content, *_ in inputs)
         return [self.id, files.digest(inputs, self.report["splits"])] if known else [self.id]
 
@@ -253,7 +280,7 @@ def _named_features(schema: Schema) -> Iterator[tuple[str, str, slice]]:
         if field.has_values:
             yield f"{field.name}/values", "values", slots
     yield "vectors/all", "vectors", slice(0, schema.vector_length)
-    for name in ("label", "weight", "group", "item"):
+    for name in ("label", "weight", "group", "item", "row"):
         yield f"_{name}", name, slice(0, 1)
 
 

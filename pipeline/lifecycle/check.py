@@ -39,21 +39,24 @@ UPDATE_SIGMAS = 3  # an update is judged every night, so its false alarms must b
 def check_inputs(plan: Plan) -> None:
     """Validate an update's data against earlier trainings. Raises `Withheld` unless forced."""
     entry, records = plan.entry, plan.needed_records()
-    assert plan.parent and entry.data
-    splits = [split for split in SPLITS if records.rows(split)]
-    entry.before = entry.before or summarize_model(plan.parent.model, records, splits, plan.config)
-    name = plan.config.task.monitor.name
-    if (value := entry.before.metrics[name]) is not None:
-        say("update", f"before learning these logs, the model has {name} {value:.4f} on them")
-    today, history = (
-        TrainingSummary(entry.data, entry.before, len(entry.training_files), True),
-        history_of(plan),
-    )
-    checks = input_checks.CHECKS.items() if history else ()
-    results = {name: check(today, history) for name, check in checks}
-    results["fields"] = results.get("fields") or find_leak(plan)
-    if not records.held_out and plan.config.data.split.validation:
-        results["rows"] = f"none of the {entry.data.rows:,} rows is held out, to judge the model by"
+    assert plan.parent
+    results: dict[str, str | None] = {}
+    if entry.data:
+        splits, config = [split for split in SPLITS if records.rows(split)], plan.config
+        entry.before = entry.before or summarize_model(plan.parent.model, records, splits, config)
+        name = config.task.monitor.name
+        if (value := entry.before.metrics[name]) is not None:
+            say("update", f"before learning these logs, the model has {name} {value:.4f} on them")
+        today = TrainingSummary(entry.data, entry.before, len(entry.training_files), True)
+        history = history_of(plan)
+        checks = input_checks.CHECKS.items() if history else ()
+        results = {name: check(today, history) for name, check in checks}
+        results["fields"] = results.get("fields") or find_leak(plan)
+    if not (entry.data and (records.held_out or not plan.config.data.split.validation)):
+        results["rows"] = f"{records.intake.new:,} rows are too few to train and judge a model on"
+    if records.intake.corrected or plan.config.data.label_delay:
+        results["rows"] = None  # few rows may be new, or old enough, in a complete log
+    results["label"] = records.intake.fault or results.get("label")
     _judge(plan, results)
 
 
@@ -97,7 +100,7 @@ def refuse_leaks(plan: Plan) -> None:
 
 def find_leak(plan: Plan) -> str | None:
     """Return a message naming the fields that leak the label, except `data.allow_leaks`."""
-    if not (records := plan.records):
+    if not ((records := plan.records) and records.rows("train")):
         return None
     found = leaking_fields(sample_rows(records, ["train"], plan.config), records.schema)
     if not (names := [name for name in found if name not in plan.config.data.allow_leaks]):
@@ -116,17 +119,29 @@ def _judge(plan: Plan, results: dict[str, str | None]) -> None:
     others = {name: reason for name, reason in plan.entry.faults.items() if name not in results}
     plan.entry.faults = others | failed
     plan.run.save(plan.entry)
+    hint = late_labels_hint(plan) if failed.keys() & {"label", "scores", "model", "gate"} else ""
     if failed and not plan.is_update:
         reasons = "; ".join(failed.values())
         raise Withheld(
-            f"the export is withheld: {reasons}. The model stays in {plan.trained.folder}"
+            f"the export is withheld: {reasons}. {hint}The model stays in {plan.trained.folder}"
         )
     if failed and not plan.force:
         reasons = "".join(f"\n  {name}: {reason}" for name, reason in failed.items())
         raise Withheld(
             f"the update is withheld, and the served model is unchanged:{reasons}\n"
-            "If these logs are right, add --force"
+            f"{hint}If these logs are right, add --force"
         )
+
+
+def late_labels_hint(plan: Plan) -> str:
+    """Return a sentence that names label delay, if labels fall off towards the newest rows."""
+    trend = plan.records.intake.label_trend if plan.records else None
+    if plan.config.data.label_delay or not trend:
+        return ""
+    return (
+        f"The mean label falls from {trend[0]:.3g} in the oldest rows to {trend[1]:.3g} in the "
+        "newest, so the likely cause is labels that arrive late: set data.label_delay. "
+    )
 
 
 def _check_replacing(plan: Plan) -> None:
@@ -186,8 +201,9 @@ def _worse_than_served(plan: Plan, tables: PreparedTables | None) -> Iterator[st
     assert plan.parent
     config, records, parent = plan.config, plan.needed_records(), plan.parent
     pairs: dict[str, tuple[Predictions, Predictions]] = {}
-    if parent.records and (history := history_of(plan)) and (usual := history[-1].model):
-        agreement = score_agreement(plan.trained.model, parent.model, parent.records, config)
+    last = next((old for _, old in reversed(plan.earlier) if old.rows("train")), None)
+    if last and (history := history_of(plan)) and (usual := history[-1].model):
+        agreement = score_agreement(plan.trained.model, parent.model, last, config)
         yield input_checks.check_forgetting(agreement, usual)
     for split in records.held_out[:1]:
         if ours := held_out_scores(plan.trained, split, config):
@@ -263,7 +279,7 @@ def history_of(plan: Plan) -> list[TrainingSummary]:
     """Return summaries of up to `HISTORY` trainings, oldest first and ending with the parent."""
     assert plan.parent
     *_, base = lineage = plan.run.lineage(plan.entry)[:-1][-input_checks.HISTORY :]
-    if records := plan.parent.records:
+    if (records := plan.parent.records) and records.rows("train"):
         base.data = base.data or summarize_data(records, plan.config)
         base.held_out = base.before or base.held_out or _on_unseen_rows(plan, records)
     return [

@@ -5,6 +5,7 @@ from typing import Any
 from pipeline.arguments import AnyConfig
 from pipeline.errors import UserError
 from pipeline.runs import pointer, pruning
+from pipeline.runs.ledger import Entry
 from pipeline.runs.run import Run
 from pipeline.runs.status import status_of
 from pipeline.runtime import files
@@ -66,7 +67,16 @@ def prune(config: AnyConfig, keep: int) -> list[int]:
     run = Run.of(config)
     run.check_published()
     with files.locked(run.folder.path):
-        gone, freed = pruning.prune(run, keep)
+        gone, freed, expired = pruning.prune(run, keep, config.update)
     deleted = f"deleted versions {', '.join(map(str, gone))}" if gone else "no version to delete"
     say("prune", f"{deleted}; {size(freed)} freed")
+    window = run.window(run.model_entry(), config.update)
+    if expired:
+        say("prune", f"deleted the records of {_rows(expired)}, which are before update.window")
+    say("prune", f"kept the records of {_rows(window)}, which the next update replays")
     return gone
+
+
+def _rows(entries: list[Entry]) -> str:
+    rows = sum(entry.data.rows for entry in entries if entry.data)
+    return f"{len(entries):,} training{'s' * (len(entries) > 1)} ({rows:,} rows)"

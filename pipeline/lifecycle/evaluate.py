@@ -24,7 +24,7 @@ def score(plan: Plan, splits: Sequence[str]) -> None:
 def evaluate(plan: Plan, again: bool = False) -> dict[str, Any]:
     """Write `metrics.json` and `report.html` unless that is done, and return the metrics."""
     entry, trained, config, task = plan.entry, plan.trained, plan.config, plan.config.task
-    if entry.metrics and not (again and plan.records):
+    if entry.metrics and not (again and plan.records and plan.records.rows("train")):
         return entry.metrics
     records, summary = plan.needed_records(), trained.summary
     found = {split: held_out_scores(trained, split, config) for split in records.held_out}
@@ -37,10 +37,17 @@ def evaluate(plan: Plan, again: bool = False) -> dict[str, Any]:
     if summary.refitted:
         before = dict.fromkeys(summary.refitted, "before it learned those rows")
         results["models"] = {"test": "as exported"} | before
-    if days := [each.before.metrics for each in plan.run.lineage(entry) if each.before]:
-        results["before_update"] = days[-1]
+    if entry.before:
+        results["before_update"] = entry.before.metrics
+    if entry.older:
+        results["older_version"] = entry.older.metrics
     results |= task.extra_results(trained.model, records) | {"train": _training_results(plan)}
-    page = run_report(config, trained, results, {s: scores[s].model for s in scores}, days)
+    # An update with no rows of its own is shown on the latest that there are.
+    shown = next(r for _, r in [(entry, records), *plan.earlier[::-1]] if r.rows("train"))
+    updates = [each for each in plan.run.lineage(entry) if each.before]
+    page = run_report(
+        config, trained, shown, results, {s: scores[s].model for s in scores}, updates
+    )
     files.write_bytes(f"{trained.folder}/report.html", page.encode())
     files.write_json(f"{trained.folder}/metrics.json", results)
     entry.metrics = results
@@ -56,7 +63,7 @@ def _training_results(plan: Plan) -> dict[str, Any]:
         "best_epoch": progress.best + 1,
         "parameters": model.parameters,
     }
-    if config.objective.loss_is_own_metric and config.trains_calibrated:
+    if config.objective.loss_is_own_metric and config.trains_calibrated and not plan.entry.parent:
         # In the first epoch every row is scored before it is learned.
         results[f"progressive_{config.objective.own_metric}"] = progress.history[0]["loss"]
     if penalties := progress.history[progress.best].get("penalties"):

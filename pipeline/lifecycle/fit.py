@@ -3,18 +3,24 @@
 from functools import partial
 
 from pipeline.config import Config
-from pipeline.config.loading import changed
+from pipeline.config.loading import changed, to_yaml
 from pipeline.config.settings import data_settings, file_patterns, model_settings
 from pipeline.errors import AlreadyLearned, UserError
 from pipeline.evaluation.tensorboard import log_epoch
-from pipeline.features.records import Records
+from pipeline.features.records import SPLITS, Records
 from pipeline.lifecycle.plan import Plan
+from pipeline.lifecycle.replay import training_rows
 from pipeline.model.checkpoints import Trained
 from pipeline.runs.ledger import Entry
+from pipeline.runtime import files
 from pipeline.runtime.console import say
 from pipeline.training import fitting
 from pipeline.training.building import build_trainer
 from pipeline.training.trainers.base import HeldOut, Trainer
+from pipeline.training.trainers.sgd import REPLAY_EPOCHS
+from pipeline.training.warm_start import check_architecture
+
+CONTINUED_EPOCHS = REPLAY_EPOCHS + 1  # the last is over the new rows alone
 
 
 def fit(plan: Plan) -> None:
@@ -29,13 +35,27 @@ def fit(plan: Plan) -> None:
         )
     parent = starting_model(plan)
     trainer = plan.trainer = trainer_for(plan, parent)
-    entry.used, entry.metrics = trainer.config.model_dump(), None
+    used = changed(trainer.config, {"train.continue_from": plan.config.train.continue_from})
+    entry.used, entry.metrics = used.model_dump(), None
     if plan.cluster.is_chief:
         plan.run.save(entry)
+        files.write_bytes(f"{folder.training(entry.id)}/config.yaml", to_yaml(used).encode())
+    _announce_replay(plan, trainer.records)
     on_epoch = partial(log_epoch, folder.tensorboard(entry.id))
-    plan.trained = fitting.fit(
-        trainer, folder.training(entry.id), on_epoch, parent, _backlog(plan), _refits(plan)
-    )
+    refits = _refits(plan, trainer.records)
+    start, backlog = (None, None) if trainer.records.retrains else (parent, _backlog(plan))
+    plan.trained = fitting.fit(trainer, folder.training(entry.id), on_epoch, start, backlog, refits)
+    plan.trained.records = plan.records  # metrics are those of the new rows alone
+
+
+def _announce_replay(plan: Plan, rows: Records) -> None:
+    earlier = sum(rows.rows(split) - plan.needed_records().rows(split) for split in SPLITS)
+    if rows.retrains:
+        say("train", f"the log is small: retraining on the new rows and {earlier:,} earlier ones")
+        if half_life := plan.entry.half_life:
+            say("train", f"the data drifts, so a row's weight halves every {half_life:,} rows")
+    elif earlier:
+        say("train", f"replaying {earlier:,} earlier rows with the new ones")
 
 
 def starting_model(plan: Plan) -> Trained | None:
@@ -51,25 +71,36 @@ def starting_model(plan: Plan) -> Trained | None:
 
 
 def trainer_for(plan: Plan, parent: Trained | None) -> Trainer:
-    return build_trainer(_training_config(plan), plan.needed_records(), parent, plan.cluster)
+    rows = training_rows(plan)
+    config = _training_config(plan, rows)
+    if not rows.retrains:
+        return build_trainer(config, rows, parent, plan.cluster)
+    assert parent
+    anew = changed(config, {"train.continue_from": None})
+    trainer = build_trainer(anew, rows, parent, plan.cluster)
+    check_architecture(trainer.model, parent, str(config.train.continue_from))
+    trainer.model.learned = parent.learned
+    return trainer
 
 
-def _training_config(plan: Plan) -> Config:
+def _training_config(plan: Plan, rows: Records) -> Config:
     config, entry = plan.config, plan.entry
     if entry.used:  # resume with the recorded settings, even if the defaults have changed
         model, train = model_settings(entry.used)
         starts = config.train.model_dump(include={"init_from", "continue_from"})
         return changed(config, {"model": model, "train": train | starts})
-    if plan.is_update and not plan.needed_records().rows("validation"):
-        # No early stopping is possible: one epoch, unless `train.epochs` differs from the first's.
-        first = plan.run.lineage(entry)[0].asked.get("train", {}).get("epochs")
-        return changed(config, {"train.epochs": 1}) if config.train.epochs == first else config
-    return config
+    if not plan.is_update or rows.retrains:
+        return config
+    # A `train.epochs` that the first training had too was meant for a new model.
+    if config.train.epochs != plan.run.lineage(entry)[0].asked.get("train", {}).get("epochs"):
+        return config
+    most = CONTINUED_EPOCHS if rows.rows("validation") or rows.intake.corrected else 1
+    return changed(config, {"train.epochs": min(config.train.epochs or most, most)})
 
 
-def _refits(plan: Plan) -> list[list[str]]:
+def _refits(plan: Plan, rows: Records) -> list[list[str]]:
     """Return the refits in order, each as the held-out splits that it learns."""
-    config, splits = plan.config, _held_out_of_log(plan.entry, plan.needed_records())
+    config, splits = plan.config, _held_out_of_log(plan.entry, rows)
     if plan.is_update:
         return [splits] if splits else []
     if not (config.train.learn_validation and config.trainer.can_continue):

@@ -13,6 +13,7 @@ from pipeline.evaluation.summaries import summarize_data
 from pipeline.features.records import Records
 from pipeline.features.schema import Schema
 from pipeline.model.checkpoints import Trained
+from pipeline.preprocess import identities
 from pipeline.preprocess.side_tables import PreparedTables
 from pipeline.preprocess.stage import RecordsSpec, find_records, make_records
 from pipeline.runs import digests, matching, new_files
@@ -37,6 +38,7 @@ class Plan:
     parent: Trained | None = None  # in this run for an update, and otherwise in another
     force: bool = False  # publish an update although its checks fail
     restart: bool = False  # replace a model that has updates
+    earlier: list[tuple[Entry, Records]] = field(default_factory=list)  # an update's window
     trainer: Trainer | None = None  # kept from `fit` for `refit`, to avoid recompiling
     cluster: Cluster = field(default_factory=join_cluster)
 
@@ -145,20 +147,29 @@ class Planner:
         if not inputs:
             return self.nothing_new(force)
         tables = self.served_tables() if run.table_fault(digests.of_tables(config)) else None
-        spec = RecordsSpec(config, inputs, parent.schema, True, True, tables)
-        parsed = (records := self._records(spec)).parsed(inputs)
-        remaining = [new_files.with_learned_days(run, base, file) for file in parsed]
-        if remaining != parsed:
-            return self.update_on(config, remaining, force)
-        for earlier in run.lineage(base):
-            if new_files.has_same_rows(earlier, parsed):
-                say("update", f"{run.name_of(earlier)} has learned these very rows")
-                return self.nothing_new(force)
+        earlier = self._window(base)
+        stored = [records for _, records in earlier]
+        spec = RecordsSpec(config, inputs, parent.schema, True, True, tables, stored)
+        records = self._records(spec)
+        if not (records.intake.new or records.intake.corrected):
+            return self.nothing_new(force)
         entry = self.entry(config, records, inputs, parent)
         entry.parent = base.id
         if not force:
-            new_files.check_rows_are_new(run, base, entry.inputs)
-        return Plan(self, config, entry, records, parent, force)
+            known = {each.id for each, old in earlier if identities.paths_in(old.folder)}
+            new_files.check_not_resent(run, base, entry.inputs, known)
+        return Plan(self, config, entry, records, parent, force, earlier=earlier)
+
+    def _window(self, base: Entry) -> list[tuple[Entry, Records]]:
+        """The trainings in the window of an update of `base` whose records are still there."""
+        pairs = ((e, self._records_of(e)) for e in self.run.window(base, self.config.update))
+        found = [(entry, records) for entry, records in pairs if records]
+        if base.intake.get("waiting") and not (found and found[-1][0] is base):
+            raise UserError(
+                f"{self.workdir.records(str(base.records))} is gone, with the rows that wait for "
+                "data.label_delay. Restore it, or use `xfm run --restart`"
+            )
+        return found
 
     def nothing_new(self, force: bool) -> Plan:
         """Return the served model's plan, which may still be exported with new side tables."""
@@ -187,6 +198,7 @@ class Planner:
         training = _training_id(config, records, parent)
         entry = self.run.find_entry(training) or Entry(id=training, asked=explicit_settings(config))
         entry.records, entry.data = records.key, summarize_data(records, config)
+        entry.intake = records.intake.model_dump(exclude={"fault", "label_trend"})
         entry.inputs = records.parsed(inputs) or entry.inputs
         return entry
 
@@ -282,7 +294,11 @@ def discarding_updates(run: Run) -> UserError:
 
 
 def _training_id(config: Config, records: Records, parent: Trained | None = None) -> str:
-    return files.digest(recipe_digest(config, records.id), parent.id if parent else None)
+    parts: list[object] = [recipe_digest(config, records.id), parent.id if parent else None]
+    if RunFolder.of(config).is_at(config.train.continue_from):
+        # Corrections and waiting rows are not in the record files, of which `id` is a digest.
+        parts += [records.key, config.update.window, config.update.retrain_rows]
+    return files.digest(*parts)
 
 
 def _no_records(config: Config) -> UserError:

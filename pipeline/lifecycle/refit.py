@@ -60,11 +60,15 @@ def _learn(plan: Plan, trainer: Trainer, splits: list[str]) -> bool:
     The test uses a sample of the last held-out split. If the refit trains on those rows, the test
     is biased in its favour, so a failure is conclusive. The result is never reported as a metric.
     """
-    config, records, progress = plan.config, plan.needed_records(), plan.trained.progress
+    config, records, progress = plan.config, trainer.records, plan.trained.progress
     rows, names = sample_rows(records, records.held_out[-1:], config), " and ".join(splits)
     before = config.task.check_predictions(trainer.model, rows)
-    is_joint = splits == ["validation"] and not plan.is_update
-    epochs = _joint_epochs(progress, config.task.monitor) if is_joint else 0
+    is_joint = records.retrains or (splits == ["validation"] and not plan.is_update)
+    epochs = (
+        _joint_epochs(progress, config.task.monitor)
+        if is_joint and records.rows("validation")
+        else 0
+    )
     trainer.refit(HeldOut(records, splits), progress.best + 1, epochs)
     if degradation(config, config.task.check_predictions(trainer.model, rows), before):
         say("train", f"learning the {names} rows made the model clearly worse, and was undone")

@@ -15,6 +15,7 @@ from pipeline.lifecycle import input_checks, side_tables
 from pipeline.lifecycle.check import history_of
 from pipeline.lifecycle.input_checks import TrainingSummary
 from pipeline.lifecycle.plan import Plan
+from pipeline.preprocess.intake import NO_FILE
 from pipeline.preprocess.log_sample import LogSample
 from pipeline.preprocess.side_tables import PreparedTables
 from pipeline.reading.times import day_name, day_numbers
@@ -56,7 +57,10 @@ def _without_broken_parts(plan: Plan) -> list[InputFile] | None:
     """Return the inputs without failing files and days, or None if none or nearly all fail."""
     assert plan.parent
     records, inputs = plan.needed_records(), plan.entry.inputs
-    if not (sample := LogSample.of(records)) or len(parts := list(_parts(sample, plan))) < 2:
+    if (
+        not (plan.entry.data and (sample := LogSample.of(records)))
+        or len(parts := list(_parts(sample, plan))) < 2
+    ):
         return None
     summaries = SampleSummaries(sample, records, plan.config, plan.parent.model)
     history, unusual = history_of(plan), _unusual_files(plan)
@@ -88,7 +92,7 @@ def _without_broken_parts(plan: Plan) -> list[InputFile] | None:
 def _parts(sample: LogSample, plan: Plan) -> Iterator[Part]:
     numbers = sample.table["_file"].to_numpy()
     if len(distinct := np.unique(numbers)) > 1:
-        yield from (Part(int(file), None, numbers == file) for file in distinct)
+        yield from (Part(int(n), None, numbers == n) for n in distinct if n != NO_FILE)
     if plan.is_update and "_time" in sample.table.column_names:
         days = day_numbers(sample.table["_time"].to_numpy(), plan.config.data.time_format)
         if len(distinct := np.unique(days)) > 1:
@@ -133,7 +137,8 @@ def _withhold(
         reason = "; ".join(faults.values())
         if part.file is None:
             assert part.day is not None
-            for file in (file for file in inputs if part.day in file.days):
+            # Rows that waited for their labels are in no file, so the first one notes their day.
+            for file in [file for file in inputs if part.day in file.days] or inputs[:1]:
                 file.withheld_days[part.day] = reason
             say("update", f"withholding the rows of {day_name(part.day)}: {reason}")
             continue

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pipeline.errors import UserError
-from pipeline.lifecycle import check, evaluate, publish, side_tables
+from pipeline.lifecycle import check, drift, evaluate, publish, side_tables
 from pipeline.lifecycle.fit import fit
 from pipeline.lifecycle.plan import Plan, Planner
 from pipeline.lifecycle.refit import refit
@@ -62,6 +62,9 @@ def train(plan: Plan) -> None:
     with cluster.chief_first():
         if plan.is_update and cluster.is_chief:
             check.check_inputs(plan)
+            if not plan.entry.used:  # a resumed training keeps its choice
+                drift.measure(plan)
+    plan.entry.half_life = cluster.all_gather(plan.entry.half_life)[0]
     fit(plan)
     while pending := plan.trained.summary.pending:
         evaluate.score(plan, pending[0])

@@ -30,6 +30,8 @@ def find(samples: list[list[tuple[np.ndarray, np.ndarray]]], job: PreprocessJob)
     None means that the rows are split at random. An update needs that fallback, because the only
     time in a daily log is often its date.
     """
+    if not any(samples):
+        return None
     times, groups = map(np.concatenate, zip(*chain.from_iterable(samples), strict=True))
     if job.targets.positives_only:
         return _by_user(times, groups, job)

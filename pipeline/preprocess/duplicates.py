@@ -8,7 +8,6 @@ log-convex in k. Delivering rows k times makes a spike at n[k], and such copies 
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -30,16 +29,15 @@ MIN_EQUAL_SHARE = 0.9  # of the rows that repeat a key, if that key is an event'
 ROW = np.dtype([(name, np.int64) for name in ("key", "event", "content", "number")])
 
 
-def remove(parsed: list[list[ParsedBlock]], job: PreprocessJob) -> list[list[ParsedBlock]]:
-    """Return the blocks, with new spill files for those of the training log that had copies."""
-    blocks = [b for b in chain.from_iterable(parsed) if job.inputs[b.file].split == "train"]
+def remove(blocks: list[ParsedBlock], job: PreprocessJob) -> list[ParsedBlock]:
+    """Return the blocks, with new spill files for those that had copies."""
     starts = np.cumsum([0, *(block.rows for block in blocks)])
     if not starts[-1]:
-        return parsed
+        return blocks
     by_key = _key_is_event_id(blocks, starts) if job.event_key else False
     copies = 0 if by_key else _delivery_count(blocks, starts[-1])
     if copies == 1:
-        return parsed
+        return blocks
     partitions = _partitions(blocks, starts, "event" if by_key else "content")
     found = (_repeated_events(p) if by_key else _extra_copies(p, copies) for p in partitions)
     dropped = np.sort(np.concatenate(list(found)))
@@ -47,15 +45,12 @@ def remove(parsed: list[list[ParsedBlock]], job: PreprocessJob) -> list[list[Par
 
     def without_copies(index: int) -> ParsedBlock:
         block, own = blocks[index], dropped[bounds[index] : bounds[index + 1]] - starts[index]
-        kept, path = np.delete(np.arange(block.rows), own), f"{block.path}.distinct"
-        spill.write(path, spill.read(block.path).take(kept))
-        return replace(block, path=path, rows=len(kept), duplicates=len(own))
+        if not len(own):
+            return block
+        kept = spill.read(block.path).take(np.delete(np.arange(block.rows), own))
+        return replace(block.with_rows(kept), duplicates=len(own))
 
-    changed = np.flatnonzero(np.diff(bounds)).tolist()
-    new = dict(
-        zip((blocks[i].path for i in changed), prefetch_map(without_copies, changed), strict=True)
-    )
-    return [[new.get(block.path, block) for block in chunk] for chunk in parsed]
+    return list(prefetch_map(without_copies, range(len(blocks))))
 
 
 def _columns(block: ParsedBlock, *names: str) -> pa.Table:

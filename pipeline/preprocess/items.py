@@ -53,6 +53,8 @@ def merge_members(tables: Iterable[pa.Table | None]) -> pa.Table | None:
 
 def save_members(table: pa.Table | None, job: PreprocessJob, side: str, schema: Schema) -> None:
     """Encode the items or the users, and write them to the staging folder."""
+    if table is None and job.earlier:
+        return
     if table is None:
         raise UserError(f"no row has a {job.data.item if side == 'item' else job.data.group!r}")
     keys, counts = table["_key"].to_numpy(), table["_count"].to_numpy()

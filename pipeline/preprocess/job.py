@@ -23,6 +23,9 @@ class PreprocessJob:
     has_users: bool = False
     distributed: bool = False  # only then is it worth scanning a text file to cut it into chunks
     prepared_tables: str | None = None  # a folder with side tables to use in place of the files'
+    earlier: tuple[
+        str, ...
+    ] = ()  # for an update, the folders of the window's records, oldest first
 
     @property
     def event_key(self) -> list[str]:
@@ -30,7 +33,7 @@ class PreprocessJob:
         data = self.data
         key = [data.key] if isinstance(data.key, str) else data.key or []
         inputs = {column.source.casefold() for column in self.columns}
-        return key if data.deduplicate and {name.casefold() for name in key} - inputs else []
+        return key if {name.casefold() for name in key} - inputs else []
 
     @property
     def scratch(self) -> str:
@@ -53,10 +56,9 @@ class PreprocessJob:
     def columns(self) -> list[Column]:
         """The columns to spill: the fields, and others under reserved names that start with `_`."""
         data = self.data
-        time_column = (data.time or "") if data.split_by == "time" else ""
         others = [
             *target_columns(data, self.targets.binary),
-            Column("_time", time_column, "time", form=data.time_format),
+            Column("_time", data.time or "", "time", form=data.time_format),
             Column("_split", data.split.column or "", "text"),
         ]
         others += [Column(f"_key/{name}", table.key, "text") for name, table in data.tables.items()]

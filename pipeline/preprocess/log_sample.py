@@ -24,7 +24,7 @@ MAX_CELLS = 1 << 22  # caps rows times width, so wide logs get a smaller sample
 
 
 def is_needed(job: PreprocessJob) -> bool:
-    has_days = job.learn_all and job.data.split_by == "time"
+    has_days = job.learn_all and job.data.time
     return bool(job.data.tables or has_days or sum(f.split == "train" for f in job.inputs) > 1)
 
 
@@ -47,8 +47,9 @@ def merge(tables: Iterable[pa.Table | None]) -> pa.Table | None:
     return pa.concat_tables(known) if known else None
 
 
-def save(table: pa.Table, job: PreprocessJob) -> None:
-    spill.write(f"{job.staging}/{FILE_NAME}", table.sort_by("_row"))
+def save(table: pa.Table | None, job: PreprocessJob) -> None:
+    if table is not None:
+        spill.write(f"{job.staging}/{FILE_NAME}", table.sort_by("_row"))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Parses each chunk once, into spill files of fingerprints and numbers."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ from pipeline.preprocess import rejects, side_tables, spill
 from pipeline.preprocess.encoding import prepare_fields
 from pipeline.preprocess.job import PreprocessJob
 from pipeline.preprocess.join_keys import Unmatched
-from pipeline.preprocess.row_hashes import BlockHashes, hash_block, hash_rows
+from pipeline.preprocess.row_hashes import hash_rows
 from pipeline.reading import Block, Chunk, block_readers
 from pipeline.reading.dictionaries import dictionary_array, distinct_of, plain
 from pipeline.reading.times import day_numbers
@@ -40,11 +40,15 @@ class ParsedBlock:
     row_counts: rejects.RowCounts
     has_groups: bool  # whether any row has a group
     last_line: int
-    hashes: BlockHashes
     label_weights: np.ndarray | None  # see `_label_weight_pairs`
     unmatched: dict[str, Unmatched]  # for each side table
-    days: list[int]  # under a split by time, those of its rows
+    days: list[int]  # with `data.time`, those of its rows
     duplicates: int = 0  # rows that were removed as copies
+
+    def with_rows(self, table: pa.Table) -> "ParsedBlock":
+        """Return this block with other rows, which go to a new spill file."""
+        spill.write(path := f"{self.path}+", table)
+        return replace(self, path=path, rows=len(table))
 
 
 def parse_chunk(
@@ -73,8 +77,8 @@ def _spill(block: Block, file: int, job: PreprocessJob) -> tuple[ParsedBlock, Na
         raise UserError(f"none of the first rows can be read: {row_counts.examples[0]}")
     if job.targets.positives_only and job.data.label:
         table = table.filter(pc.greater(plain(table["_label"]), 0))
-    if skipped := job.inputs[file].skipped_days:
-        table = table.filter(~np.isin(_days(table, job), skipped))
+    if withheld := list(job.inputs[file].withheld_days):
+        table = table.filter(~np.isin(_days(table, job), withheld))
     prepared, names = _prepare(table, job)
     path = f"{job.scratch}/{name}.arrow"
     joined = _with_identity(prepared, table, file, job)
@@ -93,7 +97,6 @@ def _spill(block: Block, file: int, job: PreprocessJob) -> tuple[ParsedBlock, Na
         row_counts=row_counts,
         has_groups=has_groups,
         last_line=max([*block.lines[-1:].tolist(), *block.rejects]),
-        hashes=hash_block(prepared),
         label_weights=_label_weight_pairs(prepared),
         unmatched=unmatched,
         days=np.unique(_days(table, job)).tolist() if "_time" in table.column_names else [],
@@ -107,11 +110,10 @@ def _days(table: pa.Table, job: PreprocessJob) -> np.ndarray:
 
 
 def _with_identity(prepared: pa.Table, raw: pa.Table, file: int, job: PreprocessJob) -> pa.Table:
-    """Add each row's `_file`, and the hashes `_features` and `_event`, which find duplicates."""
+    """Add each row's `_file`, and the hashes `_features` and `_event`, which identify it."""
     table = prepared.append_column("_file", [np.full(len(raw), file, np.int32)])
-    if job.data.deduplicate:
-        features = set(prepared.column_names) - {"_label", "_weight", "_time"}
-        table = table.append_column("_features", [hash_rows(prepared.select(sorted(features)))])
+    features = set(prepared.column_names) - {"_label", "_weight", "_time"}
+    table = table.append_column("_features", [hash_rows(prepared.select(sorted(features)))])
     if job.event_key:
         keys = {}
         for name in job.event_key:

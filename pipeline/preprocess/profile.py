@@ -43,6 +43,10 @@ def profile_shard(
     return profile | {name: profile[name].sketched() for name in with_vocabulary}, runs
 
 
+def has_rows(profile: Profile | None) -> bool:
+    return any(field.rows for field in (profile or {}).values())
+
+
 def merge_profiles(profiles: Iterable[Profile]) -> Profile:
     known = [profile for profile in profiles if profile]
     if not known:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from pipeline.config import DataConfig
 from pipeline.errors import UserError
 from pipeline.features.cross import Boundaries, boundaries_of
 from pipeline.features.fingerprints import MISSING
@@ -76,6 +77,12 @@ def _weights_are_counts(parts: list[ParsedBlock], job: PreprocessJob) -> bool:
 
 def _check_rows(parts: list[ParsedBlock], source: str, job: PreprocessJob) -> None:
     rejects.check([part.row_counts for part in parts], f"data.{source}", job.data)
+    if (
+        job.earlier
+        and any(part.row_counts.rows for part in parts)
+        and not any(p.rows for p in parts)
+    ):
+        return  # an update may bring only corrections, or rows that have to wait
     if not any(part.rows for part in parts):
         raise UserError(f"data.{source} has no {'positive ' if parts else ''}rows")
     if not any(part.has_groups for part in parts):
@@ -177,6 +184,12 @@ def assign(
         uniform = _uniform(table[key].to_numpy(), SPLITTING, job)
         splits = np.searchsorted([1 - validation - test, 1 - test], uniform)
     if job.data.keep_negatives < 1:
-        dropped = _uniform(table["_row"].to_numpy(), DOWNSAMPLING, job) >= job.data.keep_negatives
-        splits[(splits == 0) & (table["_label"].to_numpy() <= 0) & dropped] = -1
+        dropped = is_sampled_out(table["_row"].to_numpy(), table["_label"].to_numpy(), job.data)
+        splits[(splits == 0) & dropped] = -1
     return splits
+
+
+def is_sampled_out(numbers: np.ndarray, labels: np.ndarray, data: DataConfig) -> np.ndarray:
+    """Return whether negative downsampling drops each of the rows with these numbers."""
+    uniform = splitmix64(numbers, DOWNSAMPLING, data.split.seed) / 2.0**63
+    return (labels <= 0) & (uniform >= data.keep_negatives)

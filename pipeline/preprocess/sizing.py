@@ -7,17 +7,19 @@ from pipeline.features.keys import FIRST_VOCABULARY_ID
 from pipeline.features.schema import Field, Schema
 from pipeline.preprocess.admission import AdmittedRange, write_keys
 from pipeline.preprocess.job import PreprocessJob
-from pipeline.preprocess.profile import Profile
+from pipeline.preprocess.profile import Profile, has_rows
 
 
-def make_schema(profile: Profile, job: PreprocessJob, decided: list[AdmittedRange]) -> Schema:
-    if not next(iter(profile.values())).rows:
+def make_schema(
+    profile: Profile | None, job: PreprocessJob, decided: list[AdmittedRange]
+) -> Schema:
+    if not (job.earlier or has_rows(profile)):
         raise UserError(
             "no rows are left for training. Give more rows, or smaller data.split shares"
         )
     if job.frozen and not decided:
         return job.frozen
-    fields = job.frozen.fields if job.frozen else _new_fields(profile, job)
+    fields = job.frozen.fields if job.frozen else _new_fields(profile or {}, job)
     vocabularies = {
         name: {"key_set": key_set, "table_rows": FIRST_VOCABULARY_ID + key_set.admitted}
         | {"settings": job.fields[name]}

@@ -40,6 +40,7 @@ class RecordsSpec:
     learn_all: bool = False  # held-out rows will be learned by a refit, as in an update
     grow: bool = False  # new values may join the vocabularies of `frozen`
     prepared_tables: PreparedTables | None = None  # to use in place of the side tables' files
+    earlier: Sequence[Records] = ()  # for an update, those of the window, oldest first
 
     @property
     def binary(self) -> bool:
@@ -64,19 +65,22 @@ class RecordsSpec:
                 file.surroundings,
                 file.learned_lines,
                 format_by_extension(file.path),
-                *file.skipped_days,
+                *sorted(file.withheld_days),
             )
             for file in self.inputs
         ]
         key = [self.config.data.key] if self.config.data.key else []  # it identifies duplicates
-        return files.digest(self.settings, inputs, binary, self.tables, *key)
+        earlier = [records.key for records in self.earlier]
+        return files.digest(self.settings, inputs, binary, self.tables, *key, *earlier)
 
 
 def find_records(spec: RecordsSpec) -> Records | None:
     """Return cached records, if any. Inputs that are not on this machine count as unchanged."""
     workdir = Workdir.of(spec.config)
     candidates = _candidates(spec, workdir)
-    if spec.frozen:  # the frozen schema may have been built from these same files
+    if (
+        spec.frozen and not spec.earlier
+    ):  # the frozen schema may have been built from these same files
         unfrozen = _candidates(replace(spec, frozen=None, grow=False), workdir)
         candidates += [records for records in unfrozen if records.schema == spec.frozen]
     return next((records for records in candidates if _labels_fit(records, spec)), None)
@@ -189,6 +193,7 @@ def make_job(spec: RecordsSpec, staging: str) -> PreprocessJob:
         growing,
         config.has_users,
         prepared_tables=spec.prepared_tables.folder if spec.prepared_tables else None,
+        earlier=tuple(records.folder for records in spec.earlier),
     )
     for file in (inputs[0], inputs[-1]):  # catch wrong column names before Beam starts
         whole_file(file.path, data, job.columns)
@@ -230,13 +235,21 @@ def _check_splits(records: Records, spec: RecordsSpec) -> None:
 
 
 def _log_summary(records: Records, seconds: float) -> None:
-    rows = records.report["rows"]
+    rows, intake = records.report["rows"], records.intake
     splits = ", ".join(f"{records.rows(split):,} {split}" for split in SPLITS)
     say("preprocess", f"{rows['read']:,} rows in {seconds:.1f} s: {splits}")
     if rows["sampled_out"]:
         say("preprocess", f"{rows['sampled_out']:,} negative rows dropped by downsampling")
     if rows["duplicates"]:
         say("preprocess", f"{rows['duplicates']:,} duplicate rows dropped (see data.deduplicate)")
+    for count, text in (
+        (intake.repeated, "rows came before, and are not learned again"),
+        (intake.corrected, "rows correct the label of an earlier row"),
+        (intake.unmatched, "late positives match no row within update.window, and are dropped"),
+        (intake.waiting, "rows are younger than data.label_delay, and wait for a later update"),
+    ):
+        if count:
+            say("preprocess", f"{count:,} {text}")
     if rows["rejected"]:
         say("preprocess", f"{rows['rejected']:,} bad rows, listed in {records.folder}/rejected")
     for name, table in records.report.get("tables", {}).items():

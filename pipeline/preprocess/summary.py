@@ -13,9 +13,8 @@ from pipeline.preprocess import join_keys, side_tables
 from pipeline.preprocess.admission import AdmittedRange
 from pipeline.preprocess.job import PreprocessJob
 from pipeline.preprocess.parse import Names, ParsedBlock
-from pipeline.preprocess.profile import Profile
+from pipeline.preprocess.profile import Profile, has_rows
 from pipeline.preprocess.record_file import WrittenFile
-from pipeline.preprocess.row_hashes import merge_hashes
 from pipeline.reading import format_of
 from pipeline.runtime import files
 
@@ -33,7 +32,7 @@ def write_summary(
     _check_keys_exist(profile, job)
     written = sorted(chain.from_iterable(by_task), key=lambda file: file.name)
     parts = list(chain.from_iterable(parsed))
-    if {file.schema for file in written} != {schema.digest}:
+    if {file.schema for file in written} - {schema.digest}:
         raise UserError(
             "the Beam runner wrote the records under several schemas. Use another runner"
         )
@@ -45,8 +44,10 @@ def write_summary(
     read = sum(part.row_counts.rows for part in parts)
     duplicates = sum(part.duplicates for part in parts)
     kept = sum(split["rows"] for split in splits.values())
-    is_sampled = job.data.keep_negatives < 1 or job.targets.positives_only
-    oov_by_slot = sum(file.oov_counts for file in by_split["train"])
+    sampled_out = sum(part.rows for part in parts) - kept if job.data.keep_negatives < 1 else 0
+    if job.targets.positives_only and job.data.label:
+        sampled_out = sum(int(part.row_counts.by_class[0, 0]) for part in parts)
+    oov_by_slot = sum((f.oov_counts for f in by_split["train"]), np.zeros(len(schema.slot_fields)))
     oov_by_field = np.bincount(schema.slot_fields, oov_by_slot)
     report: dict[str, Any] = {
         "rows": {
@@ -54,7 +55,7 @@ def write_summary(
             "written": kept,
             "rejected": rejected,
             "duplicates": duplicates,
-            "sampled_out": max(read - rejected - duplicates - kept, 0) if is_sampled else 0,
+            "sampled_out": sampled_out,
         },
         "splits": splits,
         "fields": {
@@ -62,13 +63,14 @@ def write_summary(
             | {"unknown": int(count)}
             | _describe_keys(field, decided)
             for field, count in zip(schema.fields, oov_by_field, strict=True)
+            if has_rows(profile)
         },
         "table_rows": schema.table_rows,
         "slots": len(schema.slot_fields),
     }
     for name, table in zip(job.data.tables, tables, strict=True):
-        unmatched = [part.unmatched[name] for part in parts]
-        rows = sum(part.rows + part.duplicates for part in parts)
+        unmatched = [part.unmatched[name] for part in parts if part.unmatched]
+        rows = read - rejected - (sampled_out if job.targets.positives_only else 0)
         if not job.frozen:  # an update's table is compared with the served one instead
             prepared = side_tables.read(job.staging, name)
             join_keys.check(name, job.data.tables[name], unmatched, rows, prepared)
@@ -101,7 +103,6 @@ def _describe_inputs(parts: list[ParsedBlock], job: PreprocessJob) -> list[dict[
             "rows": sum(part.row_counts.rows for part in file_parts),
             "last_line": max((part.last_line for part in file_parts), default=file.learned_lines),
             "days": sorted({day for part in file_parts for day in part.days}),
-            "marks": merge_hashes([part.hashes for part in file_parts]).model_dump(),
         }
         for file, file_parts in zip(job.inputs, by_file, strict=True)
     ]

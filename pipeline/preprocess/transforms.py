@@ -10,7 +10,8 @@ from pipeline.features import cross
 from pipeline.preprocess import (
     admission,
     cutoffs,
-    duplicates,
+    identities,
+    intake,
     items,
     log_sample,
     parse,
@@ -35,13 +36,13 @@ def preprocess(flow: Flow, job: PreprocessJob) -> None:
     names, parsed = flow.each_merged(
         parse.parse_chunk, parse.merge_names, _chunks(flow, job), job, tables
     )
-    if job.data.deduplicate:
-        parsed = flow.once(duplicates.remove, parsed, job)
+    parsed = flow.once(intake.receive, parsed, job)
     sharded = flow.spread(shards.plan_shards, parsed, job)
     time_cutoffs = None
     if job.data.split_by == "time":
         times = flow.each(shards.sample_times, sharded, job)
         time_cutoffs = flow.once(cutoffs.find, times, job)
+    flow.each(identities.write_shard, sharded, job, time_cutoffs)
     if any(kind.parts for kind in job.fields.values()):
         sharded = _with_crosses(flow, job, parsed, sharded, time_cutoffs)
     merged_profile, sorted_keys = flow.each_merged(

@@ -80,10 +80,15 @@ def _parse_with_pandas(cells: pa.Array, time_format: str | None) -> np.ndarray:
     return times
 
 
+def unix_seconds(times: np.ndarray, time_format: str | None) -> np.ndarray:
+    """Convert `as_times`' results to seconds since 1970."""
+    unit = UNITS.get(time_format or "") or 1000.0 ** np.searchsorted(UNIT_BOUNDS, np.abs(times))
+    return np.asarray(times / unit)
+
+
 def day_numbers(times: np.ndarray, time_format: str | None) -> np.ndarray:
     """Return the UTC day of each of `as_times`' results, counted from 1970."""
-    unit = UNITS.get(time_format or "") or 1000.0 ** np.searchsorted(UNIT_BOUNDS, np.abs(times))
-    return (times / unit // 86400).astype(np.int64)
+    return (unix_seconds(times, time_format) // 86400).astype(np.int64)
 
 
 def day_name(number: int) -> str:

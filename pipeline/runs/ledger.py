@@ -16,14 +16,6 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
-class RowHashes(BaseModel):
-    """A sketch that recognizes a file's rows in another file. See `preprocess/row_hashes.py`."""
-
-    ordered: list[int] = []
-    unordered: list[int] = []
-    total: int = 0
-
-
 class InputFile(BaseModel):
     """An input file, identified by its content."""
 
@@ -36,14 +28,8 @@ class InputFile(BaseModel):
     learned_lines: int = 0  # lines at its start that an earlier training has learned
     last_line: int | None = None  # this and the next two are set once the file is parsed
     rows: int | None = None
-    marks: RowHashes = RowHashes()
-    days: list[int] = []  # under a split by time, the UTC days of the rows that are learned
-    learned_days: list[int] = []  # that an earlier training has learned from this file
+    days: list[int] = []  # with `data.time`, the UTC days of its rows that were not withheld
     withheld_days: dict[int, str] = {}  # that failed a check, each with its reason
-
-    @property
-    def skipped_days(self) -> list[int]:
-        return sorted({*self.learned_days, *self.withheld_days})
 
     def has_path_of(self, other: "InputFile") -> bool:
         return self.path == other.path or (self.from_workdir or "") == other.from_workdir
@@ -73,6 +59,13 @@ class ModelSummary(BaseModel):
     known_shares: dict[str, float]  # per field: the share of values seen in training
 
 
+class OlderResults(BaseModel):
+    """An earlier model's metrics on the rows of an update, to set beside the served model's."""
+
+    training: str
+    metrics: dict[str, Any]
+
+
 class Entry(BaseModel):
     """One training. An entry with a parent is a daily update of that one."""
 
@@ -87,6 +80,10 @@ class Entry(BaseModel):
     used: Settings = {}  # every key, with defaults resolved
     data: DataSummary | None = None
     before: ModelSummary | None = None  # the parent's results on this entry's rows
+    older: OlderResults | None = None
+    half_life: int | None = None  # in rows: how soon earlier rows lose their weight, if they do
+    lost_trial: bool = False  # whether another half-life was tried, and did clearly worse
+    intake: dict[str, int] = {}  # how many rows were new, repeated, corrected or left waiting
     held_out: ModelSummary | None = None  # the baseline: a first training on its held-out rows
     unusual_files: list[DataSummary] | None = None  # of its files, those unlike the whole
     metrics: dict[str, Any] | None = None

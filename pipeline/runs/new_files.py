@@ -1,13 +1,13 @@
 """Finds the input files of an update that the served model has not learned."""
 
-from collections import Counter
 from collections.abc import Collection, Sequence
+from itertools import product
 
 from pipeline.config import Config
 from pipeline.config.settings import explicit_settings, model_settings
 from pipeline.errors import UserError
 from pipeline.runs import digests
-from pipeline.runs.ledger import Entry, InputFile, RowHashes
+from pipeline.runs.ledger import Entry, InputFile
 from pipeline.runs.run import Run
 from pipeline.runtime import files
 from pipeline.runtime.console import say
@@ -15,9 +15,6 @@ from pipeline.runtime.console import say
 # Logs that failed one of these checks are bad in themselves, so later updates skip them too. After
 # the check `model` they do as long as the settings, which may have been the cause, are the same.
 PERMANENT_FAULTS = {"label", "fields", "scores"}
-MIN_HASHES = 8  # a smaller sketch could match by chance
-MIN_SHARED_WINDOWS = 2  # new data practically never repeats a window of consecutive rows
-MIN_SHARED_ROW_SHARE = 0.75  # single rows do recur from day to day, so most must match
 
 
 def find(
@@ -79,6 +76,8 @@ def _rejected_updates(run: Run, parent: Entry, config: Config) -> list[tuple[Ent
             continue
         same_settings = model_settings(entry.asked) == model_settings(explicit_settings(config))
         lasting = PERMANENT_FAULTS | {"model"} if same_settings else PERMANENT_FAULTS
+        if config.data.label_delay:  # the rows that were checked came from earlier files
+            lasting = set()
         if run.withdrawn_version(entry) and same_settings:
             rejected.append((entry, f"those of {run.name_of(entry)}, which was rolled back"))
         elif faults := lasting & entry.faults.keys():
@@ -109,86 +108,23 @@ def withheld_days(learned: list[tuple[Entry, InputFile]], file: InputFile) -> se
     return withheld - {day for old in earlier for day in old.days}
 
 
-def with_learned_days(run: Run, parent: Entry, file: InputFile) -> InputFile:
-    """Set `learned_days` if a parsed file brings withheld days again, beside learned ones."""
-    learned = run.learned(parent)
-    if file.learned_lines or not withheld_days(learned, file) & set(file.days):
-        return file
-    days = {day for old in _earlier_copies(learned, file) for day in old.days} & set(file.days)
-    return file.model_copy(update={"learned_days": sorted({*days, *file.learned_days})})
-
-
 def _earlier_copies(learned: list[tuple[Entry, InputFile]], file: InputFile) -> list[InputFile]:
     return [old for _, old in learned if old.has_path_of(file) or old.content == file.content]
 
 
-def has_same_rows(entry: Entry, parsed: list[InputFile]) -> bool:
-    """Return whether the files hold the same rows as the entry's, in any format."""
-    ours, theirs = (
-        [(file.rows, file.marks.total) for file in each if file.split == "train"]
-        for each in (parsed, entry.inputs)
-    )
-    return ours == theirs and all(total for _, total in ours)
+def check_not_resent(run: Run, parent: Entry, parsed: list[InputFile], known: set[str]) -> None:
+    """Refuse a changed copy of a learned file whose rows can no longer be recognized.
 
-
-def check_rows_are_new(run: Run, parent: Entry, parsed: list[InputFile]) -> None:
-    """Refuse a file that holds rows of a learned one: an edited, joined or re-sorted copy."""
-    learned = [(f"which {run.name_of(entry)} learned", file) for entry, file in run.learned(parent)]
-    known = _SketchIndex()
-    for origin, file in learned:
-        known.add(file, origin)
-    for file in (file for file in parsed if file.split == "train"):
-        earlier = [
-            (origin, old) for origin, old in learned if old.has_path_of(file) and old.rows != 0
-        ]
-        if match := known.sharing_rows_with(file):
-            raise _duplicate_rows_error(f"{file.path} holds rows of {match}")
-        if earlier and not (file.learned_lines or file.learned_days):
-            origin, old = earlier[-1]
-            if not _comparable(old.marks):
-                doubt = "has changed" if old.content else "was touched or copied since"
-                raise _duplicate_rows_error(
-                    f"{file.path}, {origin}, {doubt} and may hold the same rows"
-                )
-            say("update", f"{file.path} was learned before, but now holds other rows")
-        known.add(file, "which is also given")
-
-
-def _duplicate_rows_error(problem: str) -> UserError:
-    return UserError(
-        f"nothing was learned: {problem}. Those rows would be learned twice, and would leak into "
-        "the held-out rows. Leave the file out, roll back to before it, or add --force"
-    )
-
-
-def _comparable(marks: RowHashes) -> bool:
-    return max(len(marks.ordered), len(marks.unordered)) >= MIN_HASHES
-
-
-class _SketchIndex:
-    """An inverted index from row hashes to the files that have them."""
-
-    def __init__(self) -> None:
-        self.files: list[tuple[str, RowHashes]] = []
-        self.by_hash: dict[int, list[int]] = {}
-
-    def add(self, file: InputFile, origin: str) -> None:
-        for row_hash in file.marks.ordered + file.marks.unordered:
-            self.by_hash.setdefault(row_hash, []).append(len(self.files))
-        self.files.append((f"{file.path}, {origin}", file.marks))
-
-    def sharing_rows_with(self, file: InputFile) -> str | None:
-        """Return the description of an indexed file that shares rows with `file`, if any."""
-        ordered, unordered = (
-            Counter(match for row_hash in marks for match in self.by_hash.get(row_hash, ()))
-            for marks in (file.marks.ordered, file.marks.unordered)
-        )
-        for match in ordered | unordered:
-            name, marks = self.files[match]
-            min_shared_rows = max(MIN_SHARED_ROW_SHARE * len(marks.unordered), MIN_HASHES)
-            if ordered[match] >= MIN_SHARED_WINDOWS or unordered[match] >= min_shared_rows:
-                return name
-        return None
+    `known` has the ids of the trainings whose row identities are stored.
+    """
+    for (entry, old), file in product(run.learned(parent), parsed):
+        is_unknown = entry.id not in known and old.has_path_of(file) and not file.learned_lines
+        if is_unknown and (old.content is None or set(old.days) & set(file.days)):
+            raise UserError(
+                f"nothing was learned: {file.path} may hold the same rows as when "
+                f"{run.name_of(entry)} learned it, and those are too old to be matched. They would "
+                "be learned twice. Leave the file out, use `xfm run --restart`, or add --force"
+            )
 
 
 def _listed(paths: list[str]) -> str:

@@ -7,10 +7,13 @@ from typing import Self
 
 from pipeline import migrations
 from pipeline.config import Config, load_config
+from pipeline.config.training import UpdateConfig
 from pipeline.errors import UserError
 from pipeline.runs.layout import RunFolder
 from pipeline.runs.ledger import VERSION, Entry, InputFile, Version, Versions
 from pipeline.runtime import files
+
+MAX_RETRAINED_UPDATES = 366  # each has a vocabulary of its own, which a replay must map
 
 
 class Run:
@@ -95,6 +98,16 @@ class Run:
             lineage.append(entry)
             entry = self.entry(entry.parent) if entry.parent else None
         return lineage[::-1]
+
+    def window(self, entry: Entry, update: UpdateConfig) -> list[Entry]:
+        """Return the trainings up to `entry` whose rows its update replays, oldest first.
+
+        They are the latest `update.window`, or all while the log is small enough to retrain on.
+        """
+        lineage = self.lineage(entry)
+        rows = sum(each.data.rows for each in lineage if each.data)
+        is_small = rows <= update.retrain_rows and len(lineage) <= MAX_RETRAINED_UPDATES
+        return lineage if is_small else lineage[-update.window :]
 
     def learned(self, entry: Entry) -> list[tuple[Entry, InputFile]]:
         """Return every file that the entry's model has learned, with the entry that added it."""

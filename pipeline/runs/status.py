@@ -54,12 +54,12 @@ def _training_state(run: Run, entry: Entry) -> str:
     return "unfinished" if files.exists(run.folder.training(entry.id)) else "pruned"
 
 
+def _last_version(run: Run, training: str | None, before: Version | None) -> int | None:
+    numbers = (each.number for each in run.versions.versions if each.entry == training)
+    return max((n for n in numbers if before is None or n < before.number), default=None)
+
+
 def _describe(run: Run, entry: Entry, version: Version | None) -> dict[str, Any]:
-    earlier = [
-        each.number
-        for each in run.versions.versions
-        if each.entry == entry.parent and (version is None or each.number < version.number)
-    ]
     folders = {
         "checkpoints": run.folder.training(entry.id),
         "records": entry.records and run.folder.workdir.records(entry.records),
@@ -67,10 +67,13 @@ def _describe(run: Run, entry: Entry, version: Version | None) -> dict[str, Any]
     }
     return {
         "training": entry.id,
-        "parent": max(earlier, default=None),
+        "parent": _last_version(run, entry.parent, version),
         "data": [file.path for file in entry.training_files],
         "rows": entry.data and entry.data.rows,
+        "intake": entry.intake,
         "metrics": entry.metrics,
+        "older_version": entry.older and _last_version(run, entry.older.training, version),
+        "half_life": entry.half_life,
         "failed_checks": entry.faults,
         "withheld_days": {
             day_name(day): why for file in entry.inputs for day, why in file.withheld_days.items()
@@ -79,6 +82,12 @@ def _describe(run: Run, entry: Entry, version: Version | None) -> dict[str, Any]
         "folders": folders,
         "bytes": {name: files.size_of(path) if path else 0 for name, path in folders.items()},
     }
+
+
+def _older(described: dict[str, Any], key: str) -> str | None:
+    """Return an older version's result on the same rows as the "before" column, and its number."""
+    value = (described["metrics"] or {}).get("older_version", {}).get(key)
+    return None if value is None else f"{cell(value)} ({cell(described['older_version'])})"
 
 
 def show_status(status: dict[str, Any], config: Config) -> None:
@@ -104,11 +113,14 @@ def show_status(status: dict[str, Any], config: Config) -> None:
                 "data": data,
                 "rows": cell(each["rows"]),
                 f"{key} before": measured.get("before_update", {}).get(key),
+                "older version": _older(each, key),
                 f"validation {key}": measured.get("validation", {}).get(key),
                 "disk": size(sum(each["bytes"].values())),
             }
         )
     show(pd.DataFrame(rows).dropna(axis=1, how="all"))
+    if waiting := next((e["intake"].get("waiting") for e in listed if e.get("served")), 0):
+        say("status", f"{waiting:,} rows are younger than data.label_delay, and wait")
     for each, row in zip(listed, rows, strict=True):
         for reason in each["failed_checks"].values():
             say("forced" if "version" in each else "withheld", f"{row['data']}: {reason}")

@@ -1,5 +1,6 @@
 """Building a new model and its trainer from a config and records, with all defaults resolved."""
 
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -78,7 +79,10 @@ def _new_model(config: Config, records: Records, parent: Trained | None, cluster
     model.label_range = (labels["label_min"], labels["label_max"])
     model.recalibrate(scale, offset)
     if config.data.item:
-        older = parent.model.feedback if parent and config.train.continue_from else None
+        continues = config.train.continue_from or records.retrains
+        older = parent.model.feedback if parent and continues else None
+        if older and records.retrains:  # they have every pair, each in its own split
+            older = replace(older, pairs=older.pairs[:0], splits=older.splits[:0])
         if older and older.records == records.id:  # these rows bring their own pairs
             older = older.before("validation")
         if parent and older and parent.schema.encodes_like(schema):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from pipeline.config.loading import to_yaml
 from pipeline.errors import UserError
 from pipeline.model import checkpoints
 from pipeline.model.checkpoints import Progress, Summary, Trained
@@ -44,7 +43,6 @@ def fit(
     if cluster.is_chief:
         files.remove_partial(folder)
         records.schema.save(f"{folder}/schema.json")
-        files.write_bytes(f"{folder}/config.yaml", to_yaml(trainer.config).encode())
         if model.feedback:
             model.feedback.save(folder)
     progress = loop.run()
@@ -78,7 +76,12 @@ def _announce(trainer: Trainer, progress: Progress) -> None:
     records, cluster = trainer.records, trainer.cluster
     kept = f"kept epoch {progress.best + 1} of {progress.epoch}"
     max_epochs = trainer.config.train.epochs
-    if progress.best + 1 == max_epochs and max_epochs != 1 and records.rows("validation"):
+    if (
+        progress.best + 1 == max_epochs
+        and max_epochs != 1
+        and records.rows("validation")
+        and not trainer.config.train.continue_from
+    ):
         kept += "; more train.epochs may help"
     if cluster.size > 1:
         rows = max(progress.epoch * records.rows("train") // cluster.size, 1)

@@ -6,6 +6,7 @@ from fm_layers import Interaction
 from pipeline.errors import UserError
 from pipeline.model import checkpoints
 from pipeline.model.checkpoints import Trained
+from pipeline.model.model import Model
 from pipeline.runtime.console import say
 from pipeline.training.trainers.base import Trainer
 from pipeline.training.trainers.sgd import SGD
@@ -25,18 +26,21 @@ def warm_start(trainer: Trainer, parent: Trained) -> None:
     say("train", f"starting from the model in {source}")
 
 
-def continue_from(trainer: Trainer, parent: Trained) -> None:
-    """Restore the parent's weights and optimizer state, under this model's ids."""
-    model = trainer.model
+def check_architecture(model: Model, parent: Trained, source: str) -> None:
+    """Raise unless the model has the architecture of the parent, which is in `source`."""
     differences = [
         f"{key} was {stored}, and is now {getattr(model.architecture, key)}"
         for key, stored in parent.summary.architecture
         if stored != getattr(model.architecture, key)
     ]
     if differences:
-        raise UserError(
-            f"cannot continue {trainer.config.train.continue_from}: " + "; ".join(differences)
-        )
+        raise UserError(f"cannot continue {source}: " + "; ".join(differences))
+
+
+def continue_from(trainer: Trainer, parent: Trained) -> None:
+    """Restore the parent's weights and optimizer state, under this model's ids."""
+    model = trainer.model
+    check_architecture(model, parent, str(trainer.config.train.continue_from))
     new_low, new_high = model.label_range
     renumbering = parent.schema.ids_in(model.schema, drop=True)
     checkpoints.restore(parent.checkpoint, trainer.state, renumbering)

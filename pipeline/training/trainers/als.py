@@ -44,6 +44,7 @@ class ALS(Trainer):
     """
 
     plain_fm_only = can_continue = True
+    replays = False  # it solves for all earlier pairs anyway
 
     @classmethod
     def architecture(cls, config: Config, schema: Schema) -> dict[str, Any]:
@@ -80,7 +81,7 @@ class ALS(Trainer):
     def _epoch(self, epoch: int, skip: int) -> Iterator[WindowResult]:
         if skip:
             return
-        train, rows = self.config.train, self.records.rows("train")
+        train, rows = self.config.train, max(self.records.rows("train"), 1)
         if not (train.continue_from or train.als.penalty):
             has_validation = self.records.rows("validation")
             growths = epoch if has_validation else min(epoch, UNVALIDATED_GROWTH_EPOCHS)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from pipeline.errors import Diverged
 from pipeline.training.id_dropout import IdDropout
 
 if TYPE_CHECKING:
@@ -45,6 +47,7 @@ class Trainer:
     plain_fm_only = False
     takes_vectors = True
     can_continue = False  # whether it can continue a finished model, for a refit or an update
+    replays = True  # whether an update gives it earlier rows too
     distributed = False
 
     @classmethod
@@ -133,3 +136,9 @@ class Trainer:
 
     def _refit(self, held_out: HeldOut, epoch: int, joint_epochs: int) -> None:
         raise NotImplementedError
+
+
+def exhaust(windows: Iterator[WindowResult]) -> None:
+    """Run a pass to its end, and raise if it diverges."""
+    if not all(math.isfinite(window.loss) for window in windows):
+        raise Diverged("training diverged: the loss is not a number")

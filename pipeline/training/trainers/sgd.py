@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeline.config.section import require
-from pipeline.errors import Diverged
 from pipeline.features.records import BlockRange, Records, Rows, take
 from pipeline.runtime.threads import THREADS
 from pipeline.training import id_dropout
 from pipeline.training.objectives.base import Batch
-from pipeline.training.trainers.base import HeldOut, Trainer, WindowResult
+from pipeline.training.trainers.base import HeldOut, Trainer, WindowResult, exhaust
 from pipeline.training.windows import plan_windows, read_ahead
 
 if TYPE_CHECKING:
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
     from pipeline.model.table import Table
 
 WINDOWS_PER_FULL_MERGE = 32  # about 4,000,000 rows of a worker; merging every touched id is costly
+REPLAY_EPOCHS = 2  # of an update that continues a model; more would overfit the replayed sample
 LEARNED_L2_FLOATS = 6  # for each id: its counts, and its L2 and noise
 REFIT_RATE_SCALE = 0.5  # rates that were chosen for averaged epochs are too high for a lone pass
 # Steps between merges. More workers, or dense layers, drift apart sooner.
@@ -102,7 +102,7 @@ class SGD(Trainer):
         self.totals = self.state.add("prior_totals", np.zeros(2))  # this epoch's rows and loss
         self.learned_l2 = self.updater.learned_l2
         self.splits = ["train"]  # those that an epoch covers
-        self._count(self.records, "train")
+        self._count(self.records.unseen, "train")
         if self.merger:
             share = self.merge_steps / self.updater.steps_per_epoch
             self.merger.find_frequent_ids(self.learned_l2.new_counts, share)
@@ -122,13 +122,18 @@ class SGD(Trainer):
             if not skip:
                 l2.new_squares(self.updater.squared_gradients())
                 self.totals[:] = 0
-        blocks = [block for split in self.splits for block in self.records.blocks(split)]
-        for result in self._pass(self.records, blocks, epoch, skip):
+        # Later epochs leave out a replay, so early stopping chooses how much the new rows weigh.
+        unseen = self.records.unseen
+        records = unseen if epoch >= REPLAY_EPOCHS and unseen.rows("train") else self.records
+        blocks = [block for split in self.splits for block in records.blocks(split)]
+        for result in self._pass(records, blocks, epoch, skip):
             self.totals += result
             yield result
-        if l2.parts:
+        if l2.parts and (share := unseen.rows("train") / records.rows("train")):
+            # Ids were counted in the unseen rows alone, so only those rows' gradients count.
+            squares = l2.new_squares(self.updater.squared_gradients())
             dispersion = self.objective.dispersion(self.totals[1] / self.totals[0])
-            l2.learn(l2.new_squares(self.updater.squared_gradients()), dispersion, epoch)
+            l2.learn({part: share * each for part, each in squares.items()}, dispersion, epoch)
         if self.average:
             self.average.end(epoch)
 
@@ -147,13 +152,13 @@ class SGD(Trainer):
                 self._count(records, split)
             self.splits = ["train", *held_out.splits]
             for number in range(epoch, epoch + joint_epochs):
-                _exhaust(self._epoch(number, 0))
+                exhaust(self._epoch(number, 0))
             return
         self.updater.begin(epoch, scale=REFIT_RATE_SCALE if self.average else 1)
         for split in held_out.splits:
             self._count(records, split)
             self.learned_l2.fill_by_id()
-            _exhaust(self._pass(records, records.blocks(split), epoch, 0, keep))
+            exhaust(self._pass(records, records.blocks(split), epoch, 0, keep))
         self.learned_l2.store_counts()
 
     def _pass(
@@ -206,9 +211,3 @@ class SGD(Trainer):
             loss += self.stepper.run(batch_at, steps.tolist(), seed)
             self.merger.merge(len(steps), everything=full_merge and number == merges)
         return loss
-
-
-def _exhaust(windows: Iterator[WindowResult]) -> None:
-    """Run a pass to its end, and raise if it diverges."""
-    if not all(math.isfinite(window.loss) for window in windows):
-        raise Diverged("training diverged on the held-out rows: the loss is not a number")
