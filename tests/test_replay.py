@@ -3,14 +3,16 @@
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import categorical, change, make_config
+from helpers import categorical, change, make_config, trained_of
 from scipy.special import expit
 
 from pipeline import api
 from pipeline.errors import UserError
 from pipeline.features.records import SPLITS, concatenate
 from pipeline.lifecycle import fit, replay
+from pipeline.model.checkpoints import Trained
 from pipeline.runs import pointer
+from pipeline.runs.layout import RunFolder
 from pipeline.runs.run import Run
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -178,6 +180,22 @@ def test_a_broken_day_is_withheld_when_it_is_old_enough_and_later_days_go_on(tmp
         api.update(config, saved(tmp_path, 4, logs[4]))
     api.update(config, [saved(tmp_path, 4, logs[4]), saved(tmp_path, 5, logs[5])])
     assert sum(map(replayed[-1].rows, SPLITS)) == pytest.approx(4 * 1500, abs=10)
+
+
+@pytest.mark.parametrize("objective", ["als", "softmax"])
+def test_a_recommender_takes_an_update_whose_rows_all_wait(objective, tmp_path, replayed):
+    fields = categorical("site") | {"ad": {"type": "categorical", "side": "item"}}
+    data = {"implicit": True, "group": "site", "item": "ad", "time": "time", "label_delay": "2d"}
+    settings = {f"data__{key}": value for key, value in data.items()}
+    first = pd.concat(conversions(day, 500) for day in range(4))
+    api.run(config := make_config(tmp_path, first, fields, train__objective=objective, **settings))
+    before = trained_of(config).model.feedback
+    api.update(config, saved(tmp_path, "more", conversions(3, 400)[:200]))
+    entry = Run.of(config).entries()[-1]
+    assert entry.parent
+    assert entry.data is None
+    after = Trained(RunFolder.of(config).training(entry.id)).model.feedback
+    np.testing.assert_array_equal(after.pairs, before.pairs)
 
 
 def test_a_failed_check_names_late_labels_only_if_they_fall_off(tmp_path, replayed):

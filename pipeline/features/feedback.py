@@ -32,7 +32,7 @@ class Feedback:
         `older` is merged in, and must already use the feature ids of `records`.
         """
         catalogue, users = (Catalogue.load(f"{records.folder}/{name}") for name in (ITEMS, USERS))
-        if config.has_users and not len(users):  # the records know them only by fingerprint
+        if config.has_users and len(catalogue) and not len(users):  # known only by fingerprint
             named = [rows["group"] for split in SPLITS for rows in records.stream(split)]
             users = Catalogue.of_keys(np.unique(np.concatenate(named)), {})
         keys, splits = [np.zeros((2, 0), np.int64)], [np.zeros(0, np.int8)]

@@ -80,6 +80,8 @@ def trainer_for(plan: Plan, parent: Trained | None) -> Trainer:
     trainer = build_trainer(anew, rows, parent, plan.cluster)
     check_architecture(trainer.model, parent, str(config.train.continue_from))
     trainer.model.learned = parent.learned
+    # Validation can stall for a while in the first epochs. The parent shows what lies past that.
+    trainer.min_epochs = parent.progress.best + 1
     return trainer
 
 

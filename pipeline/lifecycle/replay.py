@@ -36,10 +36,11 @@ class _Earlier(NamedTuple):
 def training_rows(plan: Plan) -> Records:
     """Return the records that the plan's trainer is given."""
     new, earlier = plan.needed_records(), list(_replayable(plan))
-    if not any(each.rows for each in earlier):
-        if not new.rows("train") and plan.config.trainer.replays:
-            raise UserError("there are no new rows to learn, and no earlier records to replay")
+    has_earlier = any(each.rows for each in earlier)
+    if new.rows("train") and not (has_earlier and plan.config.trainer.replays):
         return new
+    if not has_earlier:
+        raise UserError("there are no new rows to learn, and no earlier records to replay")
     corrections = identities.read_corrections([*(e.records.folder for e in earlier), new.folder])
     sizes = [*(each.rows for each in earlier), sum(map(new.rows, SPLITS))]
     weights, is_whole = _recency(sizes, plan.entry.half_life), retrains(plan)
@@ -79,14 +80,14 @@ def retrains(plan: Plan) -> bool:
     is_alike = all(first.get(key) == today.get(key) for key in ("epochs", "learning_rate"))
     has_own_start = not first.keys() & {"init_from", "continue_from"}
     rows = sum(each.rows for each in earlier) + sum(map(plan.needed_records().rows, SPLITS))
-    is_whole = has_own_start and len(earlier) + 1 == len(lineage)
+    is_whole = plan.config.trainer.replays and has_own_start and len(earlier) + 1 == len(lineage)
     return is_whole and is_alike and rows <= plan.config.update.retrain_rows
 
 
 def _replayable(plan: Plan) -> Iterator[_Earlier]:
     """Yield the window's trainings whose stored labels mean what today's do."""
     today, schema = label_settings(explicit_settings(plan.config)), plan.needed_records().schema
-    for entry, records in plan.earlier if plan.config.trainer.replays else ():
+    for entry, records in plan.earlier:
         if label_settings(entry.asked) == today and records.schema.encodes_like(schema):
             given = file_patterns(entry.asked)
             splits = [s for s in SPLITS if records.rows(s) and (s == "train" or not given[s])]

@@ -19,14 +19,16 @@ class IdDropout:
     """Replaces ids that resemble unseen values with their field's OOV id.
 
     In a daily update, the candidates are the ids that the update added to the vocabulary. In a
-    first training, or if too few were added, they are the rarest ids.
+    training from scratch, or if too few were added, they are the rarest ids.
     """
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, retrains: bool = False) -> None:
         self.drop_rates = np.zeros(schema.table_rows, np.uint8)  # for each id, in 256ths
         for field in schema.fields:
             if field.key_set and field.key_set.admitted:
-                self.drop_rates[field.span][FIRST_VOCABULARY_ID:] = _drop_rates(field.key_set)
+                self.drop_rates[field.span][FIRST_VOCABULARY_ID:] = _drop_rates(
+                    field.key_set, retrains
+                )
         self.is_active = self.drop_rates.any()
         offsets = np.array([field.offset for field in schema.fields], np.int32)
         self.oov_ids = offsets[schema.slot_fields] + np.int32(UNKNOWN)
@@ -37,15 +39,15 @@ class IdDropout:
             _drop(ids, self.drop_rates, self.oov_ids, np.uint64(seed), np.uint64(by_row))
 
 
-def _drop_rates(key_set: KeySet) -> np.ndarray:
+def _drop_rates(key_set: KeySet, retrains: bool) -> np.ndarray:
     """The probability of dropping each id of a vocabulary, in 256ths."""
     columns = key_set.counts()
     counts = columns["count"]
-    present = columns["last_seen"] == key_set.day
+    present = (columns["last_seen"] == key_set.day) | retrains
     if not present.any():
         return np.zeros(len(counts))
     candidates = columns["since"] == key_set.day
-    if not key_set.day or candidates.sum() < MIN_CANDIDATES:
+    if retrains or not key_set.day or candidates.sum() < MIN_CANDIDATES:
         rank = min(MIN_CANDIDATES, present.sum()) - 1
         rare_count = np.partition(counts[present], rank)[rank]
         candidates = present & (counts <= COUNT_TOLERANCE * rare_count)

@@ -59,7 +59,9 @@ class Loop:
         """Train until early stopping or the last epoch. Raises Interrupted on a stop signal."""
         epochs, patience = self.config.train.epochs or 0, self.config.train.patience or 0
         with stop_requests() as stop:
-            while self.progress.epoch < epochs and self._stale_epochs() < patience:
+            while self.progress.epoch < epochs and (
+                self.progress.epoch < self.trainer.min_epochs or self._stale_epochs() < patience
+            ):
                 self._train_epoch(stop)
                 self._finish_epoch()
                 if self.cluster.is_chief:

@@ -81,7 +81,7 @@ class ALS(Trainer):
     def _epoch(self, epoch: int, skip: int) -> Iterator[WindowResult]:
         if skip:
             return
-        train, rows = self.config.train, max(self.records.rows("train"), 1)
+        train, rows = self.config.train, self.records.rows("train")
         if not (train.continue_from or train.als.penalty):
             has_validation = self.records.rows("validation")
             growths = epoch if has_validation else min(epoch, UNVALIDATED_GROWTH_EPOCHS)

@@ -86,7 +86,8 @@ class Trainer:
     def __init__(self, state: State, config: Config, records: Records, cluster: Cluster) -> None:
         self.state, self.model, self.config = state, state.model, config
         self.records, self.cluster = records, cluster
-        self.id_dropout = IdDropout(self.model.schema)
+        self.id_dropout = IdDropout(self.model.schema, records.retrains)
+        self.min_epochs = 0  # before early stopping applies
         self.prepare()
 
     def prepare(self) -> None:
