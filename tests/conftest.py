@@ -2,6 +2,7 @@ import gc
 import os
 
 import pytest
+from direct_flow import run_directly
 from hypothesis import settings
 
 from pipeline.runtime.process import import_tensorflow
@@ -16,6 +17,19 @@ gc.set_threshold(
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.register_profile("thorough", max_examples=5000, deadline=None, database=None)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+# These run preprocessing on Beam, as do all tests that start a command. The others call its steps
+# directly, which saves a second each time.
+ON_BEAM = {"preprocess", "runners", "buckets", "docs", "stored", "replay", "runtime", "real_files"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def direct_steps(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.module.__name__.removeprefix("test_") not in ON_BEAM:
+            patch.setattr("pipeline.runtime.beam.run_beam", run_directly)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -105,11 +105,14 @@ def test_admission_and_expiry_equal_a_plain_loop(tmp_path, monkeypatch, seed, mi
 
 
 @pytest.mark.slow
-def test_growth_moves_rows_with_their_state_and_a_returning_value_starts_afresh(tmp_path):
+def test_growth_moves_rows_with_their_state_and_a_returning_value_starts_afresh(
+    tmp_path, monkeypatch
+):
     days = [np.arange(2000) % 100 + start for start in (0, 50, 0)]
     logs = [visits(users, 0.2 + 0.6 * (users % 2), seed) for seed, users in enumerate(days)]
     fields = {"user": {"type": "categorical", "max_ids": 120}}
     config = make_config(tmp_path, logs[0], fields, data__split=WHOLE, update__checks=[])
+    monkeypatch.setattr("pipeline.lifecycle.replay._replayable", lambda plan: [])
     api.run(config)
 
     def state(trained):

@@ -101,7 +101,6 @@ def test_a_model_that_training_spoilt_is_withheld(config, tmp_path):
         saved(tmp_path, 1, stream_day(1)),
         change(config, train={"learning_rate": 20.0, "l2": 0.02, "linear_l2": 0, "patience": 2}),
     )
-    config = change(config, update__retrain_rows=0)
     for _ in range(2):
         with pytest.raises(UserError, match=r"model: .*logloss on the new validation rows"):
             api.update(wild, day)
@@ -110,9 +109,8 @@ def test_a_model_that_training_spoilt_is_withheld(config, tmp_path):
         api.update(erasing, day)
     inverted = saved(tmp_path, "inverted", stream_day(1).eval("click = 1 - click"))
     with pytest.raises(UserError, match="model: on the last training's rows"):
-        api.update(
-            change(config, update__checks=["model"], train__l2=0.02, train__epochs=20), inverted
-        )
+        unchecked = change(config, update__checks=["model"], train__l2=0.02, train__epochs=20)
+        api.update(change(unchecked, data__positive=1), inverted)  # which ends the replay
     api.update(config, day)
     assert api.status(config)["served"] == 2
 

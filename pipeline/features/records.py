@@ -106,6 +106,7 @@ class Records:
     """A published records folder."""
 
     retrains = False  # whether an update learns them from scratch, in place of continuing a model
+    retention = 1.0  # the share of their weight that earlier rows keep when these are learned
 
     def __init__(self, folder: str) -> None:
         self.folder = folder

@@ -4,7 +4,7 @@ The served model and an older one both score the new rows, which neither has lea
 of their scores is the direction in which the model has moved. If going further that way predicts
 the new labels better, the model may trail a drift, and if going back does, it may follow noise.
 This is the tracking signal of adaptive exponential smoothing. It only proposes a half-life: that is
-adopted if a model trained with it on the served model's rows does better on the new ones.
+adopted if a model trained with it on the earlier rows does better on the new ones.
 """
 
 from dataclasses import replace
@@ -21,36 +21,40 @@ from pipeline.runtime.console import quiet
 from pipeline.tasks.metrics import Predictions
 from pipeline.training.building import build_trainer
 from pipeline.training.trainers.base import exhaust
+from pipeline.training.warm_start import continue_from
 
 OLDER_BY = 6  # updates; `xfm prune --keep 7` keeps that model
 STEP = 0.25  # of the difference; small, so that the test sees the slope of the loss
+SHORTENING = 4  # of the half-life in one update; with 2, a fast drift is trailed for a week
 SIGMAS = 2  # for the signal, and again for the trial
 
 
 def measure(plan: Plan) -> None:
     """Set the entry's `older` and `half_life`."""
     assert plan.parent
-    entry, records, retrains = plan.entry, plan.needed_records(), replay.retrains(plan)
+    entry, records = plan.entry, plan.needed_records()
     *ancestors, parent = plan.run.lineage(entry)[:-1]
     kept = (each for each in ancestors[-OLDER_BY:] if plan.run.folder.is_trained(each.id))
-    entry.half_life = parent.half_life if retrains else None
+    entry.half_life = parent.half_life
     if not (entry.data and (first := next(kept, None))):
         return
     older, splits = plan.planner.trained(first).model, [s for s in SPLITS if records.rows(s)]
     metrics = summarize_model(older, records, splits, plan.config).metrics
     entry.older = OlderResults(training=first.id, metrics=metrics)
-    # A trial costs as much as the update, so none is made soon after one that clearly lost.
-    if not retrains or any(each.lost_trial for each in [*ancestors, parent][-OLDER_BY:]):
+    # A trial can cost as much as the update, so none is made soon after one that clearly lost.
+    has_lost = any(each.lost_trial for each in [*ancestors, parent][-OLDER_BY:])
+    if has_lost or not replay.has_replay(plan):
         return
     served = _on_new_rows(plan, plan.parent.model)
     proposal = _proposed_half_life(plan, served, _on_new_rows(plan, older))
-    if proposal != entry.half_life:
-        trial = _on_new_rows(plan, _trial_model(plan, proposal))
-        direction = _direction(plan, trial, served)
-        entry.half_life, entry.lost_trial = (
-            proposal if direction > 0 else entry.half_life,
-            direction < 0,
-        )
+    if proposal == entry.half_life:
+        return
+    if not replay.retrains(plan):  # any further training helps, so both half-lives get the same
+        served = _on_new_rows(plan, _trial_model(plan, entry.half_life))
+    direction = _direction(plan, _on_new_rows(plan, _trial_model(plan, proposal)), served)
+    entry.lost_trial = direction < 0
+    if direction > 0:
+        entry.half_life = proposal
 
 
 def _proposed_half_life(plan: Plan, served: Predictions, older: Predictions) -> int | None:
@@ -58,19 +62,22 @@ def _proposed_half_life(plan: Plan, served: Predictions, older: Predictions) -> 
     ahead, behind = (replace(served, outputs=served.outputs + sign * step) for sign in (1, -1))
     longest = sum(each.data.rows for each, _ in plan.earlier if each.data) // 2
     if (direction := _direction(plan, ahead, behind)) > 0:
-        return max(min(current or longest, longest) // 2, 1)
+        return max(min(current or longest, longest) // SHORTENING, 1)
     if direction < 0 and current:
         return 2 * current if 2 * current < longest else None
     return current
 
 
 def _trial_model(plan: Plan, half_life: int | None) -> Model:
-    """Train on the served model's rows with another half-life, for as many epochs as it took."""
+    """Retrain for as many epochs as the served model took, or else continue it for one."""
     assert plan.parent
-    config = changed(plan.config, {"train.continue_from": None})
+    rows = replay.earlier_rows(plan, half_life)
+    config = changed(plan.config, {"train.continue_from": None}) if rows.retrains else plan.config
     with quiet():
-        trainer = build_trainer(config, replay.earlier_rows(plan, half_life), plan.parent)
-    for epoch in range(plan.parent.progress.best + 1):
+        trainer = build_trainer(config, rows, plan.parent)
+    if not rows.retrains:
+        continue_from(trainer, plan.parent)
+    for epoch in range(plan.parent.progress.best + 1 if rows.retrains else 1):
         exhaust(trainer.epoch(epoch, 0))
     return trainer.model
 

@@ -52,10 +52,10 @@ def _announce_replay(plan: Plan, rows: Records) -> None:
     earlier = sum(rows.rows(split) - plan.needed_records().rows(split) for split in SPLITS)
     if rows.retrains:
         say("train", f"the log is small: retraining on the new rows and {earlier:,} earlier ones")
-        if half_life := plan.entry.half_life:
-            say("train", f"the data drifts, so a row's weight halves every {half_life:,} rows")
     elif earlier:
         say("train", f"replaying {earlier:,} earlier rows with the new ones")
+    if half_life := plan.entry.half_life:
+        say("train", f"the data drifts, so a row's weight halves every {half_life:,} rows")
 
 
 def starting_model(plan: Plan) -> Trained | None:

@@ -23,6 +23,8 @@ from pipeline.training.replay import Replay, ReplayedBlock, ReplayedRecords
 
 REPLAY_RATIO = 4  # replayed rows for each new one; with 2, log loss on KuaiRand is 0.5% higher
 DRAWS = 8  # parts of the sample, each from one training, whose vocabulary then has to be mapped
+MAX_TRIAL_ROWS = 500_000  # of a large log, in a trial of a half-life; bounds its time
+MIN_RETENTION = 0.5  # of the optimizer state in one update; larger steps are mostly noise
 CORRECTION_RATIO = 3  # a training is replayed whole once a third of its positives are corrections
 
 
@@ -36,40 +38,37 @@ class _Earlier(NamedTuple):
 def training_rows(plan: Plan) -> Records:
     """Return the records that the plan's trainer is given."""
     new, earlier = plan.needed_records(), list(_replayable(plan))
-    has_earlier = any(each.rows for each in earlier)
-    if new.rows("train") and not (has_earlier and plan.config.trainer.replays):
+    if new.rows("train") and not has_replay(plan):
         return new
-    if not has_earlier:
+    if not any(each.rows for each in earlier):
         raise UserError("there are no new rows to learn, and no earlier records to replay")
-    corrections = identities.read_corrections([*(e.records.folder for e in earlier), new.folder])
-    sizes = [*(each.rows for each in earlier), sum(map(new.rows, SPLITS))]
-    weights, is_whole = _recency(sizes, plan.entry.half_life), retrains(plan)
-    random = np.random.default_rng([plan.config.train.seed, len(plan.run.lineage(plan.entry))])
-    shares = np.ones(len(earlier)) if is_whole else _sampled_shares(plan, earlier, random)
-    blocks: list[ReplayedBlock] = []
-    for each, weight, share in zip(earlier, weights, shares, strict=False):
-        if share:
-            own = list(
-                _blocks_of(each, new.schema, plan.config.data, corrections, weight, is_whole)
-            )
-            count = int(np.ceil(share * len(own)))
-            blocks += [own[int((n + random.random()) * len(own) / count)] for n in range(count)]
+    is_whole, new_rows = retrains(plan), sum(map(new.rows, SPLITS))
+    weights = _recency([*(each.rows for each in earlier), new_rows], plan.entry.half_life)[:-1]
+    shares = np.ones(len(earlier))
+    if not is_whole:
+        corrected = _corrected_shares(new, earlier)
+        budget = max(REPLAY_RATIO * new_rows, corrected @ [each.rows for each in earlier], 1)
+        shares = np.minimum(_sampled_shares(plan, earlier, weights, budget) + corrected, 1)
+    blocks = _blocks(plan, new, earlier, shares, weights if is_whole else None, validates=is_whole)
     source = ReplayedRecords(new)
     blocks += [ReplayedBlock(source, s, block, s) for s in SPLITS for block in new.blocks(s)]
-    return Replay(new, blocks, plan.config.data, is_whole)
+    replay = Replay(new, blocks, plan.config.data, is_whole)
+    replay.retention = max(0.5 ** (new_rows / (plan.entry.half_life or np.inf)), MIN_RETENTION)
+    return replay
 
 
 def earlier_rows(plan: Plan, half_life: int | None) -> Records:
-    """Return all rows that the served model of a small log has learned, as training rows."""
-    earlier, data = list(_replayable(plan)), plan.config.data
-    corrections = identities.read_corrections([each.records.folder for each in earlier])
+    """Return the replay that this half-life would give, with no new rows and none held out."""
+    earlier, is_whole = list(_replayable(plan)), retrains(plan)
     newest, weights = earlier[-1].records, _recency([each.rows for each in earlier], half_life)
-    blocks = [
-        block
-        for each, weight in zip(earlier, weights, strict=True)
-        for block in _blocks_of(each, newest.schema, data, corrections, weight, validates=False)
-    ]
-    return Replay(newest, blocks, data, retrains=True)
+    budget = min(REPLAY_RATIO * plan.needed_records().rows("train"), MAX_TRIAL_ROWS)
+    shares = np.ones(len(earlier)) if is_whole else _sampled_shares(plan, earlier, weights, budget)
+    blocks = _blocks(plan, newest, earlier, shares, weights if is_whole else None, validates=False)
+    return Replay(newest, blocks, plan.config.data, is_whole)
+
+
+def has_replay(plan: Plan) -> bool:
+    return bool(plan.config.trainer.replays and any(each.rows for each in _replayable(plan)))
 
 
 def retrains(plan: Plan) -> bool:
@@ -103,21 +102,52 @@ def _recency(sizes: list[int], half_life: int | None) -> np.ndarray:
     return np.asarray(means / means[-1])
 
 
-def _sampled_shares(plan: Plan, earlier: list[_Earlier], random: np.random.Generator) -> np.ndarray:
-    """Return the share of each training's rows to replay."""
-    new, sizes = plan.needed_records(), np.array([each.rows for each in earlier])
-    # Corrections alone would be nearly all positives, so their trainings are sampled too.
-    corrections, corrected = identities.read_corrections([new.folder]), np.zeros(len(earlier))
+def _corrected_shares(new: Records, earlier: list[_Earlier]) -> np.ndarray:
+    """Return the share of each training to replay for the sake of these records' corrections.
+
+    The corrected rows alone would be nearly all positives.
+    """
+    corrections, shares = identities.read_corrections([new.folder]), np.zeros(len(earlier))
     for at, each in enumerate(earlier):
         if table := corrections.get(each.records.key):
             positives = each.rows * each.records.report["splits"][each.splits[0]]["positive_share"]
-            corrected[at] = min(CORRECTION_RATIO * len(table) / (positives + len(table)), 1)
-    budget = max(REPLAY_RATIO * sum(map(new.rows, SPLITS)), corrected @ sizes, 1)
-    # Systematic sampling: evenly spaced points on the line of all trainings' rows.
-    ends = np.cumsum(sizes)
-    drawn = np.searchsorted(ends, (np.arange(DRAWS) + random.random()) / DRAWS * ends[-1], "right")
-    rows = np.bincount(drawn, minlength=len(earlier)) * min(budget, ends[-1]) / DRAWS
-    return np.minimum(rows / np.maximum(sizes, 1) + corrected, 1)
+            shares[at] = min(CORRECTION_RATIO * len(table) / (positives + len(table)), 1)
+    return shares
+
+
+def _sampled_shares(
+    plan: Plan, earlier: list[_Earlier], weights: np.ndarray, budget: float
+) -> np.ndarray:
+    """Return each training's share in a systematic sample of about `budget` weighted rows."""
+    sizes = np.array([each.rows for each in earlier])
+    ends, points = np.cumsum(sizes * weights), (np.arange(DRAWS) + _random(plan).random()) / DRAWS
+    draws = np.bincount(np.searchsorted(ends, points * ends[-1], "right"), minlength=len(sizes))
+    return np.minimum(draws * budget / DRAWS / np.maximum(sizes, 1), 1)
+
+
+def _random(plan: Plan) -> np.random.Generator:
+    return np.random.default_rng([plan.config.train.seed, len(plan.run.lineage(plan.entry))])
+
+
+def _blocks(
+    plan: Plan,
+    newest: Records,
+    earlier: list[_Earlier],
+    shares: np.ndarray,
+    weights: np.ndarray | None,
+    validates: bool,
+) -> list[ReplayedBlock]:
+    """Return evenly spread blocks of each training, with the ids and corrections of `newest`."""
+    folders = [*(each.records.folder for each in earlier), newest.folder]
+    corrections, random = identities.read_corrections(folders), _random(plan)
+    blocks = []
+    for at in np.flatnonzero(shares):
+        weight, data = 1 if weights is None else weights[at], plan.config.data
+        own = list(_blocks_of(earlier[at], newest.schema, data, corrections, weight, validates))
+        count = int(np.ceil(shares[at] * len(own)))
+        places = (np.arange(count) + random.random()) * len(own) / max(count, 1)
+        blocks += [own[int(place)] for place in places]
+    return blocks
 
 
 def _blocks_of(

@@ -102,6 +102,11 @@ class Updater:
         for part in parts:
             self.optimizers[part].adopt(*self.arrays(part), ids)
 
+    def forget(self, kept: float) -> None:
+        """Discount the optimizers' state, so that steps grow again."""
+        for part in (*VALUES, "bias"):
+            self.optimizers[part].forget(self.arrays(part)[1], kept)
+
     def start(self, ids: np.ndarray) -> None:
         """Initialize factors lazily, on an id's first use, so that unused ids stay zero."""
         new = self.table.start(ids, self.config.model.init_scale or 0.0, self.train.seed)

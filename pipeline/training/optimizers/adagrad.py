@@ -33,6 +33,9 @@ class AdaGrad(RowOptimizer):
         annealing = ANNEALING if "factors" in (self.train.learned_penalties or ()) else 0.0
         _update((values, state, ids, gradients, l2), self.rate, start, annealing)
 
+    def forget(self, state: Array, kept: float) -> None:
+        state *= np.float32(kept)
+
     def convergence(self, state: Array, changes: Array) -> Array:
         growth = changes[:, 0]
         return (

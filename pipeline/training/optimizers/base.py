@@ -94,6 +94,9 @@ class RowOptimizer:
     def adopt(self, values: Array, state: Array, ids: Array) -> None:
         """Adjust the state of `ids` after initialization or a merge has set their values."""
 
+    def forget(self, state: Array, kept: float) -> None:
+        """Discount what earlier rows left in the state of all ids, to the share `kept`."""
+
     def after_update(self, table: Table, ids: Array) -> None:
         """Called on the factors' instance, whenever these ids' weights and factors have changed."""
 

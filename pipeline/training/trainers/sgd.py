@@ -139,6 +139,8 @@ class SGD(Trainer):
 
     def on_continue(self) -> None:
         self.learned_l2.on_continue()
+        if self.records.retention < 1:
+            self.updater.forget(self.records.retention)
 
     def epoch_figures(self) -> dict[str, Any]:
         return {"penalties": self.learned_l2.extra_results()} if self.learned_l2.parts else {}
