@@ -77,3 +77,4 @@ bench-accuracy: install .venv-trees/installed
 	$(BIN)/python -m benchmarks.accuracy
 	$(BIN)/python -m benchmarks.recommending
 	$(BIN)/python -m benchmarks.tradeoffs
+	$(BIN)/python -m benchmarks.updates

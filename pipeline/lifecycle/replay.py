@@ -99,7 +99,7 @@ def _recency(sizes: list[int], half_life: int | None) -> np.ndarray:
         return np.ones(len(sizes))
     spans = np.maximum(sizes, 1) * np.log(2) / half_life
     means = np.exp(np.cumsum(spans) - spans.sum()) * -np.expm1(-spans) / spans
-    return np.asarray(means / means[-1])
+    return np.asarray(np.maximum(means / means[-1], 1e-9))  # no weight may underflow to 0
 
 
 def _corrected_shares(new: Records, earlier: list[_Earlier]) -> np.ndarray:
