@@ -67,10 +67,12 @@ def test_a_sorted_copy_is_found_although_its_rows_are_common(seed, distinct):
 
 
 @pytest.mark.parametrize("rate", [0.03, 0.3, 0.8])
-def test_the_same_users_with_each_days_labels_are_new_rows(rate):
+@pytest.mark.parametrize("visits", [1, 3, 20])
+def test_the_same_users_with_each_days_labels_are_new_rows(rate, visits):
     random = np.random.default_rng(0)
-    chances = random.beta(4 * rate, 4 - 4 * rate, ROWS) / 2 + rate / 2
-    new, old = (log(np.arange(ROWS), 1.0 * (random.random(ROWS) < chances)) for _ in range(2))
+    users = np.arange(ROWS) % (ROWS // visits)
+    chances = random.beta(4 * rate, 4 - 4 * rate, ROWS)[users] / 2 + rate / 2
+    new, old = (log(users, 1.0 * (random.random(ROWS) < chances)) for _ in range(2))
     assert pairs(new, old) == {}
 
 

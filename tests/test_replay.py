@@ -144,7 +144,9 @@ def test_late_positives_restore_the_calibration(retrain_rows, key, tmp_path):
     with pytest.raises(UserError, match=r"label: [\d,]+ of 12,000 rows that came before now have"):
         api.update(config, saved(tmp_path, "inverted", logs[1].eval("click = 1 - click")))
     api.update(config, saved(tmp_path, "late" if key else 1, late if key else logs[1]))
-    assert ratios(config) == pytest.approx([1, 1], abs=0.04)
+    # A continued model moves slowly, so part of the slow ads' gap goes to the fast ones at first.
+    assert (found := ratios(config)) == pytest.approx([1, 1], abs=0.04 if retrain_rows else 0.07)
+    assert np.mean(found) == pytest.approx(1, abs=0.04)
     assert api.status(config)["versions"][-1]["intake"]["corrected"] == len(late)
 
 

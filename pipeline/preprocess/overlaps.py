@@ -56,9 +56,10 @@ class Identities:
 
     @cached_property
     def by_file(self) -> dict[int, tuple[int, pd.Series]]:
-        """Each file's number of rows, and the counts of its smallest hashes."""
-        found = {}
-        for file, rows in pd.Series(self.hashes).groupby(self.files):
+        """Each file's number of rows, and the counts of its smallest hashes with their labels."""
+        # Without the labels, a log that has each user equally often every day would be a copy.
+        found, labelled = {}, self.hashes + self.labels.astype(np.float32).view(np.int32)
+        for file, rows in pd.Series(labelled).groupby(self.files):
             hashes, counts = np.unique(rows, return_counts=True)
             found[file] = len(rows), pd.Series(counts, hashes).iloc[:COMPARED_IDENTITIES]
         return found
