@@ -69,7 +69,7 @@ def test_a_month_raises_no_false_alarm_and_each_broken_day_is_withheld(tmp_path,
             served = log_loss(log["click"], scores)
             assert found["before_update"]["logloss"] == pytest.approx(served, abs=1e-5)
         # The model trails the drift until it has chosen a half-life.
-        assert found["before_update"]["auc"] > (0.66 if day > 22 else 0.62)
+        assert found["before_update"]["auc"] > (0.68 if day > 22 else 0.65)
     assert api.status(config)["served"] == 31
     assert found["older_version"]["logloss"] > found["before_update"]["logloss"]
     assert "Next-day logloss" in Path(run_dir(config), "report.html").read_text()

@@ -25,7 +25,7 @@ from pipeline.training.warm_start import continue_from
 
 OLDER_BY = 6  # updates; `xfm prune --keep 7` keeps that model
 STEP = 0.25  # of the difference; small, so that the test sees the slope of the loss
-SHORTENING = 4  # of the half-life in one update; with 2, a fast drift is trailed for a week
+MIN_HALF_LIFE = 0.25  # of the new rows; all earlier ones have next to no weight by then
 SIGMAS = 2  # for the signal, and again for the trial
 
 
@@ -41,9 +41,9 @@ def measure(plan: Plan) -> None:
     older, splits = plan.planner.trained(first).model, [s for s in SPLITS if records.rows(s)]
     metrics = summarize_model(older, records, splits, plan.config).metrics
     entry.older = OlderResults(training=first.id, metrics=metrics)
-    # A trial can cost as much as the update, so none is made soon after one that clearly lost.
+    # A retraining trial costs as much as the update, so none is made soon after one clearly lost.
     has_lost = any(each.lost_trial for each in [*ancestors, parent][-OLDER_BY:])
-    if has_lost or not replay.has_replay(plan):
+    if (has_lost and replay.retrains(plan)) or not replay.has_replay(plan):
         return
     served = _on_new_rows(plan, plan.parent.model)
     proposal = _proposed_half_life(plan, served, _on_new_rows(plan, older))
@@ -62,7 +62,8 @@ def _proposed_half_life(plan: Plan, served: Predictions, older: Predictions) -> 
     ahead, behind = (replace(served, outputs=served.outputs + sign * step) for sign in (1, -1))
     longest = sum(each.data.rows for each, _ in plan.earlier if each.data) // 2
     if (direction := _direction(plan, ahead, behind)) > 0:
-        return max(min(current or longest, longest) // SHORTENING, 1)
+        shortest = int(MIN_HALF_LIFE * plan.needed_records().rows("train")) + 1
+        return max(min(current or longest, longest) // 2, shortest)
     if direction < 0 and current:
         return 2 * current if 2 * current < longest else None
     return current
