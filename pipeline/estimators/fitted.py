@@ -82,10 +82,8 @@ class Fitted(Scorer):
         for name, content in self.stored.items():
             files.write_bytes(f"{run.folder.training(self.entry.id)}/{name}", content)
         with run.changing_versions() as versions:
-            versions.versions, versions.served = (
-                [Version(number=1, entry=self.entry.id, export={})],
-                1,
-            )
+            versions.versions = [Version(number=1, entry=self.entry.id, export={})]
+            versions.served = 1
 
     def _set_model(self, model: Model) -> None:
         for key_set in model.schema.key_sets:

@@ -93,7 +93,7 @@ def _parts(sample: LogSample, plan: Plan) -> Iterator[Part]:
     numbers = sample.table["_file"].to_numpy()
     if len(distinct := np.unique(numbers)) > 1:
         yield from (Part(int(n), None, numbers == n) for n in distinct if n != NO_FILE)
-    if plan.is_update and "_time" in sample.table.column_names:
+    if "_time" in sample.table.column_names:
         days = day_numbers(sample.table["_time"].to_numpy(), plan.config.data.time_format)
         if len(distinct := np.unique(days)) > 1:
             yield from (Part(None, int(day), days == day) for day in distinct)

@@ -196,18 +196,17 @@ def _waiting_blocks(job: PreprocessJob, like: ParsedBlock) -> Iterator[ParsedBlo
     withheld = [day for file in job.inputs for day in file.withheld_days]
     empty = replace(like, row_counts=RowCounts("", 0, 0, 0, []), unmatched={}, days=[], last_line=0)
     for folder in job.earlier[-1:]:
+        columns = spill.read(like.path).column_names
         for name in sorted(name for name in files.children(folder) if name.startswith(WAITING)):
             table, path = spill.read(f"{folder}/{name}"), f"{job.scratch}/{name}"
-            if differing := set(table.column_names) ^ set(spill.read(like.path).column_names):
+            if differing := set(table.column_names) ^ set(columns):
                 raise UserError(
                     f"rows that wait for data.label_delay were read with another data."
                     f"{min(differing).lstrip('_').replace('event', 'key')}. Restore that setting, "
                     "or use `xfm run --restart`"
                 )
             days = day_numbers(table["_time"].to_numpy(), job.data.time_format)
-            table = table.filter(~np.isin(days, withheld)).select(
-                spill.read(like.path).column_names
-            )
+            table = table.filter(~np.isin(days, withheld)).select(columns)
             spill.write(path, table)
             yield replace(empty, path=path, rows=len(table))
 

@@ -23,9 +23,7 @@ class PreprocessJob:
     has_users: bool = False
     distributed: bool = False  # only then is it worth scanning a text file to cut it into chunks
     prepared_tables: str | None = None  # a folder with side tables to use in place of the files'
-    earlier: tuple[
-        str, ...
-    ] = ()  # for an update, the folders of the window's records, oldest first
+    earlier: tuple[str, ...] = ()  # the folders of an update's window of records, oldest first
 
     @property
     def event_key(self) -> list[str]:

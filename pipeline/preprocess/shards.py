@@ -77,13 +77,9 @@ def _weights_are_counts(parts: list[ParsedBlock], job: PreprocessJob) -> bool:
 
 def _check_rows(parts: list[ParsedBlock], source: str, job: PreprocessJob) -> None:
     rejects.check([part.row_counts for part in parts], f"data.{source}", job.data)
-    if (
-        job.earlier
-        and any(part.row_counts.rows for part in parts)
-        and not any(p.rows for p in parts)
-    ):
-        return  # an update may bring only corrections, or rows that have to wait
     if not any(part.rows for part in parts):
+        if job.earlier and any(part.row_counts.rows for part in parts):
+            return  # an update may bring only corrections, or rows that have to wait
         raise UserError(f"data.{source} has no {'positive ' if parts else ''}rows")
     if not any(part.has_groups for part in parts):
         raise UserError(f"no row of data.{source} has a {job.data.group!r}, so there are no groups")

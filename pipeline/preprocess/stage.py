@@ -78,9 +78,7 @@ def find_records(spec: RecordsSpec) -> Records | None:
     """Return cached records, if any. Inputs that are not on this machine count as unchanged."""
     workdir = Workdir.of(spec.config)
     candidates = _candidates(spec, workdir)
-    if (
-        spec.frozen and not spec.earlier
-    ):  # the frozen schema may have been built from these same files
+    if spec.frozen and not spec.earlier:  # the schema may have been built from these same files
         unfrozen = _candidates(replace(spec, frozen=None, grow=False), workdir)
         candidates += [records for records in unfrozen if records.schema == spec.frozen]
     return next((records for records in candidates if _labels_fit(records, spec)), None)

@@ -103,13 +103,9 @@ def _with_learned_lines(file: InputFile, processed: list[InputFile]) -> InputFil
 
 def withheld_days(learned: list[tuple[Entry, InputFile]], file: InputFile) -> set[int]:
     """Return the days that were withheld from a file of this path or content, and still are."""
-    earlier = _earlier_copies(learned, file)
+    earlier = [old for _, old in learned if old.has_path_of(file) or old.content == file.content]
     withheld = {day for old in earlier for day in old.withheld_days}
     return withheld - {day for old in earlier for day in old.days}
-
-
-def _earlier_copies(learned: list[tuple[Entry, InputFile]], file: InputFile) -> list[InputFile]:
-    return [old for _, old in learned if old.has_path_of(file) or old.content == file.content]
 
 
 def check_not_resent(run: Run, parent: Entry, parsed: list[InputFile], known: set[str]) -> None:

@@ -22,7 +22,7 @@ class Pruned(NamedTuple):
 def prune(run: Run, keep: int, update: UpdateConfig) -> Pruned:
     """Keep the newest `keep` versions, the served and the labelled ones, and later trainings.
 
-    So are the records that their updates would replay. Ledger entries are always kept, because
+    The records that their updates would replay are kept too. So are all ledger entries, because
     they record which files were learned. The caller holds the run folder's lock.
     """
     folder = run.folder

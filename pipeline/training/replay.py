@@ -35,12 +35,9 @@ class ReplayedBlock:
     @property
     def rows(self) -> int:
         size = self.block.rows if isinstance(self.block, BlockRange) else len(self.block["label"])
-        share = self.source.validation_share
-        return (
-            max(round(size * (share if self.used_in == "validation" else 1 - share)), 1)
-            if share
-            else size
-        )
+        if not (share := self.source.validation_share):
+            return size
+        return max(round(size * (share if self.used_in == "validation" else 1 - share)), 1)
 
 
 class Replay(Records):
@@ -67,8 +64,7 @@ class Replay(Records):
     @cached_property
     def report(self) -> dict:
         """The newest report that has training rows, with the splits' statistics of all blocks."""
-        reports = (block.source.records.report for block in reversed(self.by_split["train"]))
-        newest = next(reports)
+        newest = self.by_split["train"][-1].source.records.report
         splits = {
             split: newest["splits"][split] | _statistics(blocks, self.data)
             for split, blocks in self.by_split.items()
